@@ -1,0 +1,1 @@
+"""Measurements of this plugin beside stock SGLang."""

@@ -1,0 +1,211 @@
+"""One rank of prefill or decode, reduced to its pools and its connector."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.disaggregation import utils as pd
+from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+
+from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.bench.contents import Contents
+from sgl_dsv4_pools.bench.peer import PeerSpec, Request
+from sgl_dsv4_pools.geometry.layout import Entry
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool, layout_of
+from sgl_dsv4_pools.transfer.backends import manager_class
+
+POLL_TIMEOUT_S = 120
+
+
+class Endpoint:
+    role: str
+
+    def __init__(self, spec: PeerSpec) -> None:
+        self.spec = spec
+        self.address = f"127.0.0.1:{spec.port}"
+        flags = [
+            *("--disaggregation-mode", self.role, "--disaggregation-transfer-backend", spec.backend),
+            *("--disaggregation-bootstrap-port", str(spec.port), *spec.flags),
+        ]
+        server_args = runtime.publish_settings(spec.device, flags, spec.rank)
+        if spec.backend == "mooncake":
+            from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
+
+            mooncake_transfer_engine.init_mooncake_transfer_engine("127.0.0.1", 0)
+        self._build_buffers()
+        if self.role == "prefill" and spec.rank == 0:
+            self.bootstrap = self.stock_class("BOOTSTRAP_SERVER")("127.0.0.1", spec.port)
+        manager = self.stock_class("MANAGER")
+        if spec.plugin:
+            manager = manager_class(spec.backend, spec.staging_mb << 20, {"rank": "0"})
+        self.manager = manager(self.buffers, pd.DisaggregationMode(self.role), server_args, True)
+        self.in_flight: dict[int, Any] = {}
+
+    def stock_class(self, kind: str) -> Any:
+        return pd.get_kv_class(pd.TransferBackend(self.spec.backend), pd.KVClassType[kind])
+
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name() if self.spec.device == "cuda" else "cpu"
+
+    def state_indices(self, request: Request) -> list[Any]:
+        """One window page, and for a prompt that ends inside a c128 block, that block."""
+        length = LOGICAL_PAGE_TOKENS - request.open_block
+        return [
+            np.array([request.slot], np.int32)
+            if kind.value == "swa"
+            else self.pool.request_state_transfer_indices(request.slot, length)
+            for kind in self.buffers.state_types
+        ]
+
+    def wait(self, room: int) -> tuple[float, str | None]:
+        """When the room's transfer ended, and why it failed if it did."""
+        party = self.in_flight.pop(room)
+        status = poll_until(party.poll, KVPoll.Success)
+        ended = time.perf_counter()  # one clock for all processes on a machine
+        if status == KVPoll.Success:
+            party.clear()
+            return ended, None
+        try:
+            party.failure_exception()
+        except Exception as error:
+            return ended, str(error)
+        return ended, "failed"
+
+    def synchronize(self) -> None:
+        if self.spec.device == "cuda":
+            torch.cuda.synchronize()
+
+    def _build_buffers(self) -> None:
+        spec = self.spec
+        tokens = (spec.num_pages - 1) * LOGICAL_PAGE_TOKENS
+        pool_class = TokenToKVPool if spec.plugin else DeepSeekV4TokenToKVPool
+        stage = spec.layers or range(len(spec.shape.ratios))
+        self.pool = runtime.build_pool(
+            pool_class, spec.shape, tokens, spec.device, start_layer=stage[0], end_layer=stage.stop
+        )
+        layout = layout_of(self.pool)
+        self.draft_pool = None
+        if layout.options.draft_tokens:
+            self.draft_pool = runtime.build_pool(pool_class, ModelShape((0,)), 0, spec.device)
+        self.metadata = pd.MetadataBuffers(runtime.NUM_SLOTS + 1, 16, torch.float32, 0)
+        self.buffers = args = runtime.describe_buffers(self.pool, self.draft_pool, self.metadata)
+
+        device = torch.device(spec.device)
+        kv = map(Region, args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)
+        self.kv = Contents(layout.kv_entries, list(kv), device)
+        by_component = [
+            entries
+            for component in ("window", "request")
+            if (entries := [e for e in layout.state_entries if e.component == component])
+        ]
+        if self.draft_pool:
+            by_component.append([Entry("draft_window", stage.stop, 0, "draft")])
+        infos = zip(args.state_data_ptrs, args.state_data_lens, args.state_item_lens, strict=True)
+        self.state = [
+            Contents(entries, list(map(Region, *info)), device)
+            for entries, info in zip(by_component, infos, strict=True)
+        ]
+
+
+class Prefill(Endpoint):
+    role = "prefill"
+
+    def __init__(self, spec: PeerSpec) -> None:
+        super().__init__(spec)
+        ours, stock = type(self.manager), self.stock_class("MANAGER")
+        # Python will not swap in the stock class itself, so undo our overrides in a subclass.
+        overrides = {
+            name: getattr(stock, name)
+            for base in set(ours.__mro__) - set(stock.__mro__)
+            for name, value in vars(base).items()
+            if callable(value) and hasattr(stock, name)
+        }
+        self._classes = {False: ours, True: type("Stock", (ours,), overrides)}
+        for contents in (self.kv, *self.state):
+            contents.fill()
+        self.synchronize()
+
+    def use_stock(self, stock: bool) -> None:
+        """Stock and ours take turns on one manager, so they share engine, threads and peers."""
+        self.manager.__class__ = self._classes[stock]
+
+    def open(self, request: Request) -> None:
+        sender = self.stock_class("SENDER")(self.manager, self.address, request.room)
+        self.in_flight[request.room] = sender
+        self.metadata.output_ids[request.slot, 0] = request.room
+        self.synchronize()
+        if poll_until(sender.poll, KVPoll.WaitingForInput) != KVPoll.Failed:
+            sender.init(len(request.source), request.slot)
+
+    def send(self, request: Request) -> float:
+        """Queue the request's chunks, and return when that began."""
+        chunks = np.array_split(np.array(request.source, np.int32), request.num_chunks)
+        sender, state = self.in_flight[request.room], self.state_indices(request)
+        began = time.perf_counter()
+        for chunk in chunks:
+            sender.send(chunk, state if chunk is chunks[-1] else None)
+        return began
+
+    def raw_write_gb_per_s(self, num_pages: int) -> float:
+        """The transport alone: one write of entry 0's first pages."""
+        peer, transport = next(iter(self.manager._peers.values())), self.manager.transport
+        size = num_pages * self.buffers.kv_item_lens[0]
+        keys = (self.manager._local_keys.kv[0], peer.keys.kv[0])
+        began = time.perf_counter()
+        handle = transport.write(peer.remote, *keys, np.array([[0, 0, size]], np.uint64))
+        while (result := transport.status(handle)).status.name == "PENDING":
+            pass
+        if result.reason:
+            raise RuntimeError(result.reason)
+        return size / (time.perf_counter() - began) / 1e9
+
+
+class Decode(Endpoint):
+    role = "decode"
+
+    def __init__(self, spec: PeerSpec) -> None:
+        super().__init__(spec)
+        self.clear()
+
+    def clear(self) -> None:
+        for contents in (self.kv, *self.state):
+            contents.clear()
+        self.synchronize()
+
+    def open(self, request: Request) -> None:
+        poll_until(lambda: bool(self.manager.try_ensure_parallel_info(self.address)) or None, True)
+        receiver = self.stock_class("RECEIVER")(self.manager, self.address, request.room)
+        self.in_flight[request.room] = receiver
+        receiver.init(0)
+        if poll_until(receiver.poll, KVPoll.WaitingForInput) != KVPoll.Failed:
+            pages = np.array(request.target, np.int32)
+            receiver.send_metadata(pages, request.slot, self.state_indices(request))
+
+    def verify(self, requests: Sequence[Request]) -> bool:
+        """Whether their every byte arrived and no other page changed. Leaves the pools clear."""
+        arrived = []
+        for request in requests:
+            arrived.append(int(self.metadata.output_ids[request.slot, 0]) == request.room)
+            arrived.append(self.kv.take(request.source, request.target))
+            for contents, items in zip(self.state, self.state_indices(request), strict=True):
+                arrived.append(contents.take(items, items))
+        untouched = all(contents.is_clear() for contents in (self.kv, *self.state))
+        if not untouched:
+            self.clear()
+        return all(arrived) and untouched
+
+
+def poll_until(poll: Callable[[], Any], wanted: Any) -> Any:
+    """Poll as a scheduler does, until `wanted` or Failed."""
+    deadline = time.monotonic() + POLL_TIMEOUT_S
+    while (status := poll()) not in (wanted, KVPoll.Failed):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the connector still reports {status} after {POLL_TIMEOUT_S} s")
+        time.sleep(0)
+    return status

@@ -1,0 +1,90 @@
+"""The gather kernel alone on a GPU: its speed, and what it takes from a matmul beside it."""
+
+import statistics
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from sgl_dsv4_pools.bench.peer import PeerSpec
+from sgl_dsv4_pools.bench.results import Case, Report
+from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.kernels.gather import gather_rows_reference
+from sgl_dsv4_pools.transfer.staging import CudaStaging
+
+_LINK_GB_PER_S = 50  # a 400 Gb/s NIC
+_MATMULS = 100
+
+
+class PackBench:
+    """Runs in a child process."""
+
+    def __init__(self, spec: PeerSpec) -> None:
+        layout, device = Layout(spec.shape), torch.device("cuda", 0)
+        self._entries = [
+            torch.randint(256, (spec.num_pages, entry.page_bytes), dtype=torch.uint8, device=device)
+            for entry in layout.kv_entries
+        ]
+        regions = [Region(e.data_ptr(), e.nbytes, e.shape[1]) for e in self._entries]
+        self._staging = CudaStaging(regions, spec.staging_mb << 20, device)
+        # Each window takes new pages of every entry, so that the cache cannot serve them.
+        count = self._staging.slot_bytes // layout.page_bytes
+        self._windows = torch.randperm(spec.num_pages, device=device).split(count)[:-1]
+        self._rows = range(count * len(self._entries))
+        self._window_bytes = count * layout.page_bytes
+        torch.cuda.synchronize()
+
+    def run(self) -> Report:
+        expected = torch.empty(self._window_bytes, dtype=torch.uint8, device="cuda")
+
+        def reference(pages: torch.Tensor) -> None:
+            gather_rows_reference(self._entries, pages, self._rows, expected)
+
+        with self._staging.packing():
+            rates = self._rate(reference), self._rate(self._pack)
+            same = torch.equal(self._staging.buffer[: self._window_bytes], expected)
+        cases = [Case("pack", "GB/s", *rates, same)]
+        for name, gb_per_s in (("400g", _LINK_GB_PER_S), ("flat-out", float("inf"))):
+            pairs = [(self._matmul_ms(0), self._matmul_ms(gb_per_s)) for _ in range(7)]
+            alone, beside = map(statistics.median, zip(*pairs, strict=True))
+            cases.append(Case(f"matmul/{name}", "ms", alone, beside, same))
+        return Report(torch.cuda.get_device_name(), cases)
+
+    def _pack(self, pages: torch.Tensor) -> None:
+        self._staging.start_pack(0, pages, self._rows)
+
+    def _rate(self, pack: Callable[[torch.Tensor], None]) -> float:
+        pack(self._windows[0])
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for pages in self._windows:
+            pack(pages)
+        torch.cuda.synchronize()
+        return len(self._windows) * self._window_bytes / (time.perf_counter() - began) / 1e9
+
+    def _matmul_ms(self, pack_gb_per_s: float) -> float:
+        """One 8,192-cube bf16 product, while a second thread packs at the given rate."""
+        done = threading.Event()
+        packer = threading.Thread(target=self._pack_until, args=(done, pack_gb_per_s))
+        left, right = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        packer.start()
+        start.record()
+        for _ in range(_MATMULS):
+            left @ right
+        end.record()
+        end.synchronize()
+        done.set()
+        packer.join()
+        return start.elapsed_time(end) / _MATMULS
+
+    def _pack_until(self, done: threading.Event, gb_per_s: float) -> None:
+        began, packed = time.perf_counter(), 0
+        with self._staging.packing():
+            while gb_per_s and not done.is_set():
+                self._pack(self._windows[packed % len(self._windows)])
+                self._staging.finish_pack(0)
+                packed += 1
+                done.wait(began + packed * self._window_bytes / gb_per_s / 1e9 - time.perf_counter())

@@ -1,0 +1,103 @@
+"""An object in a process of its own, called from this one.
+
+SGLang reads many settings once per process, and a handoff needs two processes anyway.
+The pipe joins a parent and its own child; nothing from a PD peer comes down it.
+"""
+
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.plugin.settings import DEFAULT_STAGING_MB
+from sgl_dsv4_pools.weightless.process import Process
+from sgl_dsv4_pools.weightless.setup import environment
+
+CALL_TIMEOUT_S = 600
+PREFILL = "sgl_dsv4_pools.bench.endpoint:Prefill"
+DECODE = "sgl_dsv4_pools.bench.endpoint:Decode"
+
+
+@dataclass(frozen=True)
+class PeerSpec:
+    backend: str
+    device: str
+    shape: ModelShape
+    num_pages: int  # the reserved one included
+    port: int  # of prefill's bootstrap server
+    plugin: bool = True
+    staging_mb: int = DEFAULT_STAGING_MB
+    flags: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    rank: int = 0
+    layers: range | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    room: int
+    source: Sequence[int]  # prefill's pages
+    target: Sequence[int]  # decode's
+    slot: int = 1  # its window page, request slot and metadata row, on both sides
+    num_chunks: int = 1
+    open_block: bool = False
+
+
+class Peer(Process):
+    """Builds `class_path(spec)` in a child, without waiting for it."""
+
+    def __init__(self, name: str, class_path: str, spec: PeerSpec, log_folder: Path) -> None:
+        self._pipe, theirs = Pipe()
+        command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+        variables = environment(spec.device, spec.backend) | dict(spec.variables)
+        super().__init__(name, command, variables, log_folder, [theirs.fileno()])
+        theirs.close()
+        self._pipe.send((class_path, spec))
+
+    def call(self, method: str, *args: Any) -> Any:
+        self.begin(method, *args)
+        return self.result()
+
+    def begin(self, method: str, *args: Any) -> None:
+        try:
+            self._pipe.send((method, args))
+        except OSError:
+            raise self.failure("has exited") from None
+
+    def result(self) -> Any:
+        try:
+            if not self._pipe.poll(CALL_TIMEOUT_S):
+                raise self.failure(f"did not answer within {CALL_TIMEOUT_S} s")
+            succeeded, value = self._pipe.recv()
+        except (EOFError, OSError):
+            raise self.failure("has exited") from None
+        if not succeeded:
+            raise self.failure("failed")
+        return value
+
+
+def _serve(pipe: Connection) -> None:
+    class_path, spec = pipe.recv()
+    served = pkgutil.resolve_name(class_path)(spec)
+    while True:
+        method, args = pipe.recv()
+        try:
+            reply = (True, getattr(served, method)(*args))
+        except Exception:
+            traceback.print_exc()
+            reply = (False, None)
+        pipe.send(reply)
+
+
+if __name__ == "__main__":
+    try:
+        _serve(Connection(int(sys.argv[1])))
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)  # the connectors' threads would keep a normal exit waiting

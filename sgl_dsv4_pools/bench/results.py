@@ -1,0 +1,19 @@
+"""What every benchmark reports."""
+
+from typing import Literal, NamedTuple
+
+Unit = Literal["ms", "GB/s", "MiB", "tokens", "tokens/GB", "%"]
+LOWER_IS_BETTER = ("ms", "MiB")
+
+
+class Case(NamedTuple):
+    name: str
+    unit: Unit
+    baseline: float | None  # None where the baseline failed
+    ours: float
+    verified: bool
+
+
+class Report(NamedTuple):
+    device: str
+    cases: list[Case]

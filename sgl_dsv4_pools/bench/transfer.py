@@ -1,0 +1,165 @@
+"""The handoff through SGLang's real connectors: stock and ours in turn, every byte checked."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from sgl_dsv4_pools.bench.page_maps import PageMap, PageMaps, in_runs, squeezed
+from sgl_dsv4_pools.bench.peer import DECODE, PREFILL, Peer, PeerSpec, Request
+from sgl_dsv4_pools.bench.results import Case, Report
+from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.weightless.network import free_port
+from sgl_dsv4_pools.weightless.process import RunFailed
+
+CASES = ("aged", "aged-both", "scattered", "contiguous", "one-page", "100k", "1m")
+CPU_CASES = CASES[:5]  # a million tokens take 12 GB and many seconds there
+REPLAY = "sgl_dsv4_pools.bench.allocation:Replay"
+_PAGES_128K, _PAGES_100K, _PAGES_1M = 512, 391, 3907
+_CPU_AGED_REQUESTS = 6
+
+
+class Trial(NamedTuple):
+    stock: PageMap
+    ours: PageMap
+
+
+class Workload(NamedTuple):
+    shape: ModelShape
+    device: str
+    maps: PageMaps
+    cases: Sequence[str]
+    staging_mb: int
+
+
+def measure_transfer(
+    backends: Sequence[str], load: Workload, folder: Path, progress: Callable[[str], None]
+) -> Report:
+    spec = PeerSpec(backends[0], load.device, load.shape, 0, 0, staging_mb=load.staging_mb)
+    progress("Laying out the requests")
+    trials = {name: _trials(name, load, spec, folder) for name in load.cases}
+    every = [page_map for case in trials.values() for trial in case for page_map in trial]
+    device, cases = load.device, []
+    for backend in backends:
+        progress(f"Starting a prefill and a stock decode process on {backend}")
+        with ExitStack() as cleanup:
+            rig = _Rig(cleanup, replace(spec, backend=backend), every, folder)
+            device = rig.prefill.call("device_name")
+            for name, case_trials in trials.items():
+                progress(f"  {backend}/{name}: {len(case_trials)} requests each way")
+                cases.append(rig.measure(name, case_trials))
+                if name == "contiguous":
+                    cases.append(rig.beside_raw_write(cases[-1]))
+    return Report(device, cases)
+
+
+def _trials(name: str, load: Workload, spec: PeerSpec, folder: Path) -> list[Trial]:
+    on_gpu, rng = load.device == "cuda", random.Random(0)
+    if name.startswith("aged"):
+        stock = ours = load.maps.requests
+        if name == "aged-both":
+            targets = _best_fit_targets(load.maps, spec, folder)
+            ours = [PageMap(m.source, target) for m, target in zip(stock, targets, strict=True)]
+        trials = list(map(Trial, stock, ours))
+        if not on_gpu:
+            trials = trials[:: -(-len(trials) // _CPU_AGED_REQUESTS)]
+    else:
+        pages, runs, repeats = {
+            "scattered": (_PAGES_128K, _PAGES_128K, 9),
+            "contiguous": (_PAGES_128K, 1, 21),
+            "one-page": (1, 1, 61),
+            "100k": (_PAGES_100K, _PAGES_100K // 4, 9),
+            "1m": (_PAGES_1M, _PAGES_1M // 4, 3),
+        }[name]
+        target = list(range(1, pages + 1))
+        repeats = repeats if on_gpu or pages == 1 else repeats // 3
+        page_maps = [PageMap(in_runs(pages, runs, 2 * pages, rng), target) for _ in range(repeats)]
+        trials = [Trial(page_map, page_map) for page_map in page_maps]
+    if on_gpu:
+        return trials
+    # Two whole pools would take 16 GB of a laptop.
+    return [Trial(*(PageMap(*map(squeezed, page_map)) for page_map in trial)) for trial in trials]
+
+
+def _best_fit_targets(maps: PageMaps, spec: PeerSpec, folder: Path) -> list[list[int]]:
+    """Decode's pages for the same requests, from a pool that has served them ten times over."""
+    replay = Peer("allocator", REPLAY, replace(spec, num_pages=maps.pool_pages + 2), folder)
+    try:
+        sizes = [(len(request.source), 0) for request in maps.requests]
+        return replay.call("run", sizes * 11, True)[0][-len(sizes) :]
+    finally:
+        replay.stop()
+
+
+class _Rig:
+    def __init__(
+        self, cleanup: ExitStack, spec: PeerSpec, page_maps: Sequence[PageMap], folder: Path
+    ) -> None:
+        self._cleanup, self._spec, self._folder = cleanup, spec, folder
+        self._rooms = itertools.count(1)
+        self._pool_pages = [1 + max(map(max, side)) for side in zip(*page_maps, strict=True)]
+        self._restart()
+
+    def _restart(self) -> None:
+        self._cleanup.close()
+        spec = replace(self._spec, port=free_port())
+        prefill_spec = replace(spec, num_pages=self._pool_pages[0])
+        self.prefill = Peer(f"{spec.backend}-prefill", PREFILL, prefill_spec, self._folder)
+        self._cleanup.callback(self.prefill.stop)
+        decode_spec = replace(spec, num_pages=self._pool_pages[1], plugin=False)
+        self.decode = Peer(f"{spec.backend}-decode", DECODE, decode_spec, self._folder)
+        self._cleanup.callback(self.decode.stop)
+
+    def measure(self, name: str, trials: Sequence[Trial], stock_works: bool = True) -> Case:
+        times_ms: dict[bool, list[float]] = {True: [], False: []}
+        verified = True
+        for stock, page_map in _in_turn([trials[0], *trials]):
+            if stock and not stock_works:
+                continue
+            elapsed_ms, error, intact = self._hand_over(page_map, stock)
+            if error and not stock:
+                raise RunFailed(f"{self._spec.backend}/{name} failed with the plugin: {error}")
+            if error:  # the failed batch leaves the engine and decode's pages in doubt
+                self._restart()
+                return self.measure(name, trials, stock_works=False)
+            times_ms[stock].append(elapsed_ms)
+            verified &= intact
+        # Aged requests differ in size, so their mean; the others repeat, so their median.
+        average = statistics.fmean if name.startswith("aged") else statistics.median
+        baseline = average(times_ms[True][1:]) if stock_works else None  # the first warmed up
+        ours = average(times_ms[False][1:])
+        return Case(f"{self._spec.backend}/{name}", "ms", baseline, ours, verified)
+
+    def beside_raw_write(self, contiguous: Case) -> Case:
+        rates = [self.prefill.call("raw_write_gb_per_s", min(self._pool_pages)) for _ in range(9)]
+        self.decode.call("clear")
+        layout = Layout(self._spec.shape)
+        window = sum(e.page_bytes for e in layout.state_entries if e.component == "window")
+        ours = (_PAGES_128K * layout.page_bytes + window) / contiguous.ours / 1e6
+        name = f"{self._spec.backend}/raw-write"
+        return Case(name, "GB/s", statistics.median(rates), ours, contiguous.verified)
+
+    def _hand_over(self, page_map: PageMap, stock: bool) -> tuple[float, str | None, bool]:
+        request = Request(next(self._rooms), *page_map)
+        self.prefill.call("use_stock", stock)
+        self.prefill.begin("open", request)
+        self.decode.call("open", request)
+        self.prefill.result()
+        self.decode.begin("wait", request.room)
+        began = self.prefill.call("send", request)
+        ended, error = self.decode.result()
+        self.prefill.call("wait", request.room)
+        intact = not error and self.decode.call("verify", [request])
+        return (ended - began) * 1e3, error, intact
+
+
+def _in_turn(trials: Sequence[Trial]) -> Iterator[tuple[bool, PageMap]]:
+    """Stock goes first in every other trial, so neither gains from the order."""
+    for number, trial in enumerate(trials):
+        turns = [(True, trial.stock), (False, trial.ours)]
+        yield from reversed(turns) if number % 2 else turns

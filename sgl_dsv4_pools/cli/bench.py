@@ -1,0 +1,101 @@
+"""`dsv4-pools bench`: this plugin beside stock SGLang, in one run."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from sgl_dsv4_pools.bench.allocator import measure_allocator
+from sgl_dsv4_pools.bench.page_maps import aged_page_maps, read_page_maps
+from sgl_dsv4_pools.bench.peer import Peer, PeerSpec
+from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, Case, Report
+from sgl_dsv4_pools.bench.traces import read_conversations
+from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
+from sgl_dsv4_pools.cli.output import progress, table
+from sgl_dsv4_pools.cli.workspace import MODEL_HELP, has_gpu, load_paged_model, workspace
+from sgl_dsv4_pools.geometry.files import whole_number
+from sgl_dsv4_pools.plugin.features import BACKENDS
+from sgl_dsv4_pools.plugin.settings import DEFAULT_STAGING_MB, MAX_STAGING_MB
+
+
+def add_parser(commands: Any) -> None:
+    summary = "measure this plugin beside stock SGLang"
+    benches = commands.add_parser("bench", help=summary, description=summary).add_subparsers(
+        required=True, metavar="BENCHMARK"
+    )
+
+    def add(name: str, measure: Any, text: str, any_device: bool = True) -> Any:
+        parser = benches.add_parser(name, help=text, description=text)
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+        if any_device:
+            default = "cuda" if has_gpu() else "cpu"
+            parser.add_argument(
+                "--device", choices=("cpu", "cuda"), default=default, help=f"default here: {default}"
+            )
+        parser.set_defaults(run=_run, measure=measure)
+        return parser
+
+    transfer = add("transfer", _transfer, "the handoff, through SGLang's real connectors")
+    transfer.add_argument("--backend", choices=BACKENDS, help="default: both")
+    transfer.add_argument("--maps", type=Path, metavar="FILE", help="page maps for the aged cases")
+    transfer.add_argument("--case", choices=CASES, action="append", help="run only this; repeatable")
+    transfer.add_argument("--model", default="flash", help=MODEL_HELP)
+    transfer.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
+    transfer.add_argument("--staging-mb", default=DEFAULT_STAGING_MB, metavar="MIB")
+    allocator = add("allocator", _allocator, "decode's page allocation on recorded conversations")
+    allocator.add_argument(
+        "--trace", type=Path, required=True, help="a JSON trace, or a folder or tar of them"
+    )
+    pack = add("pack", _pack, "the gather kernel, and its effect on a matmul (GPU)", False)
+    pack.add_argument("--model", default="flash", help=MODEL_HELP)
+
+
+def _run(args: argparse.Namespace) -> int:
+    report: Report = args.measure(args)
+    if args.json:
+        cases = [case._asdict() for case in report.cases]
+        print(json.dumps({"device": report.device, "cases": cases}, indent=2))
+    else:
+        header = (f"on {report.device}", "unit", "baseline", "ours", "gain", "verified")
+        print(table(header, [_row(case) for case in report.cases]))
+    return 0 if all(case.verified for case in report.cases) else 1
+
+
+def _row(case: Case) -> tuple[str, ...]:
+    baseline, gain = "failed" if case.baseline is None else f"{case.baseline:,.2f}", ""
+    if case.baseline and case.ours:
+        ratio = case.baseline / case.ours
+        gain = f"{ratio if case.unit in LOWER_IS_BETTER else 1 / ratio:.2f}x"
+    verified = "yes" if case.verified else "NO"
+    return case.name, case.unit, baseline, f"{case.ours:,.2f}", gain, verified
+
+
+def _transfer(args: argparse.Namespace) -> Report:
+    backends = [args.backend] if args.backend else BACKENDS
+    load = Workload(
+        shape=load_paged_model(args.model, args.layers),
+        device=args.device,
+        maps=read_page_maps(args.maps) if args.maps else aged_page_maps(),
+        cases=args.case or (CASES if args.device == "cuda" else CPU_CASES),
+        staging_mb=whole_number(args.staging_mb, "--staging-mb", 0, MAX_STAGING_MB),
+    )
+    with workspace(backends, args.device, handoff=True) as folder:
+        return measure_transfer(backends, load, folder, progress)
+
+
+def _allocator(args: argparse.Namespace) -> Report:
+    conversations = read_conversations(args.trace)
+    with workspace([], args.device, handoff=True) as folder:
+        progress(f"Replaying {sum(map(len, conversations)):,} requests, twice")
+        return measure_allocator(conversations, args.device, folder)
+
+
+def _pack(args: argparse.Namespace) -> Report:
+    spec = PeerSpec("nixl", "cuda", load_paged_model(args.model), 4096, 0)
+    with workspace([], "cuda") as folder:
+        progress("Packing, alone and beside a matmul")
+        bench = Peer("pack", "sgl_dsv4_pools.bench.pack:PackBench", spec, folder)
+        try:
+            return bench.call("run")
+        finally:
+            bench.stop()

@@ -1,0 +1,1 @@
+"""The arithmetic of the V4 cache. No torch, no SGLang."""

@@ -1,0 +1,83 @@
+"""What SGLang calls in every process. With the flag off it adds our flags and no more."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import sglang
+from sglang.srt.plugins.hook_registry import HookType
+
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.plugin.features import refuse_unavailable
+from sgl_dsv4_pools.plugin.seams import SCHEDULER, StartupError, apply_hook, require_seams
+from sgl_dsv4_pools.plugin.settings import POOLS, Settings, add_flags, given_flags, read_settings
+
+logger = logging.getLogger(__name__)
+
+_SERVER_ARGS = "sglang.srt.server_args.ServerArgs"
+# ServerArgs pickles its underscored attributes, which is how the flags reach every rank.
+_FLAGS_ATTRIBUTE = "_dsv4_pools_flags"
+
+
+def register() -> None:
+    enabled = _launch_settings({}).enabled
+    try:
+        apply_hook(f"{_SERVER_ARGS}.add_cli_args", HookType.AFTER, _add_flags)
+        apply_hook(f"{_SERVER_ARGS}.from_cli_args", HookType.AFTER, _keep_flags)
+        # A scheduler's process has imported its module by now. Others need not pay for it.
+        if enabled or SCHEDULER.rpartition(".")[0] in sys.modules:
+            apply_hook(f"{SCHEDULER}.__init__", HookType.AROUND, _start_scheduler)
+    except StartupError as error:
+        if enabled:
+            raise SystemExit(str(error)) from error  # SGLang swallows any Exception here
+        raise
+
+
+def _launch_settings(flags: dict[str, str]) -> Settings:
+    try:
+        settings = read_settings(flags, os.environ)
+        if settings.enabled:
+            refuse_unavailable(settings, sglang.__version__)
+            # Checked before any scheduler starts: one whose hook had moved would run unawares.
+            require_seams([POOLS], sglang.__version__)
+    except ConfigError as error:
+        raise SystemExit(f"dsv4-pools: {error}") from None
+    except StartupError as error:
+        raise SystemExit(str(error)) from None
+    return settings
+
+
+def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
+    add_flags(parser)
+
+
+def _keep_flags(server_args: Any, _: type, args: argparse.Namespace) -> None:
+    flags = given_flags(args)
+    if not _launch_settings(flags).enabled:
+        if flags:
+            logger.warning("dsv4-pools: %s has no effect without --enable-dsv4-pools", min(flags))
+    elif getattr(args, "use_ray", False):
+        raise SystemExit(
+            "dsv4-pools: SGLang loads no plugins in Ray actors. "
+            "Drop --use-ray or --enable-dsv4-pools."
+        )
+    if flags:
+        setattr(server_args, _FLAGS_ATTRIBUTE, flags)
+
+
+def _start_scheduler(
+    init: Callable[..., None], scheduler: Any, server_args: Any, *args: Any, **kwargs: Any
+) -> None:
+    settings = read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
+    if not settings.enabled:
+        init(scheduler, server_args, *args, **kwargs)
+        return
+    from sgl_dsv4_pools.plugin.rank import Rank  # imports our pools, so only when asked for
+
+    rank = Rank(settings)
+    rank.apply_hooks()
+    init(scheduler, server_args, *args, **kwargs)
+    rank.finish_start(scheduler)

@@ -1,0 +1,124 @@
+"""The places where we touch SGLang, and applying hooks so that a failure is not swallowed."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
+
+from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, POOLS
+
+POOL_MODULE = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
+TOKEN_POOL = f"{POOL_MODULE}.DeepSeekV4TokenToKVPool"
+SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+KV_CLASS = "sglang.srt.disaggregation.utils.get_kv_class"
+KV_BUDGET = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes"
+DECODE_PREALLOC = "sglang.srt.disaggregation.decode.alloc_for_decode_prealloc"
+
+_COMMON = "sglang.srt.disaggregation.common.conn.CommonKVManager"
+_NIXL = "sglang.srt.disaggregation.nixl.conn.NixlKVManager"
+_MOONCAKE = "sglang.srt.disaggregation.mooncake.conn.MooncakeKVManager"
+_ALLOCATOR = "sglang.srt.mem_cache.allocator.paged.PagedTokenToKVPoolAllocator"
+_INDEXER = "self size page_size dtype index_head_dim layer_num device enable_memory_saver force_fp4"
+_QUEUE_CHUNK = (
+    "self bootstrap_room kv_indices index_slice is_last_chunk aux_index state_indices "
+    "num_kv_tokens wait_event indices_event trace_ctx"
+)
+
+# By feature: what it hooks, overrides or calls, with the parameter names that we know it by.
+SIGNATURES: dict[str, list[tuple[str, ...]]] = {
+    POOLS: [
+        (f"{SCHEDULER}.__init__", "self server_args port_args"),
+        (f"{SCHEDULER}.init_model_config", "self"),
+        (f"{POOL_MODULE}.DeepSeekV4SingleKVPool._create_buffers", "self"),
+        (f"{POOL_MODULE}.DeepSeekV4SingleKVPool.create_buffer", "self num_pages"),
+        (f"{POOL_MODULE}.DeepSeekV4IndexerPool._create_buffer", "self"),
+        (
+            f"{TOKEN_POOL}._make_kv_pool",
+            "self size page_size dtype layer_num device enable_memory_saver global_page_size "
+            "cls kv_layout",
+        ),
+        (f"{TOKEN_POOL}._make_indexer_pool", f"{_INDEXER} global_page_size index_k_page8", _INDEXER),
+        (f"{TOKEN_POOL}.get_contiguous_buf_infos", "self"),
+        (f"{TOKEN_POOL}.get_state_buf_infos", "self"),
+        (f"{TOKEN_POOL}.get_request_state_buf_infos", "self"),
+    ],
+    HANDOFF: [
+        (KV_CLASS, "transfer_backend class_type"),
+        ("sglang.srt.disaggregation.transport.base.Transport.write_all", "self remote copies"),
+        (f"{_COMMON}.conclude_transfer", "self bootstrap_room status targets failure_reason"),
+        (f"{_COMMON}._forget_sends", "self bootstrap_room"),
+        (f"{_NIXL}.add_transfer_request", _QUEUE_CHUNK),
+        (f"{_NIXL}.send_kvcache", "self peer_name prefill_kv_indices dst_kv_indices"),
+        (f"{_NIXL}._build_transfer_dst_indices", "self peer_info n_src n_dst"),
+        (f"{_MOONCAKE}.add_transfer_request", _QUEUE_CHUNK),
+        (
+            f"{_MOONCAKE}.send_kvcache",
+            "self mooncake_session_id prefill_kv_indices dst_kv_ptrs dst_kv_indices executor "
+            "dst_layer_ids dst_device_kv_indices dst_kv_item_len dst_attn_tp_size "
+            "dst_num_draft_entries",
+        ),
+        (f"{_MOONCAKE}._transfer_copies", "self mooncake_session_id copies"),
+        (
+            f"{_MOONCAKE}._generic_entry_pairs",
+            "self num_src_entries num_dst_entries item_lens dst_item_lens state_type force_flat "
+            "src_layer_ids dst_layer_ids",
+        ),
+    ],
+    GATHER: [
+        (KV_BUDGET, "self pre_model_load_memory"),
+        (f"{_NIXL}._register_staging_memory", "self ptr size"),
+        (f"{_MOONCAKE}._register_staging_memory", "self ptr size"),
+    ],
+    BEST_FIT: [
+        (
+            DECODE_PREALLOC,
+            "storage allocator req fill_len delta_len prefix_len total_prefix_len prefix_indices "
+            "uses_swa_tail window_tails req_to_token_pool tree_cache",
+        ),
+        (f"{_ALLOCATOR}._release_page_ids", "self page_ids"),
+        (f"{_ALLOCATOR}.merge_and_sort_free", "self"),
+    ],
+}
+
+
+class StartupError(RuntimeError):
+    """With the flag on, the server cannot run as promised."""
+
+
+def require_seams(features: Iterable[str], release: str) -> None:
+    for feature in features:
+        for target, *known in SIGNATURES[feature]:
+            try:
+                found = " ".join(inspect.signature(pkgutil.resolve_name(target)).parameters)
+            except (ImportError, AttributeError) as error:
+                raise _moved(feature, release, f"{target} is gone ({error})") from error
+            if found not in known:
+                raise _moved(feature, release, f"{target} takes ({found}), not ({known[0]})")
+
+
+def apply_hook(target: str, kind: HookType, hook: Callable[..., Any]) -> None:
+    """Hook `target` now, or raise.
+
+    `HookRegistry.apply_hooks` only logs a failure, and passes over any target that
+    another plugin has hooked already.
+    """
+    try:
+        HookRegistry._apply_target(target, [(kind, hook, HookSource("dsv4_pools", "sgl-dsv4-pools"))])
+    except Exception as error:
+        raise StartupError(
+            f"dsv4-pools: the hook on {target} did not apply ({error}). "
+            "Use a tested SGLang release, or start without --enable-dsv4-pools."
+        ) from error
+
+
+def _moved(feature: str, release: str, change: str) -> StartupError:
+    way_out = (
+        "start without --enable-dsv4-pools"
+        if feature == POOLS
+        else f"pass --dsv4-pools-disable {feature}"
+    )
+    return StartupError(
+        f"dsv4-pools: in SGLang {release}, {change}. Use a tested release, or {way_out}."
+    )

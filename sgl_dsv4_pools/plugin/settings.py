@@ -1,0 +1,115 @@
+"""Our flags and their environment twins. A flag wins over its twin."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.files import whole_number
+
+POOLS, HANDOFF, GATHER, BEST_FIT = "pools", "handoff", "gather", "best-fit"
+FEATURES = (POOLS, HANDOFF, GATHER, BEST_FIT)
+OPTIONAL_FEATURES = FEATURES[1:]
+DEFAULT_STAGING_MB = 64
+MAX_STAGING_MB = 16384
+
+
+@dataclass(frozen=True)
+class Settings:
+    enabled: bool = False
+    disabled: frozenset[str] = frozenset()
+    staging_mb: int | None = None  # None where the operator did not say
+
+    @property
+    def staging_bytes(self) -> int:
+        return (DEFAULT_STAGING_MB if self.staging_mb is None else self.staging_mb) << 20
+
+
+def _boolean(text: str, source: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "y", "on", "0", "false", "no", "n", "off"):
+        raise ConfigError(f"{source} must be 1 or 0, got {text!r}")
+    return word in ("1", "true", "yes", "y", "on")
+
+
+def _features(text: str, source: str) -> frozenset[str]:
+    names = frozenset(text.lower().replace("_", "-").replace(",", " ").split())
+    if unknown := sorted(names - set(OPTIONAL_FEATURES)):
+        raise ConfigError(
+            f"{source} cannot turn off {unknown[0]!r}. Choose from {', '.join(OPTIONAL_FEATURES)}."
+        )
+    return names
+
+
+def _staging_mb(text: str, source: str) -> int:
+    return whole_number(text, f"{source} (MiB)", 0, MAX_STAGING_MB)
+
+
+class Option(NamedTuple):
+    flag: str
+    parse: Callable[[str, str], Any]
+    argparse_options: Mapping[str, Any]
+
+    @property
+    def dest(self) -> str:
+        return self.flag[2:].replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"SGLANG_{self.dest.upper()}"
+
+
+OPTIONS = {
+    "enabled": Option(
+        "--enable-dsv4-pools",
+        _boolean,
+        {"action": "store_true", "help": "Serve DeepSeek-V4 on sgl-dsv4-pools."},
+    ),
+    "disabled": Option(
+        "--dsv4-pools-disable",
+        _features,
+        {
+            "nargs": "+",  # so that a YAML list works as well as "a,b"
+            "metavar": "FEATURE,...",
+            "help": f"Features to turn off: {', '.join(OPTIONAL_FEATURES)}.",
+        },
+    ),
+    "staging_mb": Option(
+        "--dsv4-pools-staging-mb",
+        _staging_mb,
+        {
+            "metavar": "MIB",
+            "help": f"Gather buffer of a prefill rank (default {DEFAULT_STAGING_MB}; 0 for off).",
+        },
+    ),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sgl-dsv4-pools")
+    for option in OPTIONS.values():
+        group.add_argument(option.flag, default=None, **option.argparse_options)
+
+
+def given_flags(namespace: argparse.Namespace) -> dict[str, str]:
+    """Our flags as typed. Another program's parser may not have had them."""
+    values = {option.flag: getattr(namespace, option.dest, None) for option in OPTIONS.values()}
+    return {
+        flag: ",".join(value) if isinstance(value, list) else str(value)
+        for flag, value in values.items()
+        if value is not None
+    }
+
+
+def read_settings(flags: Mapping[str, str], environment: Mapping[str, str]) -> Settings:
+    def read(option: Option) -> Any:
+        if option.flag in flags:
+            return option.parse(flags[option.flag], option.flag)
+        text = environment.get(option.variable, "")
+        return option.parse(text, option.variable) if text.strip() else None
+
+    if not read(OPTIONS["enabled"]):
+        return Settings()
+    values = {name: read(option) for name, option in OPTIONS.items()}
+    return Settings(**{name: value for name, value in values.items() if value is not None})

@@ -1,0 +1,1 @@
+"""Subclasses of SGLang's V4 pools, their registration, and page allocation on decode."""

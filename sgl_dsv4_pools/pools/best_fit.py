@@ -1,0 +1,71 @@
+"""Decode's page allocation: take a prompt's pages from the fewest free runs."""
+
+from collections import deque
+from typing import Any
+
+import torch
+
+
+def fewest_runs_first(free_pages: torch.Tensor, needed: int) -> torch.Tensor:
+    """`free_pages` reordered so that its first `needed` lie in the fewest runs.
+
+    The smallest run that holds them all leads; failing that, the longest runs do.
+    No shape here depends on a value, so nothing waits for the device.
+    """
+    pages = free_pages.sort().values
+    count = len(pages)
+    run_id = pages - torch.arange(count, device=pages.device)  # constant along a run
+    run_length = torch.searchsorted(run_id, run_id, right=True) - torch.searchsorted(run_id, run_id)
+    rank = torch.where(run_length >= needed, run_length, 2 * count - run_length)
+    return pages.index_select(0, rank.argsort(stable=True))
+
+
+class BestFit:
+    """Steers SGLang's paged allocator, which always serves from the head of its free list.
+
+    That allocator parks freed pages until it runs short. We take them back sooner, to
+    rejoin runs, but only once no forward pass can still be writing to them: a peer's
+    writes are not ordered with our streams.
+    """
+
+    def __init__(self, allocator: Any, forward_stream: Any = None) -> None:
+        self._allocator = allocator
+        self._forward_stream = forward_stream
+        # The last tensor that each free parked, with an event behind the forwards then queued.
+        self._frees: deque[tuple[torch.Tensor, Any]] = deque()
+        self._release = allocator._release_page_ids
+        allocator._release_page_ids = self._release_and_mark
+
+    def prepare(self, num_tokens: int) -> None:
+        """Order the free list for a prompt of `num_tokens` that is about to be allocated."""
+        allocator = self._allocator
+        whole_pages, rest = divmod(num_tokens, allocator.page_size)
+        self._reclaim_idle_pages()
+        # With this few left the allocator is about to merge, which would undo our order.
+        if whole_pages + 2 > len(allocator.free_pages):
+            allocator.merge_and_sort_free()
+        allocator.free_pages = fewest_runs_first(allocator.free_pages, whole_pages + bool(rest))
+
+    def _release_and_mark(self, *page_ids: torch.Tensor) -> None:
+        if not self._allocator.staged_pages:  # the allocator has merged or been cleared
+            self._frees.clear()
+        self._release(*page_ids)
+        if self._allocator.staged_pages:
+            stream = self._forward_stream
+            event = None if stream is None else stream.record_event()
+            self._frees.append((self._allocator.staged_pages[-1], event))
+
+    def _reclaim_idle_pages(self) -> None:
+        allocator = self._allocator
+        guard = allocator._staged_guard_event
+        if not allocator.staged_pages or (guard is not None and not guard.query()):
+            return
+        last_idle = None
+        while self._frees and (self._frees[0][1] is None or self._frees[0][1].query()):
+            last_idle = self._frees.popleft()[0]
+        parked = allocator.staged_pages
+        count = next((at + 1 for at, pages in enumerate(parked) if pages is last_idle), 0)
+        if count:
+            idle, allocator.staged_pages = parked[:count], parked[count:]
+            allocator.num_staged_pages -= sum(pages.numel() for pages in idle)
+            allocator.free_pages = torch.cat((allocator.free_pages, *idle))

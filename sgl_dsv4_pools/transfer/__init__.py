@@ -1,0 +1,1 @@
+"""The prefill-to-decode handoff: write planning and staging, once for both backends."""

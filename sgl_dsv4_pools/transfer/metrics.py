@@ -1,0 +1,60 @@
+"""What the handoff reports to SGLang's Prometheus endpoint."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+_PREFIX = "sglang:dsv4_pools_"
+_SECONDS_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 15, 60)
+
+
+class HandoffMetrics:
+    """One rank's series. `labels` name the rank."""
+
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        families = _families(tuple(labels))
+
+        def series(name: str, **extra: str) -> Any:
+            return families[name].labels(**labels, **extra)
+
+        self._direct_bytes = series("bytes", path="direct")
+        self._gathered_bytes = series("bytes", path="gathered")
+        self._writes = series("writes")
+        self._waits_served = series("waits", outcome="served")
+        self._waits_timed_out = series("waits", outcome="zero_copy")
+        self._wait_seconds = series("wait_seconds")
+        self._handoff_seconds = series("seconds")
+
+    def count_chunk(self, num_writes: int, direct_bytes: int, gathered_bytes: int) -> None:
+        self._writes.inc(num_writes)
+        self._direct_bytes.inc(direct_bytes)
+        self._gathered_bytes.inc(gathered_bytes)
+
+    def count_staging_wait(self, seconds: float, timed_out: bool) -> None:
+        (self._waits_timed_out if timed_out else self._waits_served).inc()
+        self._wait_seconds.inc(seconds)
+
+    def observe_handoff(self, seconds: float) -> None:
+        self._handoff_seconds.observe(seconds)
+
+
+@cache  # a role switch builds a second manager, and Prometheus refuses a name twice
+def _families(rank: tuple[str, ...]) -> dict[str, Any]:
+    # Not at import: the client picks its multi-process mode when first imported.
+    from prometheus_client import Counter, Histogram
+
+    def counter(name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"{_PREFIX}{name}_total", text, (*rank, *labels))
+
+    return {
+        "bytes": counter("handoff_bytes", "KV bytes posted to decode.", "path"),
+        "writes": counter("handoff_writes", "KV writes posted to decode."),
+        "waits": counter("staging_waits", "Waits for a staging slot.", "outcome"),
+        "wait_seconds": counter("staging_wait_seconds", "Time spent waiting for a staging slot."),
+        "seconds": Histogram(
+            f"{_PREFIX}handoff_seconds",
+            "Time from queueing a request's last chunk to its Success.",
+            rank,
+            buckets=_SECONDS_BUCKETS,
+        ),
+    }

@@ -1,0 +1,42 @@
+"""The handoff over NIXL."""
+
+from typing import Any
+
+from sglang.srt.disaggregation.nixl.conn import NixlKVManager, _require_posted
+from sglang.srt.disaggregation.transport.base import Status
+
+from sgl_dsv4_pools.transfer.manager import HandoffManager
+from sgl_dsv4_pools.transfer.plan import CostModel
+
+_GPU_COST = CostModel(write_us=4.0, window_us=150.0, pack_us_per_mb=0.6)
+_CPU_COST = CostModel(write_us=1.0, window_us=200.0, pack_us_per_mb=150.0)
+
+
+class NixlManager(HandoffManager, NixlKVManager):
+    def send_kvcache(self, peer_name: str, prefill_kv_indices: Any, dst_kv_indices: Any) -> Any:
+        link = self._link(peer_name)
+        if link is None:
+            return super().send_kvcache(peer_name, prefill_kv_indices, dst_kv_indices)
+        target_pages = self.decode_kv_args_table[peer_name].dst_num_slots
+        pages = self._checked_pages(prefill_kv_indices, dst_kv_indices, target_pages)
+        handles = self.handoff.send(link, self.handoff.plan(link, pages), self.transport.write_all)
+        # Raising tells decode that its pages are free, which is true only if no write
+        # started and did not finish. Otherwise the worker gets the handles to judge.
+        if all(h.xfer is None or self.transport.status(h).status is Status.DONE for h in handles):
+            _require_posted(
+                [handle for handle in handles if handle.xfer is None],
+                create_msg="NIXL could not create the KV transfer",
+                post_msg="NIXL could not post the KV transfer",
+            )
+        return handles
+
+    def _cost_model(self, on_gpu: bool) -> CostModel:
+        return _GPU_COST if on_gpu else _CPU_COST
+
+    def _paired_entries(self, peer: str) -> list[int] | None:
+        info = self.decode_kv_args_table[peer]
+        if info.dst_homogeneous_mem_kind != self.src_mem_kind:  # HiSparse receives on the host
+            return None
+        return self._build_transfer_dst_indices(
+            peer_info=info, n_src=len(self.kv_args.kv_item_lens), n_dst=len(info.dst_kv_ptrs)
+        )

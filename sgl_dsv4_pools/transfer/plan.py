@@ -1,0 +1,167 @@
+"""Which pages go zero-copy and which are gathered, and the writes that follow. Pure numpy."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Ints = npt.NDArray[np.int64]
+Writes = npt.NDArray[np.int64]  # [n, 3]: source offset, destination offset, length, in bytes
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """What a backend and device charge, in microseconds, beyond moving the bytes."""
+
+    write_us: float  # one more write in a batch
+    window_us: float  # one more round of pack, post and wait
+    pack_us_per_mb: float
+
+
+class Pages(NamedTuple):
+    """Page `source[i]` of prefill goes to page `target[i]` of decode."""
+
+    source: Ints
+    target: Ints
+
+
+class Plan(NamedTuple):
+    direct: Pages
+    gathered: Pages
+    saving_us: float
+
+
+class Entries(NamedTuple):
+    """Where each entry's page 0 lies on either side, and its bytes a page."""
+
+    source_offsets: Ints
+    target_offsets: Ints
+    page_bytes: Ints
+
+
+class Window(NamedTuple):
+    """One slot's worth of the gathered stream. Its writes read from the start of the slot."""
+
+    rows: range
+    writes: Writes
+
+
+_NO_PAGES = Pages(np.empty(0, np.int64), np.empty(0, np.int64))
+
+
+def plan_pages(pages: Pages, page_bytes: Ints, slot_bytes: int, cost: CostModel) -> Plan:
+    """Gather the runs whose writes cost more than packing them would.
+
+    A run is contiguous on both sides and costs one write an entry. Packing joins runs
+    only where they are neighbours on decode, so a lone run is never gathered.
+    """
+    all_direct = Plan(pages, _NO_PAGES, 0.0)
+    starts = _run_starts(pages)
+    run_us = cost.write_us * len(page_bytes)
+    if not slot_bytes or (len(starts) - 1) * run_us <= cost.window_us:
+        return all_direct
+    page_us = int(page_bytes.sum()) * (cost.pack_us_per_mb / 1e6 + cost.window_us / slot_bytes)
+    lengths = _lengths(starts, len(pages.source))
+    joins_previous = np.zeros(len(starts) + 1, bool)
+    joins_previous[1:-1] = pages.target[starts[1:]] == pages.target[starts[1:] - 1] + 1
+    joins = joins_previous[:-1].astype(np.int64) + joins_previous[1:]
+    worth_packing = lengths * page_us < joins * run_us
+
+    # Neighbours worth packing form a group, which goes as one write an entry.
+    continues = np.zeros(len(starts), bool)
+    continues[1:] = worth_packing[1:] & worth_packing[:-1] & joins_previous[1:-1]
+    group = np.cumsum(~continues) - 1
+    group_saving_us = np.bincount(group, weights=continues * run_us - lengths * page_us)
+    pays = group_saving_us > 0
+    saving_us = float(group_saving_us[pays].sum()) - cost.window_us
+    if saving_us <= 0:
+        return all_direct
+    chosen = np.repeat(pays[group], lengths)
+    return Plan(
+        direct=Pages(pages.source[~chosen], pages.target[~chosen]),
+        gathered=Pages(pages.source[chosen], pages.target[chosen]),
+        saving_us=saving_us,
+    )
+
+
+def direct_writes(pages: Pages, entries: Entries) -> Writes:
+    """One zero-copy write a run and entry."""
+    starts = _run_starts(pages)
+    size = entries.page_bytes[:, None]
+    writes = np.empty((len(size), len(starts), 3), np.int64)
+    writes[..., 0] = entries.source_offsets[:, None] + pages.source[starts] * size
+    writes[..., 1] = entries.target_offsets[:, None] + pages.target[starts] * size
+    writes[..., 2] = _lengths(starts, len(pages.source)) * size
+    return writes.reshape(-1, 3)
+
+
+def staged_windows(pages: Pages, entries: Entries, slot_bytes: int) -> list[Window]:
+    """The gathered stream (see `kernels.gather`) cut into slots, with each slot's writes.
+
+    Entries go whole and in order, and only the one that crosses a slot's end is split.
+    So a bounded buffer adds at most one write a window to what an unbounded one needs.
+    """
+    count, size = len(pages.source), entries.page_bytes
+    entry_starts = np.concatenate(([0], np.cumsum(size))) * count
+    cuts = _window_cuts(entry_starts.tolist(), size.tolist(), count, slot_bytes)
+    target_runs = np.flatnonzero(_breaks(pages.target))
+    run_rows = (np.arange(len(size))[:, None] * count + target_runs).ravel()
+    rows = np.concatenate((run_rows, cuts[:-1]))
+    rows.sort()
+    rows = rows[_lengths(rows, cuts[-1]) > 0]  # a cut may fall where a run starts anyway
+    entry, page = np.divmod(rows, count)
+
+    writes = np.empty((len(rows), 3), np.int64)
+    writes[:, 0] = entry_starts[entry] + page * size[entry]
+    writes[:, 1] = entries.target_offsets[entry] + pages.target[page] * size[entry]
+    writes[:, 2] = _lengths(writes[:, 0], int(entry_starts[-1]))
+    bounds = np.searchsorted(rows, cuts)
+    writes[:, 0] -= np.repeat(writes[bounds[:-1], 0], np.diff(bounds))
+    at = bounds.tolist()
+    return [
+        Window(range(cuts[i], cuts[i + 1]), writes[at[i] : at[i + 1]]) for i in range(len(at) - 1)
+    ]
+
+
+def unstaged_writes(pages: Pages, entries: Entries, rows: range) -> Writes:
+    """A window's bytes as zero-copy writes, for when no slot is to be had."""
+    entry, page = np.divmod(np.arange(rows.start, rows.stop), len(pages.source))
+    opens_run = (_breaks(pages.source) | _breaks(pages.target))[page]
+    opens_run[0] = True
+    starts = np.flatnonzero(opens_run)
+    entry, page = entry[starts], page[starts]
+    size = entries.page_bytes[entry]
+    source = entries.source_offsets[entry] + pages.source[page] * size
+    target = entries.target_offsets[entry] + pages.target[page] * size
+    return np.stack((source, target, _lengths(starts, len(rows)) * size), axis=1)
+
+
+def _window_cuts(entry_starts: list[int], size: list[int], count: int, slot: int) -> list[int]:
+    """The first row of each window, then the row past the last."""
+    if max(size) > slot:
+        raise ValueError(f"a page of {max(size):,} B does not fit a slot of {slot:,} B")
+    cuts, position = [0], 0
+    while position + slot < entry_starts[-1]:
+        entry = bisect_right(entry_starts, position + slot) - 1
+        page = (position + slot - entry_starts[entry]) // size[entry]
+        cuts.append(entry * count + page)
+        position = entry_starts[entry] + page * size[entry]
+    return [*cuts, len(size) * count]
+
+
+def _breaks(page_ids: Ints) -> npt.NDArray[np.bool_]:
+    breaks = np.ones(len(page_ids), bool)
+    breaks[1:] = page_ids[1:] != page_ids[:-1] + 1
+    return breaks
+
+
+def _run_starts(pages: Pages) -> Ints:
+    return np.flatnonzero(_breaks(pages.source) | _breaks(pages.target))
+
+
+def _lengths(starts: Ints, end: int) -> Ints:
+    return np.concatenate((starts[1:], [end]))[: len(starts)] - starts

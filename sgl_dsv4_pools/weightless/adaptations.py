@@ -1,0 +1,133 @@
+"""What SGLang needs to run without its GPU kernel package, and on a CPU.
+
+Each change is made as its module is imported. None touches the pools' bytes, the
+scheduler or the connectors' logic.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+_keep_alive: list[object] = []
+
+
+def install() -> None:
+    patches: dict[str, Callable[[Any], None]] = {
+        "torchvision.extension": _declare_vision_ops,
+        "sglang.srt.layers.attention.attention_registry": _replace_attention,
+    }
+    if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+        patches |= {
+            "sglang.srt.mem_cache.kv_cache_configurator": _allow_fp8_cache,
+            "sglang.srt.disaggregation.prefill": _use_cpu_events,
+            "nixl": _register_vram_as_dram,
+        }
+    sys.meta_path.insert(0, _PatchOnImport(patches))
+    sys.meta_path.append(_AbsentKernels())  # last, so that an installed package wins
+
+
+def _declare_vision_ops(extension: Any) -> None:
+    """Beside a CPU torch, torchvision's library fails to load, and its import needs these."""
+    import torch
+
+    if not extension._has_ops():
+        library = torch.library.Library("torchvision", "FRAGMENT")
+        for name in ("nms", "qnms"):
+            library.define(f"{name}(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+        _keep_alive.append(library)
+
+
+def _replace_attention(registry: Any) -> None:
+    def build(runner: Any) -> Any:
+        from sgl_dsv4_pools.weightless.attention import NoAttention
+
+        return NoAttention(runner)
+
+    registry.ATTENTION_BACKENDS["dsv4"] = build
+
+
+def _allow_fp8_cache(configurator: Any) -> None:
+    """V4's pools must be fp8, which SGLang refuses on a CPU for its attention kernels' sake."""
+    platform = configurator.current_platform
+
+    class AnyDevice:
+        def __getattr__(self, name: str) -> Any:
+            return (lambda: False) if name == "is_cpu" else getattr(platform, name)
+
+    configurator.current_platform = AnyDevice()
+
+
+def _use_cpu_events(_: Any) -> None:
+    """Prefill makes a CUDA event for a cached prefix whatever the device."""
+    import torch
+
+    torch.cuda.Event = torch.cpu.Event
+
+
+def _register_vram_as_dram(_: Any) -> None:
+    """SGLang tells NIXL that the pools are GPU memory."""
+    api = importlib.import_module("nixl._api")
+    init = api.nixl_agent.__init__
+
+    def init_on_cpu(agent: Any, *args: Any, **kwargs: Any) -> None:
+        init(agent, *args, **kwargs)
+        agent.nixl_mems["VRAM"] = agent.nixl_mems["DRAM"]
+
+    api.nixl_agent.__init__ = init_on_cpu
+
+
+class _PatchOnImport:
+    def __init__(self, patches: dict[str, Callable[[Any], None]]) -> None:
+        self._patches = patches
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        if name not in self._patches or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding.remove(name)
+        if spec is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_patch(module: ModuleType) -> None:
+            execute(module)
+            self._patches[name](module)
+
+        loader.exec_module = execute_and_patch
+        return spec
+
+
+class _AbsentKernel(ModuleType):
+    """Any name imports from it, and calling one raises, so no result can come from a stub."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "scalar_type":
+            raise AttributeError(name)
+        return _AbsentKernel(f"{self.__name__}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{self.__name__} needs the sglang-kernel package")
+
+
+class _AbsentKernels:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        # SGLang has its own fallback for a missing scalar_type.
+        if name.partition(".")[0] != "sgl_kernel" or name == "sgl_kernel.scalar_type":
+            return None
+        loader: Any = self
+        return importlib.machinery.ModuleSpec(name, loader, is_package=True)
+
+    def create_module(self, spec: Any) -> ModuleType:
+        return _AbsentKernel(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """There is nothing to run."""

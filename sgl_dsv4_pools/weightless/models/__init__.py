@@ -1,0 +1,1 @@
+"""SGLang looks for model classes in this package's modules."""

@@ -1,0 +1,63 @@
+"""Keeping test servers off the network: some of their ports listen on every address."""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+from pathlib import Path
+
+_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_handed_out: set[int] = set()
+
+
+def enter_loopback_namespace() -> str | None:
+    """Move this process into a network that has only loopback; or return why it cannot.
+
+    Call it before any thread starts: an unprivileged process may not, once it has one.
+    """
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        return None
+    if (child := os.fork()) == 0:  # a failure half-way would leave us with no network at all
+        try:
+            _unshare()
+        except OSError as error:
+            os._exit(error.errno or 1)
+        os._exit(0)
+    if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        return os.strerror(code)
+    try:
+        _unshare()
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def free_port() -> int:
+    """A port below the ephemeral range, so that no outgoing connection takes it meanwhile."""
+    # Spaced out, because SGLang derives further ports from the one that it is given.
+    for port in range(20000 + os.getpid() % 20, 32000, 20):
+        if port in _handed_out:
+            continue
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        _handed_out.add(port)
+        return port
+    raise OSError("no free port between 20000 and 32000")
+
+
+def _unshare() -> None:
+    libc = ctypes.CDLL(None, use_errno=True)
+    user, group = os.getuid(), os.getgid()
+    if libc.unshare(_CLONE_NEWNET) != 0:
+        if libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET) != 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))

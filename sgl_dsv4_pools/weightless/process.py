@@ -1,0 +1,78 @@
+"""A child process that logs to a file and leaves nothing behind."""
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+
+
+class RunFailed(RuntimeError):
+    """A server or connector process did not do its part."""
+
+
+class Process:
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log_folder: Path,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        self.name = name
+        self.log_path = log_folder / f"{name}.log"
+        with self.log_path.open("wb") as log:
+            self._child = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                pass_fds=pass_fds,
+                start_new_session=True,
+                # Should we be killed outright. SGLang's children die with their parent too.
+                preexec_fn=lambda: _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+        self.pid = self._child.pid
+
+    @property
+    def is_running(self) -> bool:
+        return self._child.poll() is None
+
+    @property
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def failure(self, what: str) -> RunFailed:
+        log = self.log
+        errors = re.findall(r"^(?:[\w.]+(?:Error|Exception)|dsv4-pools|.*: error): .*", log, re.M)
+        cause = (errors or log.strip().splitlines() or ["it logged nothing"])[-1]
+        return RunFailed(f"{self.name} {what}: {cause[:600]}")
+
+    def stop(self) -> None:
+        """Kill the whole process group, and wait until it is gone."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._child.wait()
+        deadline = time.monotonic() + 10
+        while group_members(self.pid) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def group_members(group: int) -> list[int]:
+    """The live processes of a process group."""
+    members = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, member_of = stat.read_text().rpartition(")")[2].split()[:3]
+            if int(member_of) == group and state != "Z":
+                members.append(int(stat.parent.name))
+    return members

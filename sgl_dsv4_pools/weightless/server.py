@@ -1,0 +1,82 @@
+"""A real `sglang.launch_server` on the weightless model, and a client for it."""
+
+import http.client
+import json
+import re
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sgl_dsv4_pools.weightless.network import free_port
+from sgl_dsv4_pools.weightless.process import Process, RunFailed
+from sgl_dsv4_pools.weightless.setup import environment, server_flags
+
+START_TIMEOUT_S = 600
+LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")
+
+
+class Server(Process):
+    """`words` are further flags, and NAME=value settings for the server's environment."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        words: Sequence[str],
+        device: str = "cpu",
+        backend: str | None = None,
+        launcher: Sequence[str] = LAUNCH_SERVER,
+    ) -> None:
+        self.port = free_port()
+        variables = dict(word.split("=", 1) for word in words if _VARIABLE.match(word))
+        flags = [word for word in words if not _VARIABLE.match(word)]
+        base = [*server_flags(folder / "model", device), "--port", str(self.port)]
+        super().__init__(
+            name, [*launcher, *base, *flags], environment(device, backend) | variables, folder
+        )
+
+    def is_ready(self) -> bool:
+        if "ready to roll" in self.log:
+            return True
+        if not self.is_running:
+            raise self.failure("did not start")
+        return False
+
+    def generate(self, body: dict[str, Any], timeout_s: float) -> dict[str, Any]:
+        return json.loads(self.request("POST", "/generate", json.dumps(body), timeout_s))
+
+    def metric(self, name: str, *labels: str) -> float:
+        """The sum of the series of `name` that carry all `labels`, such as 'path="direct"'."""
+        lines = self.request("GET", "/metrics").splitlines()
+        return sum(
+            float(line.rpartition(" ")[2])
+            for line in lines
+            if line.startswith(f"{name}{{") and all(label in line for label in labels)
+        )
+
+    def request(self, method: str, path: str, body: str | None = None, timeout_s: float = 30) -> str:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout_s)
+        try:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            reply = connection.getresponse()
+            text = reply.read().decode()
+        except TimeoutError:
+            raise RunFailed(f"{self.name} gave no answer within {timeout_s:.0f} s") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise self.failure(f"dropped the request ({error})") from None
+        finally:
+            connection.close()
+        if reply.status != 200:
+            raise RunFailed(f"{self.name} answered HTTP {reply.status}: {text[:1000]}")
+        return text
+
+
+def wait_until_ready(*servers: Server) -> None:
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while waiting := [server for server in servers if not server.is_ready()]:
+        if time.monotonic() > deadline:
+            raise waiting[0].failure(f"was not ready after {START_TIMEOUT_S} s")
+        time.sleep(0.25)
