@@ -28,9 +28,13 @@ class Endpoint:
 
     def __init__(self, spec: PeerSpec) -> None:
         self.spec = spec
-        self.address = f"127.0.0.1:{spec.port}"
         flags = [
-            *("--disaggregation-mode", self.role, "--disaggregation-transfer-backend", spec.backend),
+            *(
+                "--disaggregation-mode",
+                self.role,
+                "--disaggregation-transfer-backend",
+                spec.backend,
+            ),
             *("--disaggregation-bootstrap-port", str(spec.port), *spec.flags),
         ]
         server_args = runtime.publish_settings(spec.device, flags, spec.rank)
@@ -118,27 +122,14 @@ class Prefill(Endpoint):
 
     def __init__(self, spec: PeerSpec) -> None:
         super().__init__(spec)
-        ours, stock = type(self.manager), self.stock_class("MANAGER")
-        # Python will not swap in the stock class itself, so undo our overrides in a subclass.
-        overrides = {
-            name: getattr(stock, name)
-            for base in set(ours.__mro__) - set(stock.__mro__)
-            for name, value in vars(base).items()
-            if callable(value) and hasattr(stock, name)
-        }
-        self._classes = {False: ours, True: type("Stock", (ours,), overrides)}
         for contents in (self.kv, *self.state):
             contents.fill()
         self.synchronize()
 
-    def use_stock(self, stock: bool) -> None:
-        """Stock and ours take turns on one manager, so they share engine, threads and peers."""
-        self.manager.__class__ = self._classes[stock]
-
     def open(self, request: Request) -> None:
-        sender = self.stock_class("SENDER")(self.manager, self.address, request.room)
+        sender = self.stock_class("SENDER")(self.manager, request.address, request.room)
         self.in_flight[request.room] = sender
-        self.metadata.output_ids[request.slot, 0] = request.room
+        self.metadata.output_ids[request.slot, 0] = request.slot
         self.synchronize()
         if poll_until(sender.poll, KVPoll.WaitingForInput) != KVPoll.Failed:
             sender.init(len(request.source), request.slot)
@@ -179,22 +170,25 @@ class Decode(Endpoint):
         self.synchronize()
 
     def open(self, request: Request) -> None:
-        poll_until(lambda: bool(self.manager.try_ensure_parallel_info(self.address)) or None, True)
-        receiver = self.stock_class("RECEIVER")(self.manager, self.address, request.room)
+        poll_until(
+            lambda: bool(self.manager.try_ensure_parallel_info(request.address)) or None, True
+        )
+        receiver = self.stock_class("RECEIVER")(self.manager, request.address, request.room)
         self.in_flight[request.room] = receiver
         receiver.init(0)
         if poll_until(receiver.poll, KVPoll.WaitingForInput) != KVPoll.Failed:
             pages = np.array(request.target, np.int32)
-            receiver.send_metadata(pages, request.slot, self.state_indices(request))
+            more = {"device_kv_indices": pages} if request.hisparse else {}
+            receiver.send_metadata(pages, request.slot, self.state_indices(request), **more)
 
     def verify(self, requests: Sequence[Request]) -> bool:
         """Whether their every byte arrived and no other page changed. Leaves the pools clear."""
-        arrived = []
-        for request in requests:
-            arrived.append(int(self.metadata.output_ids[request.slot, 0]) == request.room)
-            arrived.append(self.kv.take(request.source, request.target))
+        arrived = [self.kv.take(request.source, request.target) for request in requests]
+        for slot, request in {request.slot: request for request in requests}.items():
+            arrived.append(int(self.metadata.output_ids[slot, 0]) == slot)
             for contents, items in zip(self.state, self.state_indices(request), strict=True):
                 arrived.append(contents.take(items, items))
+        self.metadata.output_ids.zero_()
         untouched = all(contents.is_clear() for contents in (self.kv, *self.state))
         if not untouched:
             self.clear()

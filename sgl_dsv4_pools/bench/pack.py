@@ -31,7 +31,7 @@ class PackBench:
         self._staging = CudaStaging(regions, spec.staging_mb << 20, device)
         # Each window takes new pages of every entry, so that the cache cannot serve them.
         count = self._staging.slot_bytes // layout.page_bytes
-        self._windows = torch.randperm(spec.num_pages, device=device).split(count)[:-1]
+        self._windows = torch.randperm(spec.num_pages).split(count)[:-1]
         self._rows = range(count * len(self._entries))
         self._window_bytes = count * layout.page_bytes
         torch.cuda.synchronize()
@@ -40,11 +40,10 @@ class PackBench:
         expected = torch.empty(self._window_bytes, dtype=torch.uint8, device="cuda")
 
         def reference(pages: torch.Tensor) -> None:
-            gather_rows_reference(self._entries, pages, self._rows, expected)
+            gather_rows_reference(self._entries, pages.cuda(), self._rows, expected)
 
-        with self._staging.packing():
-            rates = self._rate(reference), self._rate(self._pack)
-            same = torch.equal(self._staging.buffer[: self._window_bytes], expected)
+        rates = self._rate(reference), self._rate(self._pack)
+        same = torch.equal(self._staging.buffer[: self._window_bytes], expected)
         cases = [Case("pack", "GB/s", *rates, same)]
         for name, gb_per_s in (("400g", _LINK_GB_PER_S), ("flat-out", float("inf"))):
             pairs = [(self._matmul_ms(0), self._matmul_ms(gb_per_s)) for _ in range(7)]
@@ -53,7 +52,8 @@ class PackBench:
         return Report(torch.cuda.get_device_name(), cases)
 
     def _pack(self, pages: torch.Tensor) -> None:
-        self._staging.start_pack(0, pages, self._rows)
+        self._staging.start_pack(0, pages.numpy(), self._rows)
+        self._staging.finish_pack(0)
 
     def _rate(self, pack: Callable[[torch.Tensor], None]) -> float:
         pack(self._windows[0])
@@ -82,9 +82,7 @@ class PackBench:
 
     def _pack_until(self, done: threading.Event, gb_per_s: float) -> None:
         began, packed = time.perf_counter(), 0
-        with self._staging.packing():
-            while gb_per_s and not done.is_set():
-                self._pack(self._windows[packed % len(self._windows)])
-                self._staging.finish_pack(0)
-                packed += 1
-                done.wait(began + packed * self._window_bytes / gb_per_s / 1e9 - time.perf_counter())
+        while gb_per_s and not done.is_set():
+            self._pack(self._windows[packed % len(self._windows)])
+            packed += 1
+            done.wait(began + packed * self._window_bytes / gb_per_s / 1e9 - time.perf_counter())

@@ -30,7 +30,7 @@ class PeerSpec:
     device: str
     shape: ModelShape
     num_pages: int  # the reserved one included
-    port: int  # of prefill's bootstrap server
+    port: int  # on which a prefill serves its bootstrap
     plugin: bool = True
     staging_mb: int = DEFAULT_STAGING_MB
     flags: tuple[str, ...] = ()
@@ -42,11 +42,17 @@ class PeerSpec:
 @dataclass(frozen=True)
 class Request:
     room: int
+    port: int  # of its prefill's bootstrap server
     source: Sequence[int]  # prefill's pages
     target: Sequence[int]  # decode's
     slot: int = 1  # its window page, request slot and metadata row, on both sides
     num_chunks: int = 1
     open_block: bool = False
+    hisparse: bool = False  # decode also names device pages, as HiSparse does
+
+    @property
+    def address(self) -> str:
+        return f"127.0.0.1:{self.port}"
 
 
 class Peer(Process):

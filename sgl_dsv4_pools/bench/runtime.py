@@ -72,9 +72,12 @@ def describe_buffers(pool: Any, draft_pool: Any, metadata: Any) -> Any:
     from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
     num_layers, ranks = len(pool.compression_ratios), runtime_context.get_parallel()
+    allocator = build_allocator(pool)
+    if draft_pool:
+        draft_pool.register_mapping(pool.full_to_swa_index_mapping)
     storage = kv_storage_of(
         ReqToTokenPool(NUM_SLOTS, LOGICAL_PAGE_TOKENS, pool.device, False),
-        build_allocator(pool),
+        allocator,
         draft_token_to_kv_pool=draft_pool,
         num_hidden_layers=num_layers,
     )

@@ -29,7 +29,9 @@ def read_conversations(path: Path) -> list[list[Turn]]:
                 f'{name} is not a trace. The format is {{"requests": [{{"in": N, "out": N}}]}}'
             ) from None
     if not any(conversations.values()):
-        raise ConfigError(f"{path} holds no request. Give .json traces, or a folder or tar of them.")
+        raise ConfigError(
+            f"{path} holds no request. Give .json traces, or a folder or tar of them."
+        )
     return [conversations[name] for name in sorted(conversations)]
 
 
@@ -66,4 +68,6 @@ def _turns(conversation: Any, name: str) -> Iterator[Turn]:
         if "requests" in request:  # a sub-agent's conversation
             yield from _turns(request, name)
         else:
-            yield Turn(*(whole_number(request[k], f"{name}: {k}", 0, MAX_TOKENS) for k in ("in", "out")))
+            yield Turn(
+                *(whole_number(request[k], f"{name}: {k}", 0, MAX_TOKENS) for k in ("in", "out"))
+            )

@@ -2,12 +2,13 @@
 
 import itertools
 import random
+import signal
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.bench.page_maps import PageMap, PageMaps, in_runs, squeezed
 from sgl_dsv4_pools.bench.peer import DECODE, PREFILL, Peer, PeerSpec, Request
@@ -46,10 +47,10 @@ def measure_transfer(
     every = [page_map for case in trials.values() for trial in case for page_map in trial]
     device, cases = load.device, []
     for backend in backends:
-        progress(f"Starting a prefill and a stock decode process on {backend}")
+        progress(f"Starting a stock prefill, ours, and a stock decode on {backend}")
         with ExitStack() as cleanup:
             rig = _Rig(cleanup, replace(spec, backend=backend), every, folder)
-            device = rig.prefill.call("device_name")
+            device = rig.device
             for name, case_trials in trials.items():
                 progress(f"  {backend}/{name}: {len(case_trials)} requests each way")
                 cases.append(rig.measure(name, case_trials))
@@ -107,13 +108,28 @@ class _Rig:
 
     def _restart(self) -> None:
         self._cleanup.close()
-        spec = replace(self._spec, port=free_port())
-        prefill_spec = replace(spec, num_pages=self._pool_pages[0])
-        self.prefill = Peer(f"{spec.backend}-prefill", PREFILL, prefill_spec, self._folder)
-        self._cleanup.callback(self.prefill.stop)
-        decode_spec = replace(spec, num_pages=self._pool_pages[1], plugin=False)
-        self.decode = Peer(f"{spec.backend}-decode", DECODE, decode_spec, self._folder)
-        self._cleanup.callback(self.decode.stop)
+        self._ports = {stock: free_port() for stock in (True, False)}
+
+        def start(name: str, class_path: str, **changes: Any) -> Peer:
+            spec = replace(self._spec, **changes)
+            peer = Peer(f"{spec.backend}-{name}", class_path, spec, self._folder)
+            self._cleanup.callback(peer.stop)
+            return peer
+
+        source_pages, target_pages = self._pool_pages
+        self.prefills = {
+            stock: start(name, PREFILL, num_pages=source_pages, port=port, plugin=not stock)
+            for (stock, port), name in zip(self._ports.items(), ("stock", "ours"), strict=True)
+        }
+        self.decode = start("decode", DECODE, num_pages=target_pages, plugin=False)
+        self.device = [peer.call("device_name") for peer in self.prefills.values()][0]
+
+    def _turn_to(self, stock: bool) -> Peer:
+        """An idle NIXL process spins, and would take a core from the one being timed."""
+        if self._spec.device == "cpu":
+            self.prefills[not stock].send_signal(signal.SIGSTOP)
+            self.prefills[stock].send_signal(signal.SIGCONT)
+        return self.prefills[stock]
 
     def measure(self, name: str, trials: Sequence[Trial], stock_works: bool = True) -> Case:
         times_ms: dict[bool, list[float]] = {True: [], False: []}
@@ -136,7 +152,8 @@ class _Rig:
         return Case(f"{self._spec.backend}/{name}", "ms", baseline, ours, verified)
 
     def beside_raw_write(self, contiguous: Case) -> Case:
-        rates = [self.prefill.call("raw_write_gb_per_s", min(self._pool_pages)) for _ in range(9)]
+        prefill = self._turn_to(stock=True)
+        rates = [prefill.call("raw_write_gb_per_s", min(self._pool_pages)) for _ in range(9)]
         self.decode.call("clear")
         layout = Layout(self._spec.shape)
         window = sum(e.page_bytes for e in layout.state_entries if e.component == "window")
@@ -145,15 +162,15 @@ class _Rig:
         return Case(name, "GB/s", statistics.median(rates), ours, contiguous.verified)
 
     def _hand_over(self, page_map: PageMap, stock: bool) -> tuple[float, str | None, bool]:
-        request = Request(next(self._rooms), *page_map)
-        self.prefill.call("use_stock", stock)
-        self.prefill.begin("open", request)
+        request = Request(next(self._rooms), self._ports[stock], *page_map)
+        prefill = self._turn_to(stock)
+        prefill.begin("open", request)
         self.decode.call("open", request)
-        self.prefill.result()
+        prefill.result()
         self.decode.begin("wait", request.room)
-        began = self.prefill.call("send", request)
+        began = prefill.call("send", request)
         ended, error = self.decode.result()
-        self.prefill.call("wait", request.room)
+        prefill.call("wait", request.room)
         intact = not error and self.decode.call("verify", [request])
         return (ended - began) * 1e3, error, intact
 

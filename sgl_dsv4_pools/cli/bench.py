@@ -30,7 +30,10 @@ def add_parser(commands: Any) -> None:
         if any_device:
             default = "cuda" if has_gpu() else "cpu"
             parser.add_argument(
-                "--device", choices=("cpu", "cuda"), default=default, help=f"default here: {default}"
+                "--device",
+                choices=("cpu", "cuda"),
+                default=default,
+                help=f"default here: {default}",
             )
         parser.set_defaults(run=_run, measure=measure)
         return parser
@@ -38,7 +41,9 @@ def add_parser(commands: Any) -> None:
     transfer = add("transfer", _transfer, "the handoff, through SGLang's real connectors")
     transfer.add_argument("--backend", choices=BACKENDS, help="default: both")
     transfer.add_argument("--maps", type=Path, metavar="FILE", help="page maps for the aged cases")
-    transfer.add_argument("--case", choices=CASES, action="append", help="run only this; repeatable")
+    transfer.add_argument(
+        "--case", choices=CASES, action="append", help="run only this; repeatable"
+    )
     transfer.add_argument("--model", default="flash", help=MODEL_HELP)
     transfer.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
     transfer.add_argument("--staging-mb", default=DEFAULT_STAGING_MB, metavar="MIB")

@@ -125,7 +125,11 @@ def _describe(report: dict[str, Any], layout: Layout) -> str:
         f"plugin {'on' if report['plugin'] else 'off'}. With default cache options:\n",
         table(("buffer", "entries", "bytes a page"), rows),
         "",
-        *(f"{role}: {line}" for role, logged in report.get("startup", {}).items() for line in logged),
+        *(
+            f"{role}: {line}"
+            for role, logged in report.get("startup", {}).items()
+            for line in logged
+        ),
     ]
     if "startup" in report:
         moved = f"\nMoved {report['pages']} pages"
@@ -135,6 +139,8 @@ def _describe(report: dict[str, Any], layout: Layout) -> str:
                 f": {total / 1e6:,.1f} MB of KV in {report['writes']:,} writes, "
                 f"{report['gathered_bytes'] / total:.0%} of it gathered"
             )
+            if not report["gathered_bytes"] and "MiB staging" in str(report["startup"]):
+                moved += " (zero-copy was cheaper here)"
         lines.append(f"{moved}. Prefill's cache served {report['cached_tokens']:,} tokens.")
     if report["ok"]:
         lines.append(f"OK: all {report['requests']} answers match a cold single server's.")

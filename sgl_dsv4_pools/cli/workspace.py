@@ -16,7 +16,6 @@ from sgl_dsv4_pools.plugin.features import FULL_RELEASE, has_handoff_seams
 from sgl_dsv4_pools.weightless.network import enter_loopback_namespace
 from sgl_dsv4_pools.weightless.process import RunFailed
 
-
 MODEL_HELP = "a config.json, its folder, flash (default) or pro"
 
 

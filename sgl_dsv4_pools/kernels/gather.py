@@ -6,6 +6,7 @@ so on. With n pages, row `e * n + j` is page j of entry e. One call packs a span
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 import triton
@@ -13,7 +14,7 @@ import triton.language as tl
 
 ALIGNMENT_BYTES = 16
 _WORD_BYTES = 8
-_BLOCK_WORDS = 1024
+_BLOCK_WORDS = tl.constexpr(1024)
 
 
 def gather_rows_reference(
@@ -29,28 +30,48 @@ def gather_rows_reference(
         offset += size
 
 
-def entry_table(entries: Sequence[torch.Tensor]) -> torch.Tensor:
-    """[entries, 3] int64 on their device: address, words a page, words a page of earlier ones."""
-    for entry in entries:
-        if entry.data_ptr() % ALIGNMENT_BYTES or entry.shape[1] % ALIGNMENT_BYTES:
-            raise ValueError(
-                f"pages must be aligned to {ALIGNMENT_BYTES} B, got {entry.shape[1]} B a page "
-                f"at {entry.data_ptr():#x}"
-            )
-    words = [entry.shape[1] // _WORD_BYTES for entry in entries]
-    addresses = [entry.data_ptr() for entry in entries]
-    table = list(zip(addresses, words, accumulate(words, initial=0), strict=False))
-    return torch.tensor(table, dtype=torch.int64, device=entries[0].device)
+class RowGather:
+    """The same on a GPU, for fixed entries."""
+
+    def __init__(self, entries: Sequence[torch.Tensor]) -> None:
+        for entry in entries:
+            if entry.data_ptr() % ALIGNMENT_BYTES or entry.shape[1] % ALIGNMENT_BYTES:
+                raise ValueError(
+                    f"pages must be aligned to {ALIGNMENT_BYTES} B, got {entry.shape[1]} B a page "
+                    f"at {entry.data_ptr():#x}"
+                )
+        words = [entry.shape[1] // _WORD_BYTES for entry in entries]
+        addresses = [entry.data_ptr() for entry in entries]
+        # For each entry: its address, its words a page, and those of all entries before it.
+        table = list(zip(addresses, words, accumulate(words, initial=0), strict=False))
+        self._table = torch.tensor(table, dtype=torch.int64, device=entries[0].device)
+        self._built: Any = None
+
+    def __call__(
+        self, pages: int, count: int, rows: range, out: int, stream: int | None = None
+    ) -> None:
+        """`pages` is the address of `count` checked int64 ids; `out` is an aligned address.
+
+        The first call builds the kernel and runs on the current stream. Later ones skip
+        Triton's dispatch, which costs several times what a window takes to pack.
+        """
+        arguments = (self._table.data_ptr(), pages, out, count, rows.start)
+        if self._built is None:
+            self._built = _gather_rows[(len(rows),)](*arguments)
+        else:
+            self._built[(len(rows), 1, 1)](*arguments, stream=stream)
 
 
-def gather_rows(table: torch.Tensor, pages: torch.Tensor, rows: range, out: torch.Tensor) -> None:
-    """As the reference, on the current stream. The caller has checked the page ids."""
-    _gather_rows[(len(rows),)](table, pages, out, len(pages), rows.start, _BLOCK_WORDS)
-
-
-# Unspecialised, so that the one build at start-up serves every request.
-@triton.jit(do_not_specialize=["count", "first_row"])
-def _gather_rows(table, pages, out, count, first_row, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+# Unspecialised, so that the one build serves every call.
+@triton.jit(do_not_specialize=["table_at", "pages_at", "out_at", "count", "first_row"])
+def _gather_rows(
+    table_at: tl.uint64,
+    pages_at: tl.uint64,
+    out_at: tl.uint64,
+    count: tl.int32,
+    first_row: tl.int32,
+) -> None:
+    table, pages = table_at.to(tl.pointer_type(tl.int64)), pages_at.to(tl.pointer_type(tl.int64))
     first = table + first_row // count * 3
     origin = tl.load(first + 2) * count + first_row % count * tl.load(first + 1)
 
@@ -59,10 +80,10 @@ def _gather_rows(table, pages, out, count, first_row, BLOCK: tl.constexpr):  # t
     words = tl.multiple_of(tl.load(entry + 1), 2)
     position = tl.load(entry + 2) * count + slot * words - origin
     source = tl.load(entry).to(tl.pointer_type(tl.int64)) + tl.load(pages + slot) * words
-    target = out.to(tl.pointer_type(tl.int64)) + position
+    target = out_at.to(tl.pointer_type(tl.int64)) + position
     source, target = tl.multiple_of(source, 16), tl.multiple_of(target, 16)
-    for start in range(0, words, BLOCK):
-        at = start + tl.arange(0, BLOCK)
+    for start in range(0, words, _BLOCK_WORDS):
+        at = start + tl.arange(0, _BLOCK_WORDS)
         # Read once: leave the cache to the model.
         values = tl.load(source + at, mask=at < words, eviction_policy="evict_first")
         tl.store(target + at, values, mask=at < words)

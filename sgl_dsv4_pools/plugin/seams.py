@@ -13,7 +13,9 @@ POOL_MODULE = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
 TOKEN_POOL = f"{POOL_MODULE}.DeepSeekV4TokenToKVPool"
 SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 KV_CLASS = "sglang.srt.disaggregation.utils.get_kv_class"
-KV_BUDGET = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes"
+KV_BUDGET = (
+    "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes"
+)
 DECODE_PREALLOC = "sglang.srt.disaggregation.decode.alloc_for_decode_prealloc"
 
 _COMMON = "sglang.srt.disaggregation.common.conn.CommonKVManager"
@@ -39,7 +41,11 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
             "self size page_size dtype layer_num device enable_memory_saver global_page_size "
             "cls kv_layout",
         ),
-        (f"{TOKEN_POOL}._make_indexer_pool", f"{_INDEXER} global_page_size index_k_page8", _INDEXER),
+        (
+            f"{TOKEN_POOL}._make_indexer_pool",
+            f"{_INDEXER} global_page_size index_k_page8",
+            _INDEXER,
+        ),
         (f"{TOKEN_POOL}.get_contiguous_buf_infos", "self"),
         (f"{TOKEN_POOL}.get_state_buf_infos", "self"),
         (f"{TOKEN_POOL}.get_request_state_buf_infos", "self"),
@@ -50,14 +56,15 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
         (f"{_COMMON}.conclude_transfer", "self bootstrap_room status targets failure_reason"),
         (f"{_COMMON}._forget_sends", "self bootstrap_room"),
         (f"{_NIXL}.add_transfer_request", _QUEUE_CHUNK),
+        (f"{_NIXL}.init_engine", "self"),
         (f"{_NIXL}.send_kvcache", "self peer_name prefill_kv_indices dst_kv_indices"),
         (f"{_NIXL}._build_transfer_dst_indices", "self peer_info n_src n_dst"),
         (f"{_MOONCAKE}.add_transfer_request", _QUEUE_CHUNK),
         (
-            f"{_MOONCAKE}.send_kvcache",
-            "self mooncake_session_id prefill_kv_indices dst_kv_ptrs dst_kv_indices executor "
-            "dst_layer_ids dst_device_kv_indices dst_kv_item_len dst_attn_tp_size "
-            "dst_num_draft_entries",
+            f"{_MOONCAKE}._send_kvcache_generic",
+            "self mooncake_session_id item_lens prefill_data_indices dst_data_indices executor "
+            "state_type force_flat src_layer_ids dst_layer_ids dst_device_data_indices "
+            "dst_device_entries dst_item_lens bootstrap_room src_keys dst_keys",
         ),
         (f"{_MOONCAKE}._transfer_copies", "self mooncake_session_id copies"),
         (
@@ -105,7 +112,9 @@ def apply_hook(target: str, kind: HookType, hook: Callable[..., Any]) -> None:
     another plugin has hooked already.
     """
     try:
-        HookRegistry._apply_target(target, [(kind, hook, HookSource("dsv4_pools", "sgl-dsv4-pools"))])
+        HookRegistry._apply_target(
+            target, [(kind, hook, HookSource("dsv4_pools", "sgl-dsv4-pools"))]
+        )
     except Exception as error:
         raise StartupError(
             f"dsv4-pools: the hook on {target} did not apply ({error}). "

@@ -87,7 +87,11 @@ class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
         states = (*self.compress_state_pools, *self.indexer_compress_state_pools)
         return [
             *(buffer for pool in kv_pools for buffer in pool.kv_buffer),
-            *(keys for pool in self.index_pools.values() for keys in pool.index_k_with_scale_buffer),
+            *(
+                keys
+                for pool in self.index_pools.values()
+                for keys in pool.index_k_with_scale_buffer
+            ),
             *(state.kv_score_buffer.kv_score for state in states if state is not None),
         ]
 

@@ -26,6 +26,8 @@ from sgl_dsv4_pools.transfer.staging import NUM_SLOTS, Staging
 MAX_STAGING_WAIT_S = 0.05
 # How long the other writes of a failed chunk get to end, as in SGLang's NIXL worker.
 SETTLE_TIMEOUT_S = 5.0
+# Even the shortest sleep outlasts a window on NVLink, so poll without one at first.
+_SPIN_S = 100e-6
 
 Post = Callable[[Any, list[Copy]], list[Any]]  # (remote, copies) -> handles
 
@@ -51,15 +53,15 @@ class Handoff(NamedTuple):
         """
         chunk = _Chunk(self, link, post)
         if len(plan.direct.source):
-            chunk.post(direct_writes(plan.direct, link.entries))
+            chunk.is_done(chunk.post(direct_writes(plan.direct, link.entries)))
         if self.staging and len(plan.gathered.source):
-            with self.staging.packing():
-                _Pipeline(chunk, self.staging, plan).run()
+            _Pipeline(chunk, self.staging, plan).run()
         if chunk.failed:
-            deadline = time.monotonic() + SETTLE_TIMEOUT_S
-            while chunk.any_pending(chunk.handles) and time.monotonic() < deadline:
-                time.sleep(0.001)
-        self.metrics.count_chunk(chunk.num_writes, chunk.direct_bytes, chunk.gathered_bytes)
+            chunk.settle()
+        else:
+            gathered = len(plan.gathered.source) * link.page_bytes - chunk.unstaged_bytes
+            direct = len(plan.direct.source) * link.page_bytes + chunk.unstaged_bytes
+            self.metrics.count_chunk(chunk.num_writes, direct, gathered)
         return chunk.handles
 
     def count_direct(self, link: Link, pages: Pages) -> None:
@@ -75,25 +77,30 @@ class _Chunk:
         self.handoff, self.link, self._post = handoff, link, post
         self.handles: list[Any] = []
         self.failed = False
-        self.num_writes = self.direct_bytes = self.gathered_bytes = 0
+        self._settle_by = 0.0
+        self.num_writes = self.unstaged_bytes = 0
 
     def post(self, writes: Writes, staged: bool = False) -> list[Any]:
         copy = self.link.copy(writes, self.handoff.staging_key if staged else None)
         handles = self._post(self.link.remote, [copy])
         self.handles += handles
         self.num_writes += len(writes)
-        size = int(writes[:, 2].sum())
-        if staged:
-            self.gathered_bytes += size
-        else:
-            self.direct_bytes += size
-        self.is_done(handles)
         return handles
 
     def is_done(self, handles: list[Any]) -> bool:
-        status = self.handoff.transport.status_all(handles).status
-        self.failed |= status is Status.FAILED
-        return status is Status.DONE
+        """Also notes a failure."""
+        done = True
+        for handle in handles:
+            status = self.handoff.transport.status(handle).status
+            self.failed |= status is Status.FAILED
+            done &= status is Status.DONE
+        return done
+
+    def settle(self) -> None:
+        """After a failure, give the writes still out one bounded wait."""
+        self._settle_by = self._settle_by or time.monotonic() + SETTLE_TIMEOUT_S
+        while self.any_pending(self.handles) and time.monotonic() < self._settle_by:
+            time.sleep(0.001)
 
     def any_pending(self, handles: list[Any]) -> bool:
         status = self.handoff.transport.status
@@ -108,7 +115,6 @@ class _Pipeline:
         self._waiting = deque(staged_windows(plan.gathered, chunk.link.entries, staging.slot_bytes))
         self._packing: deque[tuple[int, Window]] = deque()
         self._on_wire: deque[tuple[int, list[Any]]] = deque()
-        self._page_ids = staging.upload(plan.gathered.source)
         # Waiting longer than the gather saves would lose to zero-copy.
         self._patience_s = min(plan.saving_us / 1e6, MAX_STAGING_WAIT_S)
 
@@ -119,7 +125,7 @@ class _Pipeline:
                 if self._packing:
                     self._post_oldest_pack()
                 elif self._on_wire:
-                    time.sleep(0)
+                    self._await_oldest_write()
                 while self._on_wire and self._chunk.is_done(self._on_wire[0][1]):
                     self._staging.slots.give_back(self._on_wire.popleft()[0])
         finally:
@@ -131,12 +137,16 @@ class _Pipeline:
             if slot is None and held:
                 return
             if slot is None and (slot := self._wait_for_slot()) is None:
-                rows = self._waiting.popleft().rows
-                self._chunk.post(unstaged_writes(self._pages, self._chunk.link.entries, rows))
+                self._post_unstaged(self._waiting.popleft())
                 return
             window = self._waiting.popleft()
             self._packing.append((slot, window))
-            self._staging.start_pack(slot, self._page_ids, window.rows)
+            self._staging.start_pack(slot, self._pages.source, window.rows)
+
+    def _post_unstaged(self, window: Window) -> None:
+        writes = unstaged_writes(self._pages, self._chunk.link.entries, window.rows)
+        self._chunk.unstaged_bytes += int(writes[:, 2].sum())
+        self._chunk.is_done(self._chunk.post(writes))
 
     def _wait_for_slot(self) -> int | None:
         if self._patience_s <= 0:
@@ -158,8 +168,16 @@ class _Pipeline:
         self._on_wire.append((slot, handles))
         handles += self._chunk.post(window.writes, staged=True)
 
+    def _await_oldest_write(self) -> None:
+        chunk, spin_until = self._chunk, time.monotonic() + _SPIN_S
+        while not chunk.is_done(self._on_wire[0][1]) and not chunk.failed:
+            if time.monotonic() > spin_until:
+                time.sleep(0)
+
     def _return_slots(self) -> None:
         slots, chunk = self._staging.slots, self._chunk
+        if self._on_wire:
+            chunk.settle()
         for slot, _ in self._packing:  # packs share a stream, so the next one follows this one
             slots.give_back(slot)
         for slot, handles in self._on_wire:

@@ -1,6 +1,6 @@
 """Posting writes to one decode peer through SGLang's `Transport`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,9 @@ class Buffers:
     lowest entry let one `Copy` carry the writes of all entries.
     """
 
-    def __init__(self, keys: Sequence[Any], addresses: Sequence[int]) -> None:
-        lowest = min(addresses)
-        self.key = keys[addresses.index(lowest)]
-        self.offsets = np.array([address - lowest for address in addresses], np.int64)
+    def __init__(self, keys: Sequence[Any], addresses: Mapping[Any, int]) -> None:
+        self.key = min(keys, key=addresses.__getitem__)
+        self.offsets = np.array([addresses[key] - addresses[self.key] for key in keys], np.int64)
 
 
 class Link:
@@ -31,6 +30,7 @@ class Link:
     ) -> None:
         self.remote = remote
         self.entries = Entries(source.offsets, target.offsets, np.array(page_bytes, np.int64))
+        self.page_bytes = sum(page_bytes)
         self._source_key = source.key
         self._target_key = target.key
 

@@ -1,10 +1,10 @@
 """What our NIXL and Mooncake managers share: set-up, links to peers, and timing."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,15 @@ from sgl_dsv4_pools.transfer.metrics import HandoffMetrics
 from sgl_dsv4_pools.transfer.plan import CostModel, Pages
 from sgl_dsv4_pools.transfer.staging import CudaStaging, Staging
 
+_ANY_PAGE = 1 << 31
+
+
+class Pairing(NamedTuple):
+    """For each of our entries, the peer's, and the bytes a page that both have."""
+
+    their_keys: Sequence[Any]
+    page_bytes: Sequence[int]
+
 
 @dataclass(frozen=True)
 class HandoffOptions:
@@ -34,7 +43,7 @@ class HandoffManager(CommonKVManager):
     options: ClassVar[HandoffOptions]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._links: dict[str, tuple[Any, Link | None]] = {}
+        self._links: dict[tuple[str, Any], tuple[Any, Link | None]] = {}
         self._last_chunk_queued: dict[int, float] = {}
         super().__init__(*args, **kwargs)
         if self.disaggregation_mode == DisaggregationMode.PREFILL:
@@ -61,10 +70,6 @@ class HandoffManager(CommonKVManager):
     def _cost_model(self, on_gpu: bool) -> CostModel:
         raise NotImplementedError
 
-    def _paired_entries(self, peer: str) -> list[int] | None:
-        """The peer's entry for each of ours; None where only SGLang's own path will do."""
-        raise NotImplementedError
-
     def _build_handoff(self) -> Handoff:
         args, size = self.kv_args, self.options.staging_bytes
         fields = zip(args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens, strict=True)
@@ -79,7 +84,9 @@ class HandoffManager(CommonKVManager):
         if on_gpu:
             # Mooncake's NVLink transport reaches only memory from its own allocator.
             _, self._staging_pool, _ = maybe_init_custom_mem_pool("cuda")
-            with torch.cuda.use_mem_pool(self._staging_pool) if self._staging_pool else nullcontext():
+            with (
+                torch.cuda.use_mem_pool(self._staging_pool) if self._staging_pool else nullcontext()
+            ):
                 staging = CudaStaging(regions, size, torch.device("cuda", args.gpu_id))
         else:
             staging = Staging(regions, size, torch.device("cpu"))
@@ -87,40 +94,35 @@ class HandoffManager(CommonKVManager):
         self._register_staging_memory(address, size)
         return handoff._replace(staging=staging, staging_key=self._staging_keys[address])
 
-    def _link(self, peer: str) -> Link | None:
+    def _link(
+        self, peer: str, our_keys: Sequence[Any], pair: Callable[[], Pairing | None]
+    ) -> Link | None:
+        """The link for the entries `our_keys`; None where only SGLang's own path will do."""
         imported = self._peers[peer]
-        known, link = self._links.get(peer, (None, None))
+        known, link = self._links.get((peer, our_keys[0]), (None, None))
         if known is not imported:  # a peer that registers again has new addresses
-            link = self._pair_with(peer, imported)
-            self._links[peer] = (imported, link)
+            link, pairing = None, pair()
+            if pairing:
+                args = self.kv_args
+                addresses = dict(self._local_keys.pair(args.kv_data_ptrs, [], args.state_data_ptrs))
+                source = Buffers(our_keys, addresses)
+                target = Buffers(pairing.their_keys, imported.remote.bases)
+                link = Link(imported.remote, source, target, pairing.page_bytes)
+            self._links[peer, our_keys[0]] = (imported, link)
         return link
-
-    def _pair_with(self, peer: str, imported: Any) -> Link | None:
-        theirs, args = self._paired_entries(peer), self.kv_args
-        info = self.decode_kv_args_table[peer]
-        sizes = info.dst_kv_item_lens
-        if not theirs or not sizes or [sizes[at] for at in theirs] != args.kv_item_lens:
-            return None
-        source = Buffers(self._local_keys.kv, args.kv_data_ptrs)
-        target = Buffers(
-            [imported.keys.kv[at] for at in theirs], [info.dst_kv_ptrs[at] for at in theirs]
-        )
-        return Link(imported.remote, source, target, args.kv_item_lens)
 
     def _checked_pages(self, source: Any, target: Any, target_pages: int | None) -> Pages:
         """An id out of range would fault the GPU or land in a neighbouring entry."""
         pages = Pages(np.asarray(source, np.int64), np.asarray(target, np.int64))
-        if len(pages.source) != len(pages.target):
+        if len(pages.source) != len(pages.target) or len(pages.source) > self._num_pages:
             raise ValueError(
-                f"prefill sends {len(pages.source)} pages where decode expects {len(pages.target)}"
+                f"prefill sends {len(pages.source)} of its {self._num_pages} pages "
+                f"where decode expects {len(pages.target)}"
             )
         for side, ids, held in (
             ("prefill", pages.source, self._num_pages),
-            ("decode", pages.target, target_pages),
+            ("decode", pages.target, target_pages or _ANY_PAGE),
         ):
-            if len(ids) and (ids.min() < 0 or (held is not None and ids.max() >= held)):
-                raise ValueError(
-                    f"{side} page ids {ids.min()} to {ids.max()} lie outside its pool"
-                    + (f" of {held} pages" if held else "")
-                )
+            if ids.view(np.uint64).max(initial=0) >= held:  # a negative id reads as a huge one
+                raise ValueError(f"{side} page ids {ids.min()} to {ids.max()} lie outside its pool")
         return pages

@@ -4,59 +4,69 @@ import glob
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager
+import numpy as np
+from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager, bind_thread_to_device
 from sglang.srt.disaggregation.transport.base import Copy, Status
 from sglang.srt.environ import envs
 
+from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.transfer.handoff import Handoff
-from sgl_dsv4_pools.transfer.manager import HandoffManager
-from sgl_dsv4_pools.transfer.plan import CostModel, Pages
+from sgl_dsv4_pools.transfer.manager import HandoffManager, Pairing
+from sgl_dsv4_pools.transfer.plan import NO_PAGES, CostModel, Pages, direct_writes
 
 logger = logging.getLogger(__name__)
 
-_GPU_COST = CostModel(write_us=8.0, window_us=150.0, pack_us_per_mb=0.6)
+_GPU_COST = CostModel(write_us=11.0, window_us=120.0, pack_us_per_mb=0.6)
 _GPU_TCP_COST = CostModel(write_us=30.0, window_us=300.0, pack_us_per_mb=0.6)
 _CPU_COST = CostModel(write_us=30.0, window_us=300.0, pack_us_per_mb=150.0)
 # Writes that Mooncake's TCP transport queues for one peer. Past that it fails the batch.
 _TCP_QUEUE_WRITES = 1024
+# Over NVLink each write is a CUDA call of about 8 us, so long batches are posted in parts.
+_POSTING_THREADS, _WRITES_A_THREAD = 4, 16
 _FAILED = -1
 
 
 class MooncakeManager(HandoffManager, MooncakeKVManager):
     _max_batch_writes: int | None = None
+    _posters: ThreadPoolExecutor | None = None
 
-    def send_kvcache(
-        self,
-        mooncake_session_id: str,
-        prefill_kv_indices: Any,
-        dst_kv_ptrs: list[int],
-        dst_kv_indices: Any,
-        executor: Any,
-        **kwargs: Any,
-    ) -> int:
-        def stock_send(source: Any, target: Any) -> int:
-            return super(MooncakeManager, self).send_kvcache(
-                mooncake_session_id, source, dst_kv_ptrs, target, executor, **kwargs
-            )
+    def teardown(self) -> None:
+        super().teardown()
+        if self._posters:
+            self._posters.shutdown(wait=False)
 
-        hisparse = kwargs.get("dst_device_kv_indices") is not None
-        link = None if hisparse else self._link(mooncake_session_id)
-        if link is None:
-            return stock_send(prefill_kv_indices, dst_kv_indices)
+    def _send_kvcache_generic(self, mooncake_session_id: str, **call: Any) -> int:
+        """SGLang sends KV and each paged state component through here."""
+        peer, is_kv = mooncake_session_id, call.get("state_type") is None
+
+        def stock_send(**changes: Any) -> int:
+            return super(MooncakeManager, self)._send_kvcache_generic(peer, **call | changes)
+
+        is_hisparse = call.get("dst_device_data_indices") is not None
+        if is_hisparse or not call["src_keys"] or (self._posts_entry_by_entry and not is_kv):
+            return stock_send()
+        link = self._link(peer, call["src_keys"], lambda: self._pair(peer, call))
+        source, target = call["prefill_data_indices"], call["dst_data_indices"]
+        if link is None or not len(source):
+            return stock_send()
+        if not is_kv:
+            pages = Pages(np.asarray(source, np.int64), np.asarray(target, np.int64))
+            copy = link.copy(direct_writes(pages, link.entries))
+            return self._transfer_copies(peer, [copy]) if pages.target.min() >= 0 else _FAILED
         try:
-            pages = self._checked_pages(prefill_kv_indices, dst_kv_indices, None)
+            plan = self.handoff.plan(link, self._checked_pages(source, target, None))
         except ValueError as error:  # raising would end this transfer thread for good
-            logger.error("dsv4-pools: not sending to %s: %s", mooncake_session_id, error)
+            logger.error("dsv4-pools: not sending to %s: %s", peer, error)
             return _FAILED
-        plan = self.handoff.plan(link, pages)
         if self._posts_entry_by_entry and len(plan.direct.source):
-            if stock_send(*plan.direct) != 0:
+            if stock_send(prefill_data_indices=plan.direct[0], dst_data_indices=plan.direct[1]):
                 return _FAILED
             self.handoff.count_direct(link, plan.direct)
-            plan = plan._replace(direct=Pages(plan.direct.source[:0], plan.direct.target[:0]))
-        return self._return_code(mooncake_session_id, self.handoff.send(link, plan, self._post))
+            plan = plan._replace(direct=NO_PAGES)
+        return self._return_code(peer, self.handoff.send(link, plan, self._post))
 
     @property
     def _posts_entry_by_entry(self) -> bool:
@@ -64,15 +74,20 @@ class MooncakeManager(HandoffManager, MooncakeKVManager):
         return self.enable_custom_mem_pool and self.custom_mem_pool_type != "INTRA_NODE_NVLINK"
 
     def _transfer_copies(self, mooncake_session_id: str, copies: list[Copy]) -> int:
-        for batch in bounded_batches(copies, self._max_batch_writes):
-            if code := super()._transfer_copies(mooncake_session_id, batch):
-                return code
-        return 0
+        handles = self._post(self._peers[mooncake_session_id].remote, copies)
+        return self._return_code(mooncake_session_id, handles)
 
     def _post(self, remote: Any, copies: list[Copy]) -> list[Any]:
+        """Write `copies`, and return once every batch that was started has ended."""
+        write, count = self.transport.write_all, sum(len(copy.ranges) for copy in copies)
+        if self._posters and count >= 2 * _WRITES_A_THREAD:
+            share = max(ceil_div(count, _POSTING_THREADS), _WRITES_A_THREAD)
+            ours, *theirs = bounded_batches(copies, share)
+            futures = [self._posters.submit(write, remote, batch) for batch in theirs]
+            return write(remote, ours) + [h for future in futures for h in future.result()]
         handles = []
-        for batch in bounded_batches(copies, self._max_batch_writes):
-            handles += self.transport.write_all(remote, batch)  # blocks until the batch ends
+        for batch in bounded_batches(copies, self._max_batch_writes or count):
+            handles += write(remote, batch)
             if self.transport.status(handles[-1]).status is not Status.DONE:
                 break
         return handles
@@ -81,7 +96,7 @@ class MooncakeManager(HandoffManager, MooncakeKVManager):
         result = self.transport.status_all(handles)
         if result.status is Status.DONE:
             return 0
-        logger.error("dsv4-pools: a KV write to %s failed: %s", peer, result.reason)
+        logger.error("dsv4-pools: a write to %s failed: %s", peer, result.reason)
         return _FAILED
 
     def _build_handoff(self) -> Handoff:
@@ -93,6 +108,13 @@ class MooncakeManager(HandoffManager, MooncakeKVManager):
             queue = os.environ.get("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "")
             capacity = int(queue) if queue.isdecimal() else _TCP_QUEUE_WRITES
             self._max_batch_writes = max(capacity // threads, 1)
+        elif self.enable_custom_mem_pool and self.custom_mem_pool_type != "BAREX":
+            self._posters = ThreadPoolExecutor(
+                _POSTING_THREADS - 1,
+                "dsv4-pools-post",
+                initializer=bind_thread_to_device,
+                initargs=(self.kv_args.gpu_id,),
+            )
         return super()._build_handoff()
 
     def _cost_model(self, on_gpu: bool) -> CostModel:
@@ -100,26 +122,29 @@ class MooncakeManager(HandoffManager, MooncakeKVManager):
             return _CPU_COST
         return _GPU_TCP_COST if _uses_tcp() else _GPU_COST
 
-    def _paired_entries(self, peer: str) -> list[int] | None:
-        info, args = self.decode_kv_args_table[peer], self.kv_args
+    def _pair(self, peer: str, call: dict[str, Any]) -> Pairing | None:
+        sizes, state_type = call["item_lens"], call.get("state_type")
+        their_sizes = call.get("dst_item_lens")
+        if state_type is None:
+            their_sizes = self.decode_kv_args_table[peer].dst_kv_item_lens
         pairs = self._generic_entry_pairs(
-            num_src_entries=len(args.kv_data_ptrs),
-            num_dst_entries=len(info.dst_kv_ptrs),
-            item_lens=args.kv_item_lens,
+            num_src_entries=len(sizes),
+            num_dst_entries=len(call["dst_keys"]),
+            item_lens=sizes,
             dst_item_lens=None,
-            state_type=None,
-            force_flat=False,
-            src_layer_ids=args.kv_layer_ids,
-            dst_layer_ids=info.dst_kv_layer_ids,
+            state_type=state_type,
+            force_flat=call.get("force_flat", False),
+            src_layer_ids=call.get("src_layer_ids"),
+            dst_layer_ids=call.get("dst_layer_ids"),
         )
-        return [theirs for _, theirs, _ in pairs or ()]
+        theirs = [at for _, at, _ in pairs or ()]
+        if not their_sizes or [their_sizes[at] for at in theirs] != list(sizes):
+            return None
+        return Pairing([call["dst_keys"][at] for at in theirs], sizes)
 
 
-def bounded_batches(copies: Sequence[Copy], max_writes: int | None) -> Iterator[list[Copy]]:
+def bounded_batches(copies: Sequence[Copy], max_writes: int) -> Iterator[list[Copy]]:
     """The same writes, at most `max_writes` to a batch."""
-    if max_writes is None:
-        yield list(copies)
-        return
     batch: list[Copy] = []
     room = max_writes
     for copy in copies:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ class Window(NamedTuple):
     writes: Writes
 
 
-_NO_PAGES = Pages(np.empty(0, np.int64), np.empty(0, np.int64))
+NO_PAGES = Pages(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 def plan_pages(pages: Pages, page_bytes: Ints, slot_bytes: int, cost: CostModel) -> Plan:
@@ -59,28 +60,33 @@ def plan_pages(pages: Pages, page_bytes: Ints, slot_bytes: int, cost: CostModel)
     A run is contiguous on both sides and costs one write an entry. Packing joins runs
     only where they are neighbours on decode, so a lone run is never gathered.
     """
-    all_direct = Plan(pages, _NO_PAGES, 0.0)
-    starts = _run_starts(pages)
+    all_direct = Plan(pages, NO_PAGES, 0.0)
+    if not slot_bytes or len(pages.source) < 2:
+        return all_direct
+    target_breaks = _breaks(pages.target)
+    starts = (_breaks(pages.source) | target_breaks).nonzero()[0]
     run_us = cost.write_us * len(page_bytes)
-    if not slot_bytes or (len(starts) - 1) * run_us <= cost.window_us:
+    if (len(starts) - 1) * run_us <= cost.window_us:
         return all_direct
     page_us = int(page_bytes.sum()) * (cost.pack_us_per_mb / 1e6 + cost.window_us / slot_bytes)
     lengths = _lengths(starts, len(pages.source))
     joins_previous = np.zeros(len(starts) + 1, bool)
-    joins_previous[1:-1] = pages.target[starts[1:]] == pages.target[starts[1:] - 1] + 1
+    joins_previous[:-1] = ~target_breaks[starts]
     joins = joins_previous[:-1].astype(np.int64) + joins_previous[1:]
     worth_packing = lengths * page_us < joins * run_us
 
     # Neighbours worth packing form a group, which goes as one write an entry.
     continues = np.zeros(len(starts), bool)
     continues[1:] = worth_packing[1:] & worth_packing[:-1] & joins_previous[1:-1]
-    group = np.cumsum(~continues) - 1
+    group = (~continues).cumsum() - 1
     group_saving_us = np.bincount(group, weights=continues * run_us - lengths * page_us)
     pays = group_saving_us > 0
     saving_us = float(group_saving_us[pays].sum()) - cost.window_us
     if saving_us <= 0:
         return all_direct
-    chosen = np.repeat(pays[group], lengths)
+    if pays.all():
+        return Plan(NO_PAGES, pages, saving_us)
+    chosen = pays[group].repeat(lengths)
     return Plan(
         direct=Pages(pages.source[~chosen], pages.target[~chosen]),
         gathered=Pages(pages.source[chosen], pages.target[chosen]),
@@ -106,9 +112,10 @@ def staged_windows(pages: Pages, entries: Entries, slot_bytes: int) -> list[Wind
     So a bounded buffer adds at most one write a window to what an unbounded one needs.
     """
     count, size = len(pages.source), entries.page_bytes
-    entry_starts = np.concatenate(([0], np.cumsum(size))) * count
-    cuts = _window_cuts(entry_starts.tolist(), size.tolist(), count, slot_bytes)
-    target_runs = np.flatnonzero(_breaks(pages.target))
+    sizes = size.tolist()
+    entry_starts = [before * count for before in accumulate(sizes, initial=0)]
+    cuts = _window_cuts(entry_starts, sizes, count, slot_bytes)
+    target_runs = _breaks(pages.target).nonzero()[0]
     run_rows = (np.arange(len(size))[:, None] * count + target_runs).ravel()
     rows = np.concatenate((run_rows, cuts[:-1]))
     rows.sort()
@@ -116,11 +123,11 @@ def staged_windows(pages: Pages, entries: Entries, slot_bytes: int) -> list[Wind
     entry, page = np.divmod(rows, count)
 
     writes = np.empty((len(rows), 3), np.int64)
-    writes[:, 0] = entry_starts[entry] + page * size[entry]
+    writes[:, 0] = np.array(entry_starts)[entry] + page * size[entry]
     writes[:, 1] = entries.target_offsets[entry] + pages.target[page] * size[entry]
-    writes[:, 2] = _lengths(writes[:, 0], int(entry_starts[-1]))
-    bounds = np.searchsorted(rows, cuts)
-    writes[:, 0] -= np.repeat(writes[bounds[:-1], 0], np.diff(bounds))
+    writes[:, 2] = _lengths(writes[:, 0], entry_starts[-1])
+    bounds = rows.searchsorted(cuts)
+    writes[:, 0] -= writes[bounds[:-1], 0].repeat(bounds[1:] - bounds[:-1])
     at = bounds.tolist()
     return [
         Window(range(cuts[i], cuts[i + 1]), writes[at[i] : at[i + 1]]) for i in range(len(at) - 1)
@@ -132,7 +139,7 @@ def unstaged_writes(pages: Pages, entries: Entries, rows: range) -> Writes:
     entry, page = np.divmod(np.arange(rows.start, rows.stop), len(pages.source))
     opens_run = (_breaks(pages.source) | _breaks(pages.target))[page]
     opens_run[0] = True
-    starts = np.flatnonzero(opens_run)
+    starts = opens_run.nonzero()[0]
     entry, page = entry[starts], page[starts]
     size = entries.page_bytes[entry]
     source = entries.source_offsets[entry] + pages.source[page] * size
@@ -154,14 +161,16 @@ def _window_cuts(entry_starts: list[int], size: list[int], count: int, slot: int
 
 
 def _breaks(page_ids: Ints) -> npt.NDArray[np.bool_]:
-    breaks = np.ones(len(page_ids), bool)
-    breaks[1:] = page_ids[1:] != page_ids[:-1] + 1
+    breaks = np.empty(len(page_ids), bool)
+    breaks[:1], breaks[1:] = True, page_ids[1:] != page_ids[:-1] + 1
     return breaks
 
 
 def _run_starts(pages: Pages) -> Ints:
-    return np.flatnonzero(_breaks(pages.source) | _breaks(pages.target))
+    return (_breaks(pages.source) | _breaks(pages.target)).nonzero()[0]
 
 
 def _lengths(starts: Ints, end: int) -> Ints:
-    return np.concatenate((starts[1:], [end]))[: len(starts)] - starts
+    ends = np.empty_like(starts)
+    ends[:-1], ends[-1:] = starts[1:], end
+    return ends - starts

@@ -2,14 +2,13 @@
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
-from typing import Any
 
+import numpy as np
 import torch
 
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.kernels.gather import entry_table, gather_rows, gather_rows_reference
+from sgl_dsv4_pools.kernels.gather import RowGather, gather_rows_reference
 from sgl_dsv4_pools.transfer.plan import Ints
 from sgl_dsv4_pools.transfer.slots import Slots
 
@@ -23,18 +22,11 @@ class Staging:
         self.buffer = torch.empty(size_bytes, dtype=torch.uint8, device=device)
         self.slot_bytes = size_bytes // NUM_SLOTS
         self.slots = Slots(NUM_SLOTS)
-        self._slot_views = self.buffer.split(self.slot_bytes)
         self._entries = [page_rows(region, device) for region in regions]
 
-    def packing(self) -> AbstractContextManager[Any]:
-        """The context for `upload` and `start_pack`."""
-        return nullcontext()
-
-    def upload(self, pages: Ints) -> torch.Tensor:
-        return torch.from_numpy(pages).to(self.buffer.device, non_blocking=True)
-
-    def start_pack(self, slot: int, pages: torch.Tensor, rows: range) -> None:
-        gather_rows_reference(self._entries, pages, rows, self._slot_views[slot])
+    def start_pack(self, slot: int, pages: Ints, rows: range) -> None:
+        out = self.buffer[slot * self.slot_bytes : (slot + 1) * self.slot_bytes]
+        gather_rows_reference(self._entries, torch.from_numpy(pages), rows, out)
 
     def finish_pack(self, slot: int) -> None:
         """Return once the slot holds its window."""
@@ -45,21 +37,23 @@ class CudaStaging(Staging):
 
     def __init__(self, regions: Sequence[Region], size_bytes: int, device: torch.device) -> None:
         super().__init__(regions, size_bytes, device)
-        self._table = entry_table(self._entries)
+        self._gather = RowGather(self._entries)
+        # The kernel reads the ids from pinned memory, which saves a copy call a request.
+        shape = (NUM_SLOTS, len(self._entries[0]))
+        self._page_ids = torch.zeros(shape, dtype=torch.int64, pin_memory=True).numpy()
+        self._page_ids_at = [ids.ctypes.data for ids in self._page_ids]
         # High priority: a pack is microseconds of work, and must not queue behind a prefill.
-        self._stream = torch.cuda.Stream(device, priority=-1)
-        self._stream.wait_stream(torch.cuda.current_stream(device))
+        self.stream = torch.cuda.Stream(device, priority=-1)
         self._packed = [torch.cuda.Event() for _ in range(NUM_SLOTS)]
-        with self.packing():  # build the kernel now, not during the first request
-            self.start_pack(0, torch.zeros(1, dtype=torch.int64, device=device), range(1))
-        self.finish_pack(0)
+        for slot in range(NUM_SLOTS):  # build the kernel and the events before any request
+            self.start_pack(slot, np.zeros(1, np.int64), range(1))
+            torch.cuda.synchronize(device)
 
-    def packing(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._stream)
-
-    def start_pack(self, slot: int, pages: torch.Tensor, rows: range) -> None:
-        gather_rows(self._table, pages, rows, self._slot_views[slot])
-        self._packed[slot].record(self._stream)
+    def start_pack(self, slot: int, pages: Ints, rows: range) -> None:
+        self._page_ids[slot, : len(pages)] = pages
+        out = self.buffer.data_ptr() + slot * self.slot_bytes
+        self._gather(self._page_ids_at[slot], len(pages), rows, out, self.stream.cuda_stream)
+        self._packed[slot].record(self.stream)
 
     def finish_pack(self, slot: int) -> None:
         self._packed[slot].synchronize()

@@ -57,10 +57,13 @@ class Process:
         cause = (errors or log.strip().splitlines() or ["it logged nothing"])[-1]
         return RunFailed(f"{self.name} {what}: {cause[:600]}")
 
+    def send_signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
     def stop(self) -> None:
         """Kill the whole process group, and wait until it is gone."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
         self._child.wait()
         deadline = time.monotonic() + 10
         while group_members(self.pid) and time.monotonic() < deadline:

@@ -57,7 +57,9 @@ class Server(Process):
             if line.startswith(f"{name}{{") and all(label in line for label in labels)
         )
 
-    def request(self, method: str, path: str, body: str | None = None, timeout_s: float = 30) -> str:
+    def request(
+        self, method: str, path: str, body: str | None = None, timeout_s: float = 30
+    ) -> str:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout_s)
         try:
             connection.request(method, path, body, {"Content-Type": "application/json"})

@@ -51,10 +51,12 @@ def server_flags(model_folder: Path, device: str) -> list[str]:
         "chunked-prefill-size": 1024,
         "grammar-backend": "none",
     }
-    if device == "cuda":  # several servers share the card, and the model is plain Python
-        flags |= {"mem-fraction-static": 0.5, "sampling-backend": "pytorch"}
     words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    return [*words, "--skip-tokenizer-init", *["--disable-cuda-graph"] * (device == "cuda")]
+    if device == "cuda":  # several servers share the card, and the model is plain Python
+        words += ["--mem-fraction-static", "0.5", "--sampling-backend", "pytorch"]
+        words += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
+        words += ["--disable-flashinfer-autotune"]
+    return [*words, "--skip-tokenizer-init"]
 
 
 def environment(device: str, backend: str | None = None) -> dict[str, str]:

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from sgl_dsv4_pools.cli.main import main
+
+MAPS = {"pool_pages": 99, "requests": [{"prefill": [[9, 2], [1, 1], [20, 3]], "decode": [[4, 6]]}]}
+FIELDS = {"name", "unit", "baseline", "ours", "verified"}
+
+
+@pytest.mark.connectors
+def test_transfer_prints_the_agreed_json(tmp_path, capsys):
+    (maps := tmp_path / "maps.json").write_text("\ufeff" + json.dumps(MAPS))
+    words = [
+        "--backend",
+        "mooncake",
+        "--layers",
+        "4",
+        "--case",
+        "aged-both",
+        "--case",
+        "contiguous",
+    ]
+    assert main(["bench", "transfer", "--json", "--maps", str(maps), *words]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert set(report) == {"device", "cases"}
+    names = [case["name"] for case in report["cases"]]
+    assert names == ["mooncake/aged-both", "mooncake/contiguous", "mooncake/raw-write"]
+    assert all(set(case) == FIELDS and case["verified"] for case in report["cases"])
+
+
+@pytest.mark.connectors
+def test_best_fit_lengthens_runs_on_the_public_traces(shared_data, capsys):
+    trace = shared_data / "traces/agentic-80.tar.xz"
+    assert main(["bench", "allocator", "--json", "--trace", str(trace)]) == 0
+    run_length = json.loads(capsys.readouterr().out)["cases"][0]
+    assert run_length["ours"] > 1.5 * run_length["baseline"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"prefill": [[1, 2]], "decode": [[1, 3]]}, "2 pages on prefill and 3 on decode"),
+        ({"prefill": [[98, 5]], "decode": [[1, 5]]}, "a run's length must be"),
+        ({"prefill": [[1, 2]], "decode": [[1, 1], [1, 1]]}, "none twice"),
+        ({"prefill": [1, 2]}, "is not a page map"),
+    ],
+)
+def test_bad_maps_exit_2(tmp_path, capsys, request_, message):
+    (maps := tmp_path / "maps.json").write_text(json.dumps(MAPS | {"requests": [request_]}))
+    assert main(["bench", "transfer", "--maps", str(maps)]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", "{}", "is not a trace"),
+        ("a.tar", "x", "tar archive"),
+        ("a.json", '{"requests": []}', "no request"),
+    ],
+)
+def test_bad_traces_exit_2(tmp_path, capsys, name, text, message):
+    (tmp_path / name).write_text(text)
+    assert main(["bench", "allocator", "--trace", str(tmp_path / name)]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,74 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from support import release_folder
+
+from sgl_dsv4_pools.cli.main import main
+
+COMMAND = [sys.executable, "-m", "sgl_dsv4_pools.cli", "pair", "--layers", "4", "--json"]
+
+
+def run_pair(tmp_path, *words, release=None):
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    if release:
+        environment["PYTHONPATH"] = str(release_folder(release))
+    run = subprocess.run([*COMMAND, *words], env=environment, capture_output=True, text=True)
+    return run.returncode, json.loads(run.stdout)
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize(
+    ("release", "backend"), [(None, "nixl"), ("0.5.21", "nixl"), ("0.5.21", "mooncake")]
+)
+def test_a_pair_answers_as_a_cold_server(tmp_path, release, backend):
+    code, report = run_pair(tmp_path, "--backend", backend, release=release)
+    assert (code, report.get("error")) == (0, None)
+    assert report["matched"] == report["requests"] == 25
+    assert report["cached_tokens"] > 0
+    assert f"on SGLang {release or '1.0.1'}: active: pools" in report["startup"]["prefill"][1]
+    assert ("writes" in report) == (release is None)
+
+
+@pytest.mark.servers
+def test_stock_0_5_21_has_the_fault(tmp_path):
+    code, report = run_pair(tmp_path, "--stock", "--backend", "nixl", release="0.5.21")
+    assert code == 1
+    assert "page-count fault" in report["error"]
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_outlives_the_command(tmp_path, number):
+    command = psutil.Popen(COMMAND, env=os.environ | {"TMPDIR": str(tmp_path)})
+    try:
+        while len(started := command.children(recursive=True)) < 7:  # servers and their children
+            assert command.poll() is None
+            time.sleep(0.2)
+        command.send_signal(number)
+        assert command.wait(30) in (130, -signal.SIGKILL)
+    finally:
+        command.terminate() if command.is_running() else None
+    _, left = psutil.wait_procs(started, timeout=60)
+    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--model", "flsh"], "no model at 'flsh'"),
+        (["--layers", "44"], "the model has 43 layers"),
+        (["--layers", "2"], "no compressed KV"),
+        (["--prefill-args", "--x 'open"], "--prefill-args cannot be split"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(capsys, words, message):
+    assert main(["pair", *words]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err

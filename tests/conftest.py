@@ -1,0 +1,42 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from sgl_dsv4_pools.cli.workspace import has_gpu
+from sgl_dsv4_pools.weightless import adaptations
+from sgl_dsv4_pools.weightless.network import enter_loopback_namespace
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# All of this must come before the first thread, and before torch or SGLang is imported.
+if reason := enter_loopback_namespace():
+    print(f"no private network namespace ({reason}): some ports will be open", file=sys.stderr)
+if not has_gpu():
+    os.environ |= {"SGLANG_USE_CPU_ENGINE": "1", "TRITON_INTERPRET": "1"}
+adaptations.install()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public configs, traces and page maps are not beside this checkout")
+    return folder
+
+
+@pytest.fixture(params=["nixl", "mooncake"])
+def cluster(request, tmp_path):
+    from support.connectors import Cluster
+
+    started = Cluster(request.param, tmp_path)
+    yield started
+    started.stop()

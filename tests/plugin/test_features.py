@@ -1,0 +1,37 @@
+from dataclasses import replace
+
+import pytest
+
+from sgl_dsv4_pools import ConfigError
+from sgl_dsv4_pools.plugin.features import Server, reasons_off, refuse_unavailable
+from sgl_dsv4_pools.plugin.settings import FEATURES, Settings
+
+PREFILL = Server("1.0.1", frozenset({"prefill"}))
+DECODE = Server("1.0.1", frozenset({"decode"}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "server", "active", "reason"),
+    [
+        ({}, PREFILL, "pools handoff gather", "for PD decode"),
+        ({}, DECODE, "pools best-fit", "for PD prefill"),
+        ({}, Server("1.0.1"), "pools", "for PD prefill"),
+        ({}, replace(PREFILL, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
+        ({}, replace(PREFILL, backend="mori"), "pools", "mori keeps SGLang's own path"),
+        ({}, replace(DECODE, hisparse=True), "pools", "HiSparse keeps SGLang's own path"),
+        ({}, replace(PREFILL, untested_platform="NPU"), "", "NPU keeps SGLang's own path"),
+        ({"staging_mb": 0}, PREFILL, "pools handoff", "--dsv4-pools-staging-mb 0"),
+        ({"disabled": {"gather"}}, PREFILL, "pools handoff", "--dsv4-pools-disable"),
+        ({"disabled": {"handoff"}}, PREFILL, "pools", "--dsv4-pools-disable"),
+    ],
+)
+def test_features(settings, server, active, reason):
+    off = reasons_off(Settings(True, **settings), server)
+    assert [feature for feature in FEATURES if feature not in off] == active.split()
+    assert reason in off.values()
+
+
+def test_a_flag_that_an_old_release_cannot_serve_is_refused_by_name():
+    refuse_unavailable(Settings(True, staging_mb=0), "0.5.21")
+    with pytest.raises(ConfigError, match=r"--dsv4-pools-staging-mb .* this is 0\.5\.21"):
+        refuse_unavailable(Settings(True, staging_mb=32), "0.5.21")

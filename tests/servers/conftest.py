@@ -1,0 +1,33 @@
+from contextlib import ExitStack
+
+import pytest
+from support import SMALL
+
+from sgl_dsv4_pools.weightless.pair import cold_answer, prompts
+from sgl_dsv4_pools.weightless.server import Server, wait_until_ready
+from sgl_dsv4_pools.weightless.setup import write_model
+
+
+@pytest.fixture(scope="session")
+def cold(tmp_path_factory):
+    """Each prompt with a cold stock server's answer, and that server's log."""
+    folder = tmp_path_factory.mktemp("cold")
+    write_model(folder / "model", SMALL)
+    server = Server("single", folder, ["--disable-radix-cache"])
+    try:
+        wait_until_ready(server)
+        return [(prompt, cold_answer(server, prompt)) for prompt in prompts()], server.log
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_model(tmp_path / "model", SMALL)
+    return tmp_path
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack

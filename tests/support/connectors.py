@@ -1,0 +1,60 @@
+"""Prefill and decode processes that hold SGLang's real pools and connectors."""
+
+import itertools
+import os
+import random
+from dataclasses import replace
+
+from sgl_dsv4_pools.bench.page_maps import in_runs
+from sgl_dsv4_pools.bench.peer import DECODE, Peer, PeerSpec, Request
+from sgl_dsv4_pools.cli.workspace import has_gpu
+from sgl_dsv4_pools.weightless.network import free_port
+from sgl_dsv4_pools.weightless.setup import environment
+from support import ROOT, SMALL
+
+DEVICE = "cuda" if has_gpu() else "cpu"
+
+
+class Cluster:
+    def __init__(self, backend, folder):
+        self.spec = PeerSpec(backend, DEVICE, SMALL, 160, free_port(), staging_mb=4)
+        self.folder, self.peers = folder, []
+        self.rooms, self.rng = itertools.count(1), random.Random(0)
+
+    def prefill(self, **changes):
+        return self._start("support.endpoints:EagerPrefill", changes)
+
+    def decode(self, **changes):
+        return self._start(DECODE, {"plugin": False} | changes)
+
+    def request(self, num_pages=60, source_runs=25, target_runs=3, **more):
+        source, target = (in_runs(num_pages, n, 159, self.rng) for n in (source_runs, target_runs))
+        return Request(next(self.rooms), self.spec.port, source, target, **more)
+
+    def stop(self):
+        for peer in self.peers:
+            peer.stop()
+
+    def _start(self, class_path, changes):
+        path = os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
+        variables = {"PYTHONPATH": path, **changes.get("variables", {})}
+        spec = replace(self.spec, **changes | {"variables": variables})
+        self.peers.append(Peer(f"peer{len(self.peers)}", class_path, spec, self.folder))
+        return self.peers[-1]
+
+
+def on_all(peers, method, *args):
+    for peer in peers:
+        peer.begin(method, *args)
+    return [peer.result() for peer in peers]
+
+
+def hand_over(prefills, decodes, request):
+    """Each decode's error, or whether it holds exactly the request's bytes."""
+    on_all([*prefills, *decodes], "open", request)
+    on_all(prefills, "send", request)
+    errors = [error for _, error in on_all(decodes, "wait", request.room)]
+    on_all(prefills, "wait", request.room)
+    return [
+        e or decode.call("verify", [request]) for e, decode in zip(errors, decodes, strict=True)
+    ]
