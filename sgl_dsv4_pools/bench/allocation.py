@@ -39,7 +39,8 @@ class Replay:
         )
         stream = torch.cuda.Stream() if self._device == "cuda" else None
         steering = BestFit(allocator, stream) if best_fit else None
-        rng, live, prompts, times_ms, sound = random.Random(0), [], [], [], True
+        live: list[torch.Tensor] = []
+        rng, prompts, times_ms, sound = random.Random(0), [], [], True
         for prompt_pages, grown_pages in requests:
             needed = (prompt_pages + grown_pages) * size
             while len(live) >= DECODING_AT_ONCE or allocator.available_size() < needed:

@@ -122,7 +122,8 @@ class _Rig:
             for (stock, port), name in zip(self._ports.items(), ("stock", "ours"), strict=True)
         }
         self.decode = start("decode", DECODE, num_pages=target_pages, plugin=False)
-        self.device = [peer.call("device_name") for peer in self.prefills.values()][0]
+        for prefill in self.prefills.values():  # both must be up before either is paused
+            self.device = prefill.call("device_name")
 
     def _turn_to(self, stock: bool) -> Peer:
         """An idle NIXL process spins, and would take a core from the one being timed."""

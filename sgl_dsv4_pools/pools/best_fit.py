@@ -1,12 +1,15 @@
 """Decode's page allocation: take a prompt's pages from the fewest free runs."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+_PADDING = 1 << 40  # ids from here up fill a fixed shape, and are ordered last
 
-def fewest_runs_first(free_pages: torch.Tensor, needed: int) -> torch.Tensor:
+
+def fewest_runs_first(free_pages: torch.Tensor, needed: int | torch.Tensor) -> torch.Tensor:
     """`free_pages` reordered so that its first `needed` lie in the fewest runs.
 
     The smallest run that holds them all leads; failing that, the longest runs do.
@@ -15,9 +18,32 @@ def fewest_runs_first(free_pages: torch.Tensor, needed: int) -> torch.Tensor:
     pages = free_pages.sort().values
     count = len(pages)
     run_id = pages - torch.arange(count, device=pages.device)  # constant along a run
-    run_length = torch.searchsorted(run_id, run_id, right=True) - torch.searchsorted(run_id, run_id)
+    # 32-bit, which halves the passes of the sort below.
+    run_end = torch.searchsorted(run_id, run_id, right=True, out_int32=True)
+    run_length = run_end - torch.searchsorted(run_id, run_id, out_int32=True)
     rank = torch.where(run_length >= needed, run_length, 2 * count - run_length)
+    rank.masked_fill_(pages >= _PADDING, 2 * count)
     return pages.index_select(0, rank.argsort(stable=True))
+
+
+class _GraphedOrder:
+    """`fewest_runs_first` as one CUDA graph: launching its kernels one by one takes 0.4 ms."""
+
+    def __init__(self, num_pages: int, device: Any) -> None:
+        self._padding = _PADDING + torch.arange(num_pages, device=device)
+        self._pages = self._padding.clone()
+        self._needed = torch.ones((), dtype=torch.int32, device=device)
+        fewest_runs_first(self._pages, self._needed)  # a capture may not load kernels
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            self._ordered = fewest_runs_first(self._pages, self._needed)
+
+    def __call__(self, free_pages: torch.Tensor, needed: int) -> torch.Tensor:
+        count = len(free_pages)
+        torch.cat((free_pages, self._padding[count:]), out=self._pages)
+        self._needed.fill_(needed)
+        self._graph.replay()
+        return self._ordered[:count].clone()
 
 
 class BestFit:
@@ -31,6 +57,9 @@ class BestFit:
     def __init__(self, allocator: Any, forward_stream: Any = None) -> None:
         self._allocator = allocator
         self._forward_stream = forward_stream
+        self._order: Callable[[torch.Tensor, int], torch.Tensor] = fewest_runs_first
+        if allocator.free_pages.is_cuda:
+            self._order = _GraphedOrder(allocator.num_pages, allocator.free_pages.device)
         # The last tensor that each free parked, with an event behind the forwards then queued.
         self._frees: deque[tuple[torch.Tensor, Any]] = deque()
         self._release = allocator._release_page_ids
@@ -44,7 +73,7 @@ class BestFit:
         # With this few left the allocator is about to merge, which would undo our order.
         if whole_pages + 2 > len(allocator.free_pages):
             allocator.merge_and_sort_free()
-        allocator.free_pages = fewest_runs_first(allocator.free_pages, whole_pages + bool(rest))
+        allocator.free_pages = self._order(allocator.free_pages, whole_pages + bool(rest))
 
     def _release_and_mark(self, *page_ids: torch.Tensor) -> None:
         if not self._allocator.staged_pages:  # the allocator has merged or been cleared

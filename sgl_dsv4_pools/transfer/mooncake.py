@@ -4,15 +4,13 @@ import glob
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager, bind_thread_to_device
+from sglang.srt.disaggregation.mooncake.conn import MooncakeKVManager
 from sglang.srt.disaggregation.transport.base import Copy, Status
 from sglang.srt.environ import envs
 
-from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.transfer.handoff import Handoff
 from sgl_dsv4_pools.transfer.manager import HandoffManager, Pairing
 from sgl_dsv4_pools.transfer.plan import NO_PAGES, CostModel, Pages, direct_writes
@@ -24,19 +22,11 @@ _GPU_TCP_COST = CostModel(write_us=30.0, window_us=300.0, pack_us_per_mb=0.6)
 _CPU_COST = CostModel(write_us=30.0, window_us=300.0, pack_us_per_mb=150.0)
 # Writes that Mooncake's TCP transport queues for one peer. Past that it fails the batch.
 _TCP_QUEUE_WRITES = 1024
-# Over NVLink each write is a CUDA call of about 8 us, so long batches are posted in parts.
-_POSTING_THREADS, _WRITES_A_THREAD = 4, 16
 _FAILED = -1
 
 
 class MooncakeManager(HandoffManager, MooncakeKVManager):
     _max_batch_writes: int | None = None
-    _posters: ThreadPoolExecutor | None = None
-
-    def teardown(self) -> None:
-        super().teardown()
-        if self._posters:
-            self._posters.shutdown(wait=False)
 
     def _send_kvcache_generic(self, mooncake_session_id: str, **call: Any) -> int:
         """SGLang sends KV and each paged state component through here."""
@@ -78,16 +68,11 @@ class MooncakeManager(HandoffManager, MooncakeKVManager):
         return self._return_code(mooncake_session_id, handles)
 
     def _post(self, remote: Any, copies: list[Copy]) -> list[Any]:
-        """Write `copies`, and return once every batch that was started has ended."""
-        write, count = self.transport.write_all, sum(len(copy.ranges) for copy in copies)
-        if self._posters and count >= 2 * _WRITES_A_THREAD:
-            share = max(ceil_div(count, _POSTING_THREADS), _WRITES_A_THREAD)
-            ours, *theirs = bounded_batches(copies, share)
-            futures = [self._posters.submit(write, remote, batch) for batch in theirs]
-            return write(remote, ours) + [h for future in futures for h in future.result()]
+        """Write `copies` batch by batch, each to its end, and stop at a failure."""
+        count = sum(len(copy.ranges) for copy in copies)
         handles = []
         for batch in bounded_batches(copies, self._max_batch_writes or count):
-            handles += write(remote, batch)
+            handles += self.transport.write_all(remote, batch)
             if self.transport.status(handles[-1]).status is not Status.DONE:
                 break
         return handles
@@ -108,13 +93,6 @@ class MooncakeManager(HandoffManager, MooncakeKVManager):
             queue = os.environ.get("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "")
             capacity = int(queue) if queue.isdecimal() else _TCP_QUEUE_WRITES
             self._max_batch_writes = max(capacity // threads, 1)
-        elif self.enable_custom_mem_pool and self.custom_mem_pool_type != "BAREX":
-            self._posters = ThreadPoolExecutor(
-                _POSTING_THREADS - 1,
-                "dsv4-pools-post",
-                initializer=bind_thread_to_device,
-                initargs=(self.kv_args.gpu_id,),
-            )
         return super()._build_handoff()
 
     def _cost_model(self, on_gpu: bool) -> CostModel:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 
 from sgl_dsv4_pools.bench.page_maps import count_runs
-from sgl_dsv4_pools.pools.best_fit import BestFit, fewest_runs_first
+from sgl_dsv4_pools.pools.best_fit import _PADDING, BestFit, fewest_runs_first
 
 
 class Event:
@@ -52,6 +52,14 @@ def test_the_first_pages_lie_in_the_fewest_runs(lengths, data):
     assert count_runs(ordered[:needed]) == 1 + sum(total < needed for total in longest_first)
     if fitting := [length for length in lengths if length >= needed]:
         assert ordered[0] + min(fitting) not in free
+
+
+@given(st.sets(st.integers(1, 30)), st.integers(1, 30))
+def test_padding_to_a_fixed_shape_changes_nothing(free, needed):
+    pages = torch.tensor(sorted(free), dtype=torch.int64)
+    padded = torch.cat((pages, _PADDING + torch.arange(len(free), 30)))
+    ordered = fewest_runs_first(padded, torch.tensor(needed, dtype=torch.int32))
+    assert torch.equal(ordered[: len(free)], fewest_runs_first(pages, needed))
 
 
 @pytest.mark.parametrize(("best_fit", "runs"), [(False, 3), (True, 1)])

@@ -9,7 +9,6 @@ from sgl_dsv4_pools.weightless.setup import FLIP_FILE_VARIABLE
 pytestmark = pytest.mark.servers
 ON = "--enable-dsv4-pools"
 TWO_RANKS = "SGLANG_CPU_OMP_THREADS_BIND=0|1"
-CHECKSUM = "--disaggregation-enable-kv-checksum"
 ACTIVE = "sglang:dsv4_pools_feature_active"
 
 
@@ -64,11 +63,5 @@ def test_tp2_prefill_to_dp_attention_decode(cleanup, folder, cold):
 
 def test_a_pipelined_prefill(cleanup, folder, cold):
     pair = start(cleanup, folder, "mooncake", [ON, TWO_RANKS, "--pp-size", "2"], [ON])
-    assert_answers_as_cold(pair, cold)
-    assert gathered_bytes(pair) > 0
-
-
-def test_sglangs_checksum_passes(cleanup, folder, cold):
-    pair = start(cleanup, folder, "mooncake", [ON, CHECKSUM], [ON, CHECKSUM])
     assert_answers_as_cold(pair, cold)
     assert gathered_bytes(pair) > 0

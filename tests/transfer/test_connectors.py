@@ -1,6 +1,7 @@
 """Our managers under SGLang's real senders, against stock decode processes."""
 
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 from support import MTP, V41
@@ -51,7 +52,7 @@ def test_2000_concurrent_handoffs_through_4_mib_lose_no_byte_and_no_slot(cluster
         next_page[peer] += pages + 1
         on_all([prefill, decodes[peer]], "open", requests[peer][-1])
 
-    prefill.call("send_all", sorted(sum(requests, []), key=lambda request: request.room))
+    prefill.call("send_all", sorted(chain(*requests), key=lambda request: request.room))
     for decode, its_requests in zip(decodes, requests, strict=True):
         for request in its_requests:
             assert [error for _, error in on_all([prefill, decode], "wait", request.room)] == [
