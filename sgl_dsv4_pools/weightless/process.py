@@ -1,7 +1,6 @@
 """A child process that logs to a file and leaves nothing behind."""
 
 import contextlib
-import ctypes
 import os
 import re
 import signal
@@ -9,9 +8,6 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-_PR_SET_PDEATHSIG = 1
-_libc = ctypes.CDLL(None)
 
 
 class RunFailed(RuntimeError):
@@ -38,10 +34,16 @@ class Process:
                 stderr=subprocess.STDOUT,
                 pass_fds=pass_fds,
                 start_new_session=True,
-                # Should we be killed outright. SGLang's children die with their parent too.
-                preexec_fn=lambda: _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
         self.pid = self._child.pid
+        # Should we be killed outright, this pipe closes, and the shell stops the group for us.
+        self._reaper = subprocess.Popen(
+            ["sh", "-c", f"read line; kill -s KILL -- -{self.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     @property
     def is_running(self) -> bool:
@@ -64,6 +66,8 @@ class Process:
     def stop(self) -> None:
         """Kill the whole process group, and wait until it is gone."""
         self.send_signal(signal.SIGKILL)
+        self._reaper.kill()
+        self._reaper.wait()
         self._child.wait()
         deadline = time.monotonic() + 10
         while group_members(self.pid) and time.monotonic() < deadline:

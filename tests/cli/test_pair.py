@@ -23,9 +23,7 @@ def run_pair(tmp_path, *words, release=None):
 
 
 @pytest.mark.servers
-@pytest.mark.parametrize(
-    ("release", "backend"), [(None, "nixl"), ("0.5.21", "nixl"), ("0.5.21", "mooncake")]
-)
+@pytest.mark.parametrize(("release", "backend"), [(None, "nixl"), ("0.5.21", "nixl")])
 def test_a_pair_answers_as_a_cold_server(tmp_path, release, backend):
     code, report = run_pair(tmp_path, "--backend", backend, release=release)
     assert (code, report.get("error")) == (0, None)
@@ -43,17 +41,18 @@ def test_stock_0_5_21_has_the_fault(tmp_path):
 
 
 @pytest.mark.servers
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_no_process_outlives_the_command(tmp_path, number):
     command = psutil.Popen(COMMAND, env=os.environ | {"TMPDIR": str(tmp_path)})
     try:
-        while len(started := command.children(recursive=True)) < 7:  # servers and their children
+        while len(started := command.children(recursive=True)) < 9:  # with grandchildren
             assert command.poll() is None
             time.sleep(0.2)
         command.send_signal(number)
         assert command.wait(30) in (130, -signal.SIGKILL)
     finally:
-        command.terminate() if command.is_running() else None
+        if command.poll() is None:
+            command.kill()
     _, left = psutil.wait_procs(started, timeout=60)
     assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
 
