@@ -7,7 +7,7 @@ import torch
 
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.transfer.staging import page_rows
+from sgl_dsv4_pools.kernels.memory import page_rows
 
 _FILL_PAGES = 256
 

@@ -1,7 +1,9 @@
 """One rank of prefill or decode, reduced to its pools and its connector."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from sglang.srt.disaggregation import utils as pd
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.plugins.hook_registry import HookType
 
 from sgl_dsv4_pools.bench import runtime
 from sgl_dsv4_pools.bench.contents import Contents
@@ -17,8 +20,9 @@ from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.pairing.bootstrap import add_routes
+from sgl_dsv4_pools.plugin import connectors, seams
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool, layout_of
-from sgl_dsv4_pools.transfer.backends import manager_class
 
 POLL_TIMEOUT_S = 120
 
@@ -44,10 +48,16 @@ class Endpoint:
             mooncake_transfer_engine.init_mooncake_transfer_engine("127.0.0.1", 0)
         self._build_buffers()
         if self.role == "prefill" and spec.rank == 0:
+            if spec.plugin:
+                seams.apply_hook(seams.BOOTSTRAP_ROUTES, HookType.AFTER, add_routes)
             self.bootstrap = self.stock_class("BOOTSTRAP_SERVER")("127.0.0.1", spec.port)
-        manager = self.stock_class("MANAGER")
+        manager, self.receiver_class = map(self.stock_class, ("MANAGER", "RECEIVER"))
         if spec.plugin:
-            manager = manager_class(spec.backend, spec.staging_mb << 20, {"rank": "0"})
+            manager = connectors.with_handoff(spec.backend, spec.staging_mb << 20, {"rank": "0"})
+            manager = connectors.with_pairing(
+                manager, spec.backend, self.pool, partial(os._exit, 1)
+            )
+            self.receiver_class = connectors.paired_receiver(self.receiver_class)
         self.manager = manager(self.buffers, pd.DisaggregationMode(self.role), server_args, True)
         self.in_flight: dict[int, Any] = {}
 
@@ -59,11 +69,10 @@ class Endpoint:
 
     def state_indices(self, request: Request) -> list[Any]:
         """One window page, and for a prompt that ends inside a c128 block, that block."""
-        length = LOGICAL_PAGE_TOKENS - request.open_block
         return [
             np.array([request.slot], np.int32)
             if kind.value == "swa"
-            else self.pool.request_state_transfer_indices(request.slot, length)
+            else self.pool.request_state_transfer_indices(request.slot, request.last_page_tokens)
             for kind in self.buffers.state_types
         ]
 
@@ -90,8 +99,17 @@ class Endpoint:
         tokens = (spec.num_pages - 1) * LOGICAL_PAGE_TOKENS
         pool_class = TokenToKVPool if spec.plugin else DeepSeekV4TokenToKVPool
         stage = spec.layers or range(len(spec.shape.ratios))
+        kv_layout = spec.variables.get("SGLANG_DSV4_KV_LAYOUT", "v4")  # SGLang's pick needs SM100
+        compressed = spec.variables.get("SGLANG_DSV4_COMPRESSED_KV_LAYOUT")
         self.pool = runtime.build_pool(
-            pool_class, spec.shape, tokens, spec.device, start_layer=stage[0], end_layer=stage.stop
+            pool_class,
+            spec.shape,
+            tokens,
+            spec.device,
+            start_layer=stage[0],
+            end_layer=stage.stop,
+            kv_layout=kv_layout,
+            compressed_kv_layout=compressed,
         )
         layout = layout_of(self.pool)
         self.draft_pool = None
@@ -138,8 +156,9 @@ class Prefill(Endpoint):
         """Queue the request's chunks, and return when that began."""
         chunks = np.array_split(np.array(request.source, np.int32), request.num_chunks)
         sender, state = self.in_flight[request.room], self.state_indices(request)
+        failed = sender.poll() == KVPoll.Failed
         began = time.perf_counter()
-        for chunk in chunks:
+        for chunk in () if failed else chunks:
             sender.send(chunk, state if chunk is chunks[-1] else None)
         return began
 
@@ -171,9 +190,9 @@ class Decode(Endpoint):
 
     def open(self, request: Request) -> None:
         poll_until(
-            lambda: bool(self.manager.try_ensure_parallel_info(request.address)) or None, True
+            lambda: self.manager.try_ensure_parallel_info(request.address) or None, True, 0.1
         )
-        receiver = self.stock_class("RECEIVER")(self.manager, request.address, request.room)
+        receiver = self.receiver_class(self.manager, request.address, request.room)
         self.in_flight[request.room] = receiver
         receiver.init(0)
         if poll_until(receiver.poll, KVPoll.WaitingForInput) != KVPoll.Failed:
@@ -195,11 +214,11 @@ class Decode(Endpoint):
         return all(arrived) and untouched
 
 
-def poll_until(poll: Callable[[], Any], wanted: Any) -> Any:
+def poll_until(poll: Callable[[], Any], wanted: Any, pause_s: float = 0) -> Any:
     """Poll as a scheduler does, until `wanted` or Failed."""
     deadline = time.monotonic() + POLL_TIMEOUT_S
     while (status := poll()) not in (wanted, KVPoll.Failed):
         if time.monotonic() > deadline:
             raise TimeoutError(f"the connector still reports {status} after {POLL_TIMEOUT_S} s")
-        time.sleep(0)
+        time.sleep(pause_s)
     return status

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.plugin.settings import DEFAULT_STAGING_MB
 from sgl_dsv4_pools.weightless.process import Process
 from sgl_dsv4_pools.weightless.setup import environment
@@ -47,7 +48,7 @@ class Request:
     target: Sequence[int]  # decode's
     slot: int = 1  # its window page, request slot and metadata row, on both sides
     num_chunks: int = 1
-    open_block: bool = False
+    last_page_tokens: int = LOGICAL_PAGE_TOKENS
     hisparse: bool = False  # decode also names device pages, as HiSparse does
 
     @property
@@ -88,7 +89,7 @@ class Peer(Process):
         return value
 
 
-def _serve(pipe: Connection) -> None:
+def serve(pipe: Connection) -> None:
     class_path, spec = pipe.recv()
     served = pkgutil.resolve_name(class_path)(spec)
     while True:
@@ -103,7 +104,7 @@ def _serve(pipe: Connection) -> None:
 
 if __name__ == "__main__":
     try:
-        _serve(Connection(int(sys.argv[1])))
+        serve(Connection(int(sys.argv[1])))
     except Exception:
         traceback.print_exc()
     os._exit(1)  # the connectors' threads would keep a normal exit waiting

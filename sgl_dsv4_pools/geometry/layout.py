@@ -121,14 +121,26 @@ class Layout:
             f"{self.page_bytes:,} B a page, {len(self.state_entries)} state entries"
         )
 
+    def record_format(self, ratio: int) -> str:
+        main, asked = self.options.kv_layout, self.options.compressed_kv_layout
+        fp4 = asked == "fp4" or (asked == "auto" and ratio in SHARED_RATIOS)
+        return _FP4_FORMAT_OF.get(main, main) if fp4 else main
+
+    def ring_rows(self, ratio: int) -> int:
+        """Rows in a ring of compressor state. Speculation needs room for its draft tokens."""
+        drafts = self.options.draft_tokens
+        if ratio == 2:
+            return 1 << (drafts + 1).bit_length()
+        if ratio == 128 and self.options.online_c128:
+            return 1
+        return (8 if ratio == 4 else 128) * (2 if drafts else 1)
+
     def _entries(self, name: str, ratio: int, size: int, component: Component) -> Iterator[Entry]:
         return (Entry(name, at, size, component) for at in self.model.owners(ratio, self.layers))
 
     def _compressed(self, ratio: int) -> Iterator[Entry]:
         slots, shared = LOGICAL_PAGE_TOKENS // ratio, ratio in SHARED_RATIOS
-        record_format, asked = self.options.kv_layout, self.options.compressed_kv_layout
-        if asked == "fp4" or (asked == "auto" and shared):
-            record_format = _FP4_FORMAT_OF.get(record_format, record_format)
+        record_format = self.record_format(ratio)
         yield from self._entries(f"c{ratio}", ratio, _padded_bytes(record_format, slots), "kv")
         if ratio != 128:
             dim, fp4 = self.model.index_head_dim, shared or self.options.indexer_format == "fp4"
@@ -142,9 +154,8 @@ class Layout:
 
     def _window_state(self) -> Iterator[Entry]:
         yield from (Entry("window", at, self._window_page_bytes, "window") for at in self.layers)
-        ring_rows = 16 if self.options.draft_tokens else 8
         # A c4 row holds values and scores for two overlapping blocks.
-        bytes_a_dim = ring_rows * 4 * _STATE_VALUE_BYTES[self.options.state_dtype]
+        bytes_a_dim = self.ring_rows(4) * 4 * _STATE_VALUE_BYTES[self.options.state_dtype]
         yield from self._entries("c4_state", 4, bytes_a_dim * self.model.head_dim, "window")
         yield from self._entries(
             "c4_indexer_state", 4, bytes_a_dim * self.model.index_head_dim, "window"
@@ -155,8 +166,7 @@ class Layout:
         # Online c128 keeps a running (max, sum, value) in place of 128 (value, score) rows.
         c128_values = 3 * dim if options.online_c128 else 128 * 2 * dim
         c128_bytes = c128_values * _STATE_VALUE_BYTES[options.state_dtype]
-        pair_rows = 1 << (options.draft_tokens + 1).bit_length()
-        pair_bytes = pair_rows * 2 * dim * _STATE_VALUE_BYTES["float32"]
+        pair_bytes = self.ring_rows(2) * 2 * dim * _STATE_VALUE_BYTES["float32"]
         entries = [
             *self._entries("c128_state", 128, c128_bytes, "request"),
             *self._entries("c2_state", 2, pair_bytes, "request"),

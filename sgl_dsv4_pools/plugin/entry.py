@@ -5,15 +5,29 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import sglang
 from sglang.srt.plugins.hook_registry import HookType
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.plugin.features import refuse_unavailable
-from sgl_dsv4_pools.plugin.seams import SCHEDULER, StartupError, apply_hook, require_seams
-from sgl_dsv4_pools.plugin.settings import POOLS, Settings, add_flags, given_flags, read_settings
+from sgl_dsv4_pools.plugin.features import has_handoff_seams, refuse_unavailable
+from sgl_dsv4_pools.plugin.seams import (
+    BOOTSTRAP_ROUTES,
+    SCHEDULER,
+    StartupError,
+    apply_hook,
+    require_seams,
+)
+from sgl_dsv4_pools.plugin.settings import (
+    PAIRING,
+    POOLS,
+    Settings,
+    add_flags,
+    given_flags,
+    read_settings,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +57,21 @@ def _launch_settings(flags: dict[str, str]) -> Settings:
             refuse_unavailable(settings, sglang.__version__)
             # Checked before any scheduler starts: one whose hook had moved would run unawares.
             require_seams([POOLS], sglang.__version__)
+            if has_handoff_seams(sglang.__version__) and PAIRING not in settings.disabled:
+                _serve_descriptions()
     except ConfigError as error:
         raise SystemExit(f"dsv4-pools: {error}") from None
     except StartupError as error:
         raise SystemExit(str(error)) from None
     return settings
+
+
+@cache
+def _serve_descriptions() -> None:
+    """Prefill's bootstrap server runs in the launcher's process, not in a scheduler's."""
+    from sgl_dsv4_pools.pairing.bootstrap import add_routes
+
+    apply_hook(BOOTSTRAP_ROUTES, HookType.AFTER, add_routes)
 
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
@@ -77,7 +101,7 @@ def _start_scheduler(
         return
     from sgl_dsv4_pools.plugin.rank import Rank  # imports our pools, so only when asked for
 
-    rank = Rank(settings)
+    rank = Rank(settings, scheduler)
     rank.apply_hooks()
     init(scheduler, server_args, *args, **kwargs)
-    rank.finish_start(scheduler)
+    rank.finish_start()

@@ -9,6 +9,7 @@ from sgl_dsv4_pools.plugin.settings import (
     GATHER,
     HANDOFF,
     OPTIONAL_FEATURES,
+    PAIRING,
     Settings,
 )
 
@@ -47,8 +48,13 @@ def reasons_off(settings: Settings, server: Server) -> dict[str, str]:
         (not has_handoff_seams(server.release), OPTIONAL_FEATURES, f"needs SGLang {FULL_RELEASE}"),
         ("prefill" not in server.roles, sending, "for PD prefill"),
         ("decode" not in server.roles, (BEST_FIT,), "for PD decode"),
+        (not server.roles, (PAIRING,), "for PD servers"),
         (server.hisparse, OPTIONAL_FEATURES, "HiSparse keeps SGLang's own path"),
-        (server.backend not in BACKENDS, sending, f"{server.backend} keeps SGLang's own path"),
+        (
+            server.backend not in BACKENDS,
+            (*sending, PAIRING),
+            f"{server.backend} keeps SGLang's own path",
+        ),
         (True, settings.disabled, "--dsv4-pools-disable"),
         (HANDOFF in settings.disabled, (GATHER,), "--dsv4-pools-disable"),
         (not settings.staging_bytes, (GATHER,), "--dsv4-pools-staging-mb 0"),

@@ -1,11 +1,14 @@
 """Turning the features on inside one scheduler."""
 
 import logging
+import os
+import signal
 from collections.abc import Callable
 from typing import Any
 
 import sglang
 from sglang.srt.configs.model_config import is_deepseek_v4
+from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_device, get_disagg, get_memory, get_parallel
 from sglang.srt.utils import is_hip
@@ -14,13 +17,22 @@ from sgl_dsv4_pools import __version__
 from sgl_dsv4_pools.plugin import seams
 from sgl_dsv4_pools.plugin.features import TESTED_RELEASES, Server, reasons_off
 from sgl_dsv4_pools.plugin.seams import StartupError
-from sgl_dsv4_pools.plugin.settings import BEST_FIT, FEATURES, GATHER, HANDOFF, POOLS, Settings
+from sgl_dsv4_pools.plugin.settings import (
+    BEST_FIT,
+    FEATURES,
+    GATHER,
+    HANDOFF,
+    PAIRING,
+    POOLS,
+    Settings,
+)
 
 logger = logging.getLogger(__name__)
 
 
 class Rank:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, scheduler: Any = None) -> None:
+        self._scheduler = scheduler
         self._server = _this_server()
         self._off = reasons_off(settings, self._server)
         self._active = [feature for feature in FEATURES if feature not in self._off]
@@ -40,11 +52,18 @@ class Rank:
         seams.apply_hook(f"{seams.SCHEDULER}.init_model_config", HookType.AFTER, _require_v4)
         if POOLS not in self._active:
             return
+        if get_parallel().dcp_size > 1:
+            raise StartupError(
+                f"dsv4-pools: --dcp-size is {get_parallel().dcp_size}, but DeepSeek-V4's pools "
+                "cannot serve decode context parallelism. Drop --dcp-size."
+            )
         from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
         hooks: list[tuple[str, str, HookType, Callable[..., Any]]] = [
             (POOLS, seams.TOKEN_POOL, HookType.REPLACE, TokenToKVPool),
-            (HANDOFF, seams.KV_CLASS, HookType.AFTER, self._our_manager),
+            (HANDOFF, seams.KV_CLASS, HookType.AFTER, self._with_handoff),
+            (PAIRING, seams.KV_CLASS, HookType.AFTER, self._with_pairing),
+            (PAIRING, seams.DECODE_QUEUE, HookType.AFTER, _hold_pages_until_acknowledged),
             (GATHER, seams.KV_BUDGET, HookType.AFTER, self._budget_less_staging),
             (BEST_FIT, seams.DECODE_PREALLOC, HookType.BEFORE, self._order_free_pages),
         ]
@@ -52,7 +71,8 @@ class Rank:
             if feature in self._active:
                 seams.apply_hook(target, kind, hook)
 
-    def finish_start(self, scheduler: Any) -> None:
+    def finish_start(self) -> None:
+        scheduler = self._scheduler
         allocator = scheduler.token_to_kv_pool_allocator
         if POOLS in self._active:
             self._check_pool(allocator.get_kvcache())
@@ -66,12 +86,27 @@ class Rank:
             self._best_fit = BestFit(paged, stream)
         self._report_features()
 
-    def _our_manager(self, stock_class: type, transfer_backend: Any, class_type: Any) -> type:
-        if class_type.name != "MANAGER" or transfer_backend.value != self._server.backend:
-            return stock_class
-        from sgl_dsv4_pools.transfer.backends import manager_class
+    def _with_handoff(self, found: type, transfer_backend: Any, class_type: Any) -> type:
+        from sgl_dsv4_pools.plugin.connectors import with_handoff
 
-        return manager_class(self._server.backend, self._staging_bytes, _rank_labels())
+        backend = self._server.backend
+        if transfer_backend.value == backend and class_type.name == "MANAGER":
+            ours = with_handoff(backend, self._staging_bytes, _rank_labels())
+            if not issubclass(ours, found):
+                raise _bypassed("KV manager", found)
+            return ours
+        return found
+
+    def _with_pairing(self, found: type, transfer_backend: Any, class_type: Any) -> type:
+        from sgl_dsv4_pools.plugin.connectors import paired_receiver, with_pairing
+
+        backend = self._server.backend
+        if transfer_backend.value == backend and class_type.name == "MANAGER":
+            pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
+            return with_pairing(found, backend, pool, _stop_server)
+        if transfer_backend.value == backend and class_type.name == "RECEIVER":
+            return paired_receiver(found)
+        return found
 
     def _budget_less_staging(self, available_bytes: int, *_: Any, **__: Any) -> int:
         if available_bytes <= self._staging_bytes:
@@ -89,7 +124,7 @@ class Rank:
         from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
         if not isinstance(pool, TokenToKVPool):
-            raise _bypassed("KV pool", pool)
+            raise _bypassed("KV pool", type(pool))
         pool.get_contiguous_buf_infos()  # validates, also on a server that has no peer
         pages = (
             "HiSparse keeps SGLang's own registration"
@@ -104,7 +139,7 @@ class Rank:
         from sgl_dsv4_pools.transfer.manager import HandoffManager
 
         if prefill_queue is not None and not isinstance(prefill_queue.kv_manager, HandoffManager):
-            raise _bypassed("KV manager", prefill_queue.kv_manager)
+            raise _bypassed("KV manager", type(prefill_queue.kv_manager))
 
     def _report_features(self) -> None:
         from prometheus_client import Gauge
@@ -149,6 +184,18 @@ def _rank_labels() -> dict[str, str]:
     return {name: str(getattr(ranks, name) or 0) for name in ("tp_rank", "pp_rank", "dp_rank")}
 
 
+def _hold_pages_until_acknowledged(_: None, queue: Any, *__: Any, **___: Any) -> None:
+    """SGLang reuses a failed request's pages after 30 s, though a slow prefill may yet write."""
+    if not envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT.is_set():
+        waiting_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        queue.deferred_kv_release_timeout = max(queue.deferred_kv_release_timeout, waiting_s)
+
+
+def _stop_server() -> None:
+    """As SGLang's watchdog does. Every launcher, `Engine` too, shuts down on this signal."""
+    os.kill(os.getppid(), signal.SIGQUIT)
+
+
 def _require_v4(_: None, scheduler: Any) -> None:
     config = scheduler.model_config.hf_config
     if not is_deepseek_v4(config):
@@ -158,8 +205,8 @@ def _require_v4(_: None, scheduler: Any) -> None:
         )
 
 
-def _bypassed(what: str, found: object) -> StartupError:
-    name = f"{type(found).__module__}.{type(found).__qualname__}"
+def _bypassed(what: str, found: type) -> StartupError:
+    name = f"{found.__module__}.{found.__qualname__}"
     return StartupError(
         f"dsv4-pools: our hook did not apply: SGLang built its {what} as {name}. "
         "Remove the plugin that replaces it, or start without --enable-dsv4-pools."

@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
-from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, POOLS
+from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, PAIRING, POOLS
 
 POOL_MODULE = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
 TOKEN_POOL = f"{POOL_MODULE}.DeepSeekV4TokenToKVPool"
@@ -17,7 +17,10 @@ KV_BUDGET = (
     "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes"
 )
 DECODE_PREALLOC = "sglang.srt.disaggregation.decode.alloc_for_decode_prealloc"
+DECODE_QUEUE = "sglang.srt.disaggregation.decode.DecodeTransferQueue.__init__"
+BOOTSTRAP_ROUTES = "sglang.srt.disaggregation.common.conn.CommonKVBootstrapServer._setup_routes"
 
+_RECEIVER = "sglang.srt.disaggregation.common.conn.CommonKVReceiver"
 _COMMON = "sglang.srt.disaggregation.common.conn.CommonKVManager"
 _NIXL = "sglang.srt.disaggregation.nixl.conn.NixlKVManager"
 _MOONCAKE = "sglang.srt.disaggregation.mooncake.conn.MooncakeKVManager"
@@ -77,6 +80,44 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
         (KV_BUDGET, "self pre_model_load_memory"),
         (f"{_NIXL}._register_staging_memory", "self ptr size"),
         (f"{_MOONCAKE}._register_staging_memory", "self ptr size"),
+    ],
+    PAIRING: [
+        (KV_CLASS, "transfer_backend class_type"),
+        (BOOTSTRAP_ROUTES, "self"),
+        (f"{_COMMON}._register_topology_row", "self url payload"),
+        (f"{_COMMON}._serve_control_messages", "self recv parse handle"),
+        (f"{_COMMON}.try_ensure_parallel_info", "self bootstrap_addr"),
+        (f"{_COMMON}._check_prefill_state_entries", "self info"),
+        (f"{_COMMON}._resolve_rank_mapping", "self info"),
+        (f"{_COMMON}._prefill_unique_rank", "self"),
+        (f"{_COMMON}.prepare_send_state_indices", "self state_indices"),
+        (f"{_COMMON}.get_mla_kv_ptrs_with_pp", "self src_kv_ptrs dst_kv_ptrs state_type"),
+        (f"{_COMMON}.poison_deferred_ack_room", "self room"),
+        (f"{_COMMON}._maybe_ack_drained_abort", "self room"),
+        (f"{_COMMON}.note_abort_ack", "self bootstrap_room prefill_rank generation"),
+        (f"{_RECEIVER}.init", "self prefill_dp_rank"),
+        (f"{_RECEIVER}._register_kv_args", "self"),
+        (f"{_RECEIVER}._send_abort_notification", "self force_arm"),
+        (
+            f"{_RECEIVER}._get_bootstrap_info_from_server",
+            "self prefill_dp_rank prefill_cp_rank target_tp_rank target_pp_rank",
+        ),
+        *((f"{manager}._parse_prefill_inbound", "self msg") for manager in (_NIXL, _MOONCAKE)),
+        *((f"{manager}._on_prefill_inbound", "self body") for manager in (_NIXL, _MOONCAKE)),
+        *((f"{manager}.add_transfer_request", _QUEUE_CHUNK) for manager in (_NIXL, _MOONCAKE)),
+        (f"{_NIXL}._await_handles", "self handles failure_seen"),
+        (f"{_NIXL}._prepare_state_xfer", "self peer_info"),
+        (
+            f"{_NIXL}.maybe_send_extra",
+            "self peer_name prefill_state_indices dst_state_data_ptrs dst_state_indices "
+            "decode_tp_size decode_tp_rank dst_state_item_lens dst_state_dim_per_tensor "
+            "dst_state_layer_ids packer packed_handles",
+        ),
+        (f"{_MOONCAKE}._validate_peer_state_layout", "self registration_info"),
+        (
+            f"{_MOONCAKE}.maybe_send_extra",
+            "self req prefill_state_indices executor target_rank_registration_info",
+        ),
     ],
     BEST_FIT: [
         (

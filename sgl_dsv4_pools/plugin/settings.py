@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import whole_number
 
-POOLS, HANDOFF, GATHER, BEST_FIT = "pools", "handoff", "gather", "best-fit"
-FEATURES = (POOLS, HANDOFF, GATHER, BEST_FIT)
+POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING = "pools", "handoff", "gather", "best-fit", "pairing"
+FEATURES = (POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING)
 OPTIONAL_FEATURES = FEATURES[1:]
 DEFAULT_STAGING_MB = 64
 MAX_STAGING_MB = 16384

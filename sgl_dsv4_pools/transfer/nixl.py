@@ -53,6 +53,11 @@ class NixlManager(HandoffManager, NixlKVManager):
     def _cost_model(self, on_gpu: bool) -> CostModel:
         return _GPU_COST if on_gpu else _CPU_COST
 
+    def _build_transfer_dst_indices(self, *, peer_info: Any, n_src: int, n_dst: int) -> list[int]:
+        # SGLang's own raises for a V4 pipeline stage, though it can slice the entries by stage.
+        _, theirs, _ = self.get_mla_kv_ptrs_with_pp(list(range(n_src)), list(range(n_dst)))
+        return theirs
+
     def _pair_kv(self, peer: str) -> Pairing | None:
         info, sizes = self.decode_kv_args_table[peer], self.kv_args.kv_item_lens
         if info.dst_homogeneous_mem_kind != self.src_mem_kind:  # HiSparse receives on the host

@@ -1,14 +1,13 @@
 """The staging buffer, and packing pages into its slots."""
 
-import ctypes
 from collections.abc import Sequence
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.gather import RowGather, gather_rows_reference
+from sgl_dsv4_pools.kernels.memory import page_rows
 from sgl_dsv4_pools.transfer.plan import Ints
 from sgl_dsv4_pools.transfer.slots import Slots
 
@@ -57,15 +56,3 @@ class CudaStaging(Staging):
 
     def finish_pack(self, slot: int) -> None:
         self._packed[slot].synchronize()
-
-
-def page_rows(region: Region, device: torch.device) -> torch.Tensor:
-    """A registered region as [pages, bytes a page]: SGLang gives connectors addresses only."""
-    size = region.length_bytes // region.item_bytes * region.item_bytes
-    if device.type == "cuda":
-        array = {"shape": (size,), "typestr": "|u1", "data": (region.address, False), "version": 2}
-        flat = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=device)
-    else:
-        memory = (ctypes.c_uint8 * size).from_address(region.address)
-        flat = torch.frombuffer(memory, dtype=torch.uint8)
-    return flat.view(-1, region.item_bytes)

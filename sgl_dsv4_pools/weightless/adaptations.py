@@ -24,6 +24,8 @@ def install() -> None:
         patches |= {
             "sglang.srt.mem_cache.kv_cache_configurator": _allow_fp8_cache,
             "sglang.srt.disaggregation.prefill": _use_cpu_events,
+            "sglang.srt.mem_cache.memory_pool_host": _copy_with_torch,
+            "sglang.srt.mem_cache.pool_host.common": _skip_pinning,
             "nixl": _register_vram_as_dram,
         }
     sys.meta_path.insert(0, _PatchOnImport(patches))
@@ -66,6 +68,22 @@ def _use_cpu_events(_: Any) -> None:
     import torch
 
     torch.cuda.Event = torch.cpu.Event
+
+
+def _copy_with_torch(host_pools: Any) -> None:
+    """HiCache's `direct` backend with the `layer_first` layout has this one copy kernel."""
+
+    def copy(
+        src_layers: Any, dst_layers: Any, src_indices: Any, dst_indices: Any, page_size: int
+    ) -> None:
+        for source, target in zip(src_layers, dst_layers, strict=True):
+            target.index_copy_(0, dst_indices, source.index_select(0, src_indices))
+
+    host_pools.transfer_kv_direct = copy
+
+
+def _skip_pinning(host_common: Any) -> None:
+    host_common._cuda_host_register = lambda *args, **kwargs: None
 
 
 def _register_vram_as_dram(_: Any) -> None:

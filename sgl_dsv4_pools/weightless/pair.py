@@ -4,8 +4,9 @@ import itertools
 import random
 import re
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,31 +67,47 @@ class Pair:
     ) -> None:
         self.bootstrap_port = free_port()
         self._rooms = itertools.count(1)
-        self._threads = ThreadPoolExecutor()
+        self._cleanup = cleanup
+        self._threads = ThreadPoolExecutor(16)
         cleanup.callback(self._threads.shutdown)  # last: stopped servers release the threads
+        flags = [
+            *("--disaggregation-transfer-backend", backend, "--enable-metrics"),
+            *("--disaggregation-bootstrap-port", str(self.bootstrap_port)),
+        ]
+        self._launch = {
+            role: partial(
+                Server,
+                role,
+                folder,
+                ["--disaggregation-mode", role, *flags, *words],
+                device,
+                backend,
+            )
+            for role, words in (("prefill", prefill_words), ("decode", decode_words))
+        }
+        self.prefill, self.decode = self.restart("prefill"), self.restart("decode")
 
-        def start(role: str, words: Sequence[str]) -> Server:
-            flags = [
-                *("--disaggregation-mode", role, "--disaggregation-transfer-backend", backend),
-                *("--disaggregation-bootstrap-port", str(self.bootstrap_port), "--enable-metrics"),
-            ]
-            server = Server(role, folder, [*flags, *words], device, backend)
-            cleanup.callback(server.stop)
-            return server
+    def restart(self, role: str) -> Server:
+        """Start a server in place of one that has been stopped."""
+        server = self._launch[role]()
+        self._cleanup.callback(server.stop)
+        setattr(self, role, server)
+        return server
 
-        self.prefill = start("prefill", prefill_words)
-        self.decode = start("decode", decode_words)
-
-    def ask(self, prompt: Sequence[int]) -> Answer:
-        body = generate_body(prompt) | {
+    def submit(
+        self, body: dict[str, Any], timeout_s: float = REQUEST_TIMEOUT_S
+    ) -> list[Future[dict[str, Any]]]:
+        """Prefill's reply and decode's."""
+        body = body | {
             "bootstrap_host": "127.0.0.1",
             "bootstrap_port": self.bootstrap_port,
             "bootstrap_room": next(self._rooms),
         }
-        prefill, decode = (
-            self._threads.submit(server.generate, body, REQUEST_TIMEOUT_S)
-            for server in (self.prefill, self.decode)
-        )
+        servers = (self.prefill, self.decode)
+        return [self._threads.submit(server.generate, body, timeout_s) for server in servers]
+
+    def ask(self, prompt: Sequence[int]) -> Answer:
+        prefill, decode = self.submit(generate_body(prompt))
         while True:
             done, pending = wait((prefill, decode), timeout=1, return_when=FIRST_EXCEPTION)
             if any(reply.exception() for reply in done) or pending:

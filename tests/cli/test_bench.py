@@ -29,6 +29,7 @@ def test_transfer_prints_the_agreed_json(tmp_path, capsys):
     assert all(set(case) == FIELDS and case["verified"] for case in report["cases"])
 
 
+@pytest.mark.slow
 @pytest.mark.connectors
 def test_best_fit_lengthens_runs_on_the_public_traces(shared_data, capsys):
     trace = shared_data / "traces/agentic-80.tar.xz"

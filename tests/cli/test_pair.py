@@ -33,6 +33,7 @@ def test_a_pair_answers_as_a_cold_server(tmp_path, release, backend):
     assert ("writes" in report) == (release is None)
 
 
+@pytest.mark.slow
 @pytest.mark.servers
 def test_stock_0_5_21_has_the_fault(tmp_path):
     code, report = run_pair(tmp_path, "--stock", "--backend", "nixl", release="0.5.21")
@@ -41,7 +42,11 @@ def test_stock_0_5_21_has_the_fault(tmp_path):
 
 
 @pytest.mark.servers
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)],
+    ids=["ctrl-c", "kill"],
+)
 def test_no_process_outlives_the_command(tmp_path, number):
     command = psutil.Popen(COMMAND, env=os.environ | {"TMPDIR": str(tmp_path)})
     try:

@@ -13,16 +13,16 @@ DECODE = Server("1.0.1", frozenset({"decode"}))
 @pytest.mark.parametrize(
     ("settings", "server", "active", "reason"),
     [
-        ({}, PREFILL, "pools handoff gather", "for PD decode"),
-        ({}, DECODE, "pools best-fit", "for PD prefill"),
+        ({}, PREFILL, "pools handoff gather pairing", "for PD decode"),
+        ({}, DECODE, "pools best-fit pairing", "for PD prefill"),
         ({}, Server("1.0.1"), "pools", "for PD prefill"),
         ({}, replace(PREFILL, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
         ({}, replace(PREFILL, backend="mori"), "pools", "mori keeps SGLang's own path"),
         ({}, replace(DECODE, hisparse=True), "pools", "HiSparse keeps SGLang's own path"),
         ({}, replace(PREFILL, untested_platform="NPU"), "", "NPU keeps SGLang's own path"),
-        ({"staging_mb": 0}, PREFILL, "pools handoff", "--dsv4-pools-staging-mb 0"),
-        ({"disabled": {"gather"}}, PREFILL, "pools handoff", "--dsv4-pools-disable"),
-        ({"disabled": {"handoff"}}, PREFILL, "pools", "--dsv4-pools-disable"),
+        ({"staging_mb": 0}, PREFILL, "pools handoff pairing", "--dsv4-pools-staging-mb 0"),
+        ({"disabled": {"gather"}}, PREFILL, "pools handoff pairing", "--dsv4-pools-disable"),
+        ({"disabled": {"handoff"}}, PREFILL, "pools pairing", "--dsv4-pools-disable"),
     ],
 )
 def test_features(settings, server, active, reason):

@@ -1,4 +1,5 @@
 import pkgutil
+from types import SimpleNamespace
 
 import pytest
 import sglang
@@ -35,7 +36,7 @@ def test_a_moved_seam_is_named(hooks, monkeypatch):
         StartupError, match=r"send_kvcache takes \(self peer pages\).*disable handoff"
     ):
         Rank(Settings(True)).apply_hooks()
-    Rank(Settings(True, frozenset({"handoff"}))).apply_hooks()
+    Rank(Settings(True, frozenset({"handoff", "pairing"}))).apply_hooks()
     assert seams.KV_CLASS not in hooks
 
 
@@ -63,3 +64,19 @@ def test_staging_comes_out_of_the_kv_budget(hooks):
     assert hooks[seams.KV_BUDGET](1000 << 20) == 900 << 20
     with pytest.raises(StartupError, match="Lower --dsv4-pools-staging-mb"):
         hooks[seams.KV_BUDGET](100 << 20)
+
+
+def test_decode_context_parallelism_is_refused(hooks):
+    publish_settings(
+        "cpu", ["--disaggregation-mode", "decode", "--tp-size", "2", "--dcp-size", "2"]
+    )
+    with pytest.raises(StartupError, match="Drop --dcp-size"):
+        Rank(Settings(True)).apply_hooks()
+
+
+def test_a_failed_requests_pages_are_held_for_as_long_as_sglang_waits(hooks, monkeypatch):
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", "900")
+    Rank(Settings(True)).apply_hooks()
+    queue = SimpleNamespace(deferred_kv_release_timeout=30.0)
+    hooks[seams.DECODE_QUEUE](None, queue)
+    assert queue.deferred_kv_release_timeout == 900

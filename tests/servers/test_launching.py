@@ -15,9 +15,20 @@ from sgl_dsv4_pools.weightless.setup import environment
 pytestmark = pytest.mark.servers
 
 ENGINE = """
-import sys, sglang
+import pathlib, sys, time, sglang
 
-if __name__ == "__main__":
+started = pathlib.Path(__file__).with_name("started")
+
+if __name__ != "__main__":  # in the scheduler: a transfer thread dies once the engine is up
+    from sglang.srt.disaggregation.common.utils import FastQueue
+
+    def broken_get(queue):
+        while not started.exists():
+            time.sleep(0.1)
+        raise MemoryError
+
+    FastQueue.get = broken_get
+else:
     engine = sglang.Engine(
         model_path=sys.argv[1], load_format="dummy", device="cpu", skip_tokenizer_init=True,
         max_total_tokens=8192, swa_full_tokens_ratio=0.5, max_running_requests=4,
@@ -25,6 +36,9 @@ if __name__ == "__main__":
         disaggregation_mode="prefill", disaggregation_transfer_backend="mooncake",
     )
     print("engine started")
+    started.touch()
+    time.sleep(60)
+    print("still healthy")
     engine.shutdown()
 """
 
@@ -40,7 +54,7 @@ def test_sglang_serve_with_a_config_file(cleanup, folder, cold):
     assert [cold_answer(server, prompt) for prompt, _ in cold[0]] == [a for _, a in cold[0]]
 
 
-def test_the_environment_twins_through_engine(cleanup, folder):
+def test_engine_takes_the_twins_and_stops_when_a_transfer_thread_dies(cleanup, folder):
     (script := folder / "engine.py").write_text(ENGINE)
     twins = {
         "SGLANG_ENABLE_DSV4_POOLS": "1",
@@ -53,7 +67,9 @@ def test_the_environment_twins_through_engine(cleanup, folder):
     while engine.is_running:
         time.sleep(0.2)
     assert "engine started" in engine.log
-    assert "active: pools, handoff, gather (8 MiB staging)" in engine.log
+    assert "active: pools, handoff, gather (8 MiB staging), pairing" in engine.log
+    assert "a PD transfer thread died" in engine.log
+    assert "still healthy" not in engine.log
 
 
 def test_another_model_stops_start_up(cleanup, folder):

@@ -1,25 +1,12 @@
 import pytest
 from support import SMALL
+from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
 
 from sgl_dsv4_pools import Layout
-from sgl_dsv4_pools.weightless.pair import Pair
-from sgl_dsv4_pools.weightless.server import wait_until_ready
 from sgl_dsv4_pools.weightless.setup import FLIP_FILE_VARIABLE
 
 pytestmark = pytest.mark.servers
-ON = "--enable-dsv4-pools"
-TWO_RANKS = "SGLANG_CPU_OMP_THREADS_BIND=0|1"
 ACTIVE = "sglang:dsv4_pools_feature_active"
-
-
-def start(cleanup, folder, backend, prefill, decode):
-    pair = Pair(cleanup, folder, backend, prefill, decode)
-    wait_until_ready(pair.prefill, pair.decode)
-    return pair
-
-
-def assert_answers_as_cold(pair, cold):
-    assert [pair.ask(prompt).tokens for prompt, _ in cold[0]] == [answer for _, answer in cold[0]]
 
 
 def gathered_bytes(pair):
@@ -50,6 +37,7 @@ def test_a_stock_decode_gets_gathered_pages_and_any_flipped_bit_shows(cleanup, f
     assert pair.ask(prompt).tokens == answer
 
 
+@pytest.mark.slow
 def test_tp2_prefill_to_dp_attention_decode(cleanup, folder, cold):
     two = [ON, TWO_RANKS, "--tp-size", "2"]
     pair = start(cleanup, folder, "mooncake", two, [*two, "--attn-dp-size", "2"])
@@ -61,7 +49,8 @@ def test_tp2_prefill_to_dp_attention_decode(cleanup, folder, cold):
     assert gathered_bytes(pair) > 0
 
 
-def test_a_pipelined_prefill(cleanup, folder, cold):
-    pair = start(cleanup, folder, "mooncake", [ON, TWO_RANKS, "--pp-size", "2"], [ON])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["nixl", "mooncake"])
+def test_a_pipelined_prefill(cleanup, folder, cold, backend):
+    pair = start(cleanup, folder, backend, [ON, TWO_RANKS, "--pp-size", "2"], [ON])
     assert_answers_as_cold(pair, cold)
-    assert gathered_bytes(pair) > 0

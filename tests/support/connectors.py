@@ -3,14 +3,16 @@
 import itertools
 import os
 import random
+import time
 from dataclasses import replace
 
 from sgl_dsv4_pools.bench.page_maps import in_runs
-from sgl_dsv4_pools.bench.peer import DECODE, Peer, PeerSpec, Request
+from sgl_dsv4_pools.bench.peer import Peer, PeerSpec, Request
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.weightless.network import free_port
 from sgl_dsv4_pools.weightless.setup import environment
 from support import ROOT, SMALL
+from support.forking import ForkedPeer
 
 DEVICE = "cuda" if has_gpu() else "cpu"
 
@@ -25,7 +27,7 @@ class Cluster:
         return self._start("support.endpoints:EagerPrefill", changes)
 
     def decode(self, **changes):
-        return self._start(DECODE, {"plugin": False} | changes)
+        return self._start("support.endpoints:ProbedDecode", {"plugin": False} | changes)
 
     def request(self, num_pages=60, source_runs=25, target_runs=3, **more):
         source, target = (in_runs(num_pages, n, 159, self.rng) for n in (source_runs, target_runs))
@@ -34,12 +36,14 @@ class Cluster:
     def stop(self):
         for peer in self.peers:
             peer.stop()
+        self.peers = []
 
     def _start(self, class_path, changes):
         path = os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
         variables = {"PYTHONPATH": path, **changes.get("variables", {})}
         spec = replace(self.spec, **changes | {"variables": variables})
-        self.peers.append(Peer(f"peer{len(self.peers)}", class_path, spec, self.folder))
+        peer_class = ForkedPeer if DEVICE == "cpu" else Peer
+        self.peers.append(peer_class(f"peer{next(self.rooms)}", class_path, spec, self.folder))
         return self.peers[-1]
 
 
@@ -47,6 +51,13 @@ def on_all(peers, method, *args):
     for peer in peers:
         peer.begin(method, *args)
     return [peer.result() for peer in peers]
+
+
+def eventually(condition, within_s=10):
+    deadline = time.monotonic() + within_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
 
 
 def hand_over(prefills, decodes, request):

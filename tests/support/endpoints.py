@@ -1,12 +1,68 @@
 """Runs in the connector processes."""
 
-from prometheus_client import REGISTRY
+import threading
+from types import SimpleNamespace
 
-from sgl_dsv4_pools.bench.endpoint import Prefill
+import torch
+from prometheus_client import REGISTRY
+from sglang.srt.disaggregation.transport.base import Result, Status
+from sglang.srt.mem_cache import deepseek_v4_memory_pool
+
+from sgl_dsv4_pools.bench import endpoint
+from sgl_dsv4_pools.bench.endpoint import Decode, Prefill
+from sgl_dsv4_pools.pairing import receiver, settling
 from support.page_strategies import ALWAYS_GATHER
 
 
-class EagerPrefill(Prefill):
+class Probed:
+    def __init__(self, spec):
+        self.dead_threads = []
+        threading.excepthook = lambda event: self.dead_threads.append(repr(event.exc_value))
+        if "TEST_SM120" in spec.variables:
+            deepseek_v4_memory_pool.get_platform = lambda: SimpleNamespace(is_sm120=True)
+        super().__init__(spec)
+
+    def set_patience(self, seconds):
+        endpoint.POLL_TIMEOUT_S = seconds
+
+    def lost_threads(self):
+        return self.dead_threads
+
+    def poll(self, room):
+        return self.in_flight[room].poll()
+
+    def abort(self, room):
+        self.in_flight[room].abort()
+
+
+class ProbedDecode(Probed, Decode):
+    def may_reuse_pages(self, room):
+        """As SGLang's transfer queue decides it for a failed request, timeout aside."""
+        receiver = self.in_flight[room]
+        receiver.ensure_abort_notified(force_arm=True)
+        return self.manager.is_abort_release_safe(room, len(receiver.bootstrap_infos))
+
+    def garble_hello(self, body):
+        encode = receiver.encode_hello
+        receiver.encode_hello = lambda hello: [*encode(hello)[:3], body]
+
+    def tell_prefill(self, room, frames):
+        self.in_flight[room]._tell_prefill(frames)
+
+    def soil_draft_window(self):
+        self.draft_pool.get_swa_raw_buffer(0).fill_(7)
+
+    def draft_pages_cleared(self):
+        return (self.draft_pool.get_swa_raw_buffer(0) == 0).all(1).nonzero().flatten().tolist()
+
+    def live_state(self, slot, length):
+        return live_state(self.pool, slot, length)
+
+    def kv_arrived(self, request):
+        return self.kv.take(request.source, request.target) and self.kv.is_clear()
+
+
+class EagerPrefill(Probed, Prefill):
     """Gathers wherever it can: on a CPU the real cost model seldom does."""
 
     def __init__(self, spec):
@@ -24,3 +80,61 @@ class EagerPrefill(Prefill):
     def send_all(self, requests):
         for request in requests:
             self.send(request)
+
+    def live_state(self, slot, length):
+        return live_state(self.pool, slot, length)
+
+    def scramble_state(self):
+        """Anything that this rank sends of its state will now fail decode's check."""
+        for contents in self.state:
+            contents.clear()
+
+    def stall_next_write(self):
+        self.stalled, self.resume = threading.Event(), threading.Event()
+
+        write = self.manager.transport.write_all
+
+        def stall(*args):
+            self.stalled.set()
+            self.resume.wait()
+            return write(*args)
+
+        self.manager.transport.write_all = stall
+
+    def wait_until_stalled(self):
+        return self.stalled.wait(60)
+
+    def resume_write(self):
+        self.resume.set()
+
+    def fail_next_write(self):
+        settling.SETTLE_S = 2
+
+        transport = self.manager.transport
+        status, failed = transport.status, []
+
+        def fail_the_first_to_end(handle):
+            if not failed and status(handle).status is Status.DONE:
+                failed.append(handle)
+            return Result(Status.FAILED, "cable pulled") if handle in failed else status(handle)
+
+        transport.status = fail_the_first_to_end
+
+    def poison_the_worker(self):
+        for queue in self.manager.transfer_queues:
+            queue.put(object())
+
+
+def live_state(pool, slot, length):
+    """The state rows that the next step reads, found by SGLang's own ring addressing."""
+    rows = []
+    for state in filter(None, (*pool.compress_state_pools, *pool.indexer_compress_state_pools)):
+        if state.request_scoped:
+            positions = torch.arange(length - length % state.ratio, length)
+            where = state.translate_from_req_position_to_state_loc(slot, positions)
+        else:
+            where = state.translate_from_swa_loc_to_state_loc(
+                slot * 256 + torch.arange(length)[-8:]
+            )
+        rows.append(state.kv_score_buffer.kv_score[where].view(torch.uint8).cpu().numpy().tobytes())
+    return rows

@@ -18,7 +18,7 @@ only_tcp = pytest.mark.skipif(DEVICE != "cpu", reason="needs Mooncake over TCP")
 def test_scattered_chunks_arrive_with_mtp(cluster):
     prefill, decode = cluster.prefill(flags=MTP), cluster.decode(flags=MTP)
     for chunks in (1, 4):
-        request = cluster.request(num_chunks=chunks, open_block=True)
+        request = cluster.request(num_chunks=chunks, last_page_tokens=255)
         assert hand_over([prefill], [decode], request) == [True]
     assert prefill.call("gathered_bytes") > 0
 
@@ -32,10 +32,13 @@ def test_scattered_chunks_arrive_with_mtp(cluster):
 def test_v41_to_a_wider_decode(cluster):
     prefill = cluster.prefill(shape=V41)
     decodes = [cluster.decode(shape=V41, flags=("--tp-size", "2"), rank=rank) for rank in (0, 1)]
-    assert hand_over([prefill], decodes, cluster.request(open_block=True)) == [True, True]
+    assert hand_over([prefill], decodes, cluster.request(last_page_tokens=255)) == [True, True]
     assert prefill.call("gathered_bytes") > 0
 
 
+@pytest.mark.parametrize(
+    "cluster", [pytest.param("nixl", marks=pytest.mark.slow), "mooncake"], indirect=True
+)
 def test_2000_concurrent_handoffs_through_4_mib_lose_no_byte_and_no_slot(cluster):
     shape, rng = ModelShape((4, 128)), cluster.rng
     prefill = cluster.prefill(shape=shape)

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Runs 5,000 requests through real servers, with seeded aborts and kills.
+# SOAK_REQUESTS, SOAK_SEED and SOAK_BACKEND change the run.
+set -euo pipefail
+export SOAK_REQUESTS=${SOAK_REQUESTS:-5000}
+exec "$(dirname "$0")/test.sh" tests/servers/test_soak.py --capture=no

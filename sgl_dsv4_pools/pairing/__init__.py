@@ -1,0 +1,1 @@
+"""Safe pairing: the handshake, transfer ranks and completion, faults."""

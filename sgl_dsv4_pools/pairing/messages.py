@@ -1,0 +1,88 @@
+"""Our two control messages, from a decode rank to a prefill rank that has the plugin.
+
+Each is the frames [TAG, kind, "host:port" of the decode rank, ...]. The address stands
+apart so that a body which cannot be read is still held against its sender.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sgl_dsv4_pools.geometry.description import Description, HandshakeError, parse_message, shown
+
+TAG = b"DSV4_POOLS"
+_HELLO, _REFUSE = b"hello", b"refuse"
+
+Address = tuple[str, int]
+
+
+class Bounds(NamedTuple):
+    """How many items a decode rank's buffers hold. None or empty where it is not known."""
+
+    kv_pages: int | None = None
+    state_items: Sequence[int] = ()
+    aux_rows: int | None = None
+
+
+class Hello(NamedTuple):
+    """Sent before SGLang's own registration."""
+
+    sender: Address
+    description: Description
+    bounds: Bounds
+
+
+class Refusal(NamedTuple):
+    """Decode will not take this room; with no room, its hello could not be read."""
+
+    sender: Address
+    room: int | None
+    reason: str
+
+
+def encode_hello(hello: Hello) -> list[bytes]:
+    bounds = json.dumps(hello.bounds._asdict()).encode()
+    return [TAG, _HELLO, _address_frame(hello.sender), hello.description.encode(), bounds]
+
+
+def encode_refusal(refusal: Refusal) -> list[bytes]:
+    body = json.dumps({"room": refusal.room, "reason": refusal.reason[:2000]}).encode()
+    return [TAG, _REFUSE, _address_frame(refusal.sender), body]
+
+
+def decode(frames: Sequence[bytes]) -> Hello | Refusal:
+    """Raises `HandshakeError` for a message that must be dropped."""
+    if len(frames) < 3 or frames[1] not in (_HELLO, _REFUSE):
+        raise HandshakeError("a dsv4-pools message is cut short or of an unknown kind")
+    host, _, port = frames[2][:300].decode("ascii", "replace").rpartition(":")
+    if not (host and port.isdecimal()):
+        raise HandshakeError("a dsv4-pools message names no sender")
+    sender, bodies = (shown(host), int(port)), [*frames[3:], b"", b""]
+    if frames[1] == _REFUSE:
+        body = parse_message(bodies[0])
+        return Refusal(sender, _count(body.get("room")), shown(body.get("reason"), 2000))
+    try:
+        return Hello(sender, Description.decode(bodies[0]), _bounds(parse_message(bodies[1])))
+    except HandshakeError as error:
+        return Refusal(sender, None, f"prefill cannot pair with this decode: {error}.")
+
+
+def _address_frame(address: Address) -> bytes:
+    return f"{address[0]}:{address[1]}".encode()
+
+
+def _bounds(body: dict[str, Any]) -> Bounds:
+    pages, state = body.get("kv_pages"), body.get("state_items")
+    if not isinstance(state, list):
+        raise HandshakeError("its handshake lacks the buffer sizes")
+    return Bounds(
+        None if pages is None else _count(pages),
+        tuple(map(_count, state)),
+        _count(body.get("aux_rows")),
+    )
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise HandshakeError(f"its handshake has {shown(value, 40)} where a count belongs")
+    return value

@@ -1,0 +1,40 @@
+"""Pairing through real servers."""
+
+import pytest
+from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
+
+from sgl_dsv4_pools.weightless.pair import generate_body
+from sgl_dsv4_pools.weightless.process import RunFailed
+
+pytestmark = pytest.mark.servers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "setting", "word"),
+    [
+        ("nixl", "SGLANG_DSV4_COMPRESS_STATE_DTYPE=bf16", "dtype"),
+        ("mooncake", "SGLANG_OPT_USE_ONLINE_COMPRESS=1", "online"),
+    ],
+)
+def test_a_mismatch_is_an_error_twice_in_a_row(cleanup, folder, backend, setting, word):
+    pair = start(cleanup, folder, backend, [ON, setting], [ON])
+    for _ in range(2):
+        for reply in pair.submit(generate_body([5] * 300), timeout_s=5):
+            with pytest.raises(RunFailed, match=f"HTTP 500.*{word}.*{setting.partition('=')[0]}"):
+                reply.result()
+    assert all(word in server.log.partition("refus")[2] for server in (pair.prefill, pair.decode))
+
+
+def test_cp_shards_send_pages_just_loaded_from_hicache(cleanup, folder, cold):
+    sharded = ["SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER=1", "--tp-size=2", "--attn-cp-size=2"]
+    hicache = [
+        *("--enable-hierarchical-cache", "--hicache-ratio=4", "--max-total-tokens=4096"),
+        *("--hicache-io-backend=direct", "--hicache-mem-layout=layer_first"),
+        "--swa-full-tokens-ratio=0.9",
+    ]
+    pair = start(cleanup, folder, "mooncake", [ON, TWO_RANKS, *sharded, *hicache], [ON])
+    assert_answers_as_cold(pair, cold)
+    assert pair.prefill.metric("sglang:cached_tokens_total", 'cache_source="host"') > 0
+    for rank in (0, 1):
+        assert pair.prefill.metric("sglang:dsv4_pools_handoff_bytes_total", f'tp_rank="{rank}"') > 0

@@ -1,0 +1,109 @@
+"""Requests under seeded aborts and kills. `scripts/soak.sh` runs this at length."""
+
+import contextlib
+import json
+import os
+import random
+import time
+from collections import Counter
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import pytest
+from support.connectors import eventually
+from support.servers import ON, start
+
+from sgl_dsv4_pools.weightless.pair import cold_answer, generate_body, prompts
+from sgl_dsv4_pools.weightless.process import RunFailed
+from sgl_dsv4_pools.weightless.server import Server, wait_until_ready
+
+pytestmark = pytest.mark.servers
+REQUESTS = int(os.environ.get("SOAK_REQUESTS", 100))
+SEED = int(os.environ.get("SOAK_SEED", 0))
+BACKEND = os.environ.get("SOAK_BACKEND", "mooncake")
+KILLS = max(REQUESTS // 1000, 1)
+CLIENTS = 4
+
+
+def more_cold_answers(folder):
+    """The same few prompts would let a stale page pass for a delivered one."""
+    server = Server("single", folder, ["--disable-radix-cache"])
+    try:
+        wait_until_ready(server)
+        return [(p, cold_answer(server, p)) for seed in range(1, 9) for p in prompts(seed)]
+    finally:
+        server.stop()
+
+
+def abort(server, rid):
+    with contextlib.suppress(RunFailed):
+        server.request("POST", "/abort_request", json.dumps({"rid": rid}))
+
+
+def ask(pair, cases, number):
+    """One request, handled as a router would: when one side fails, it aborts the other."""
+    rng, rid = random.Random(f"{SEED}/{number}"), f"request-{number}-"
+    servers, (prompt, expected) = (pair.prefill, pair.decode), rng.choice(cases)
+    replies = pair.submit(generate_body(prompt) | {"rid": rid})
+    aborted = rng.random() < 0.15
+    if aborted:
+        time.sleep(rng.uniform(0, 0.4))
+        abort(rng.choice(servers), rid)
+    while True:
+        done, pending = wait(replies, timeout=0.5, return_when=FIRST_EXCEPTION)
+        if not pending:
+            break
+        if aborted or any(reply.exception() for reply in done):
+            for server in servers:
+                abort(server, rid)
+            wait(replies, timeout=0.2)
+    if any("gave no answer" in str(reply.exception()) for reply in replies):
+        return "hung"
+    if replies[1].exception():
+        return "aborted" if aborted else "failed"
+    reply = replies[1].result()
+    if reply["meta_info"]["finish_reason"]["type"] == "abort":
+        return "aborted" if aborted else "failed"
+    return "right" if reply["output_ids"] == expected else "wrong"
+
+
+def holds_no_page(server):
+    """SGLang flushes only when idle, and when idle it dies if any page is unaccounted for."""
+    try:
+        server.request("POST", "/flush_cache")
+    except RunFailed:
+        return False
+    return True
+
+
+@pytest.mark.timeout(600 + REQUESTS)
+def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
+    cases = cold[0] + (more_cold_answers(folder) if REQUESTS > 500 else [])
+    pair = start(cleanup, folder, BACKEND, [ON], [ON])
+    rng, outcomes, spell = random.Random(SEED), Counter(), REQUESTS // (KILLS + 1)
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        for kill in range(KILLS + 1):
+            numbers = range(kill * spell, REQUESTS if kill == KILLS else (kill + 1) * spell)
+            last = () if kill == KILLS else numbers[-CLIENTS:]
+            calm = Counter(
+                clients.map(lambda n: ask(pair, cases, n), numbers[: len(numbers) - len(last)])
+            )
+            assert set(calm) <= {"right", "aborted"}, calm
+            outcomes += calm
+            assert all(
+                eventually(lambda s=s: holds_no_page(s), 30) for s in (pair.prefill, pair.decode)
+            )
+            if last:
+                in_flight = [clients.submit(ask, pair, cases, number) for number in last]
+                time.sleep(rng.uniform(0.05, 0.3))
+                victim, survivor = ("prefill", "decode")[:: -1 if kill % 2 else 1]
+                getattr(pair, victim).stop()
+                outcomes.update(request.result() for request in in_flight)
+                assert eventually(lambda role=survivor: holds_no_page(getattr(pair, role)), 30)
+                wait_until_ready(pair.restart(victim))
+            print(f"after {outcomes.total()} requests: {dict(outcomes)}")
+    assert outcomes["wrong"] == outcomes["hung"] == 0
+    assert outcomes["right"] > 0.7 * REQUESTS
+    assert outcomes["aborted"] > 0
+    time.sleep(2)  # for SGLang's idle check
+    assert pair.prefill.is_running
+    assert pair.decode.is_running
