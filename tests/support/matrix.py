@@ -90,7 +90,6 @@ def outcome(cluster, prefill, decode, patience_s=8):
 
 
 if __name__ == "__main__":  # prints what stock SGLang does, for docs/pairing.md
-    import sys
     import tempfile
     from pathlib import Path
 
@@ -98,7 +97,6 @@ if __name__ == "__main__":  # prints what stock SGLang does, for docs/pairing.md
     from support.connectors import Cluster
 
     enter_loopback_namespace()
-    plugins = {"stock": (False, False), "prefill": (True, False), "decode": (False, True)}
     for name, option in OPTIONS.items():
         row = []
         for backend in ("nixl", "mooncake"):
@@ -106,7 +104,7 @@ if __name__ == "__main__":  # prints what stock SGLang does, for docs/pairing.md
                 with tempfile.TemporaryDirectory() as folder:
                     cluster = Cluster(backend, Path(folder))
                     try:
-                        peers = start_cell(cluster, option, side, *plugins[sys.argv[1]])
+                        peers = start_cell(cluster, option, side, False, False)
                         row.append(outcome(cluster, *peers, patience_s=3))
                     finally:
                         cluster.stop()
