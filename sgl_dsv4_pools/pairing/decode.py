@@ -3,12 +3,14 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import requests
 import torch
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 from sglang.srt.disaggregation.common.conn import PrefillServerInfo
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_device
 
 from sgl_dsv4_pools.geometry.description import (
@@ -49,12 +51,14 @@ class _Watched(NamedTuple):
     since: float
     bootstrap_address: str
     ranks: dict[Address, int]  # each prefill rank's control port, with its transfer rank
+    has_plugin: bool
 
 
 class DecodeSide(PairedManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._meeting = PrefillPeer()
         self._watched: dict[int, _Watched] = {}
+        self._held_since: dict[int, float] = {}
         self._aborts_to_repeat: dict[Any, int] = {}
         self._draft_windows: dict[int, list[torch.Tensor]] | None = None
         super().__init__(*args, **kwargs)
@@ -120,8 +124,10 @@ class DecodeSide(PairedManager):
             info.target_cp_ranks = list(topology.sending_cp_ranks)
             info.required_prefill_response_num = len(senders)
 
-    def watch_room(self, room: int, bootstrap_address: str, ranks: dict[Address, int]) -> None:
-        self._watched[room] = _Watched(time.monotonic(), bootstrap_address, ranks)
+    def watch_room(
+        self, room: int, bootstrap_address: str, ranks: dict[Address, int], has_plugin: bool
+    ) -> None:
+        self._watched[room] = _Watched(time.monotonic(), bootstrap_address, ranks, has_plugin)
 
     def repeat_abort(self, receiver: Any) -> None:
         self._aborts_to_repeat[receiver] = _ABORT_REPEATS
@@ -160,12 +166,32 @@ class DecodeSide(PairedManager):
         for room, watched in waiting.items():
             for address in dead.intersection(watched.ranks):
                 self._on_dead_rank(room, watched, address)
+        self._give_up_on_stock_prefills(waiting)
+
+    def _give_up_on_stock_prefills(self, waiting: dict[int, _Watched]) -> None:
+        """One may never acknowledge, so its rooms are held for SGLang's short time only."""
+        now, limit_s = (
+            time.monotonic(),
+            envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT.get(),
+        )
+        self._held_since = {
+            room: self._held_since.get(room, now)
+            for room, watched in waiting.items()
+            if not watched.has_plugin and room in self._deferred_abort_ack_tracker
+        }
+        for room, since in self._held_since.items():
+            if now >= since + limit_s:
+                self._count_as_acknowledged(room, waiting[room].ranks.values())
+
+    def _count_as_acknowledged(self, room: int, ranks: Iterable[int]) -> None:
+        if held := self._deferred_abort_ack_tracker.get(room):
+            for rank in ranks:
+                self.note_abort_ack(room, rank, held.generation)
 
     def _on_dead_rank(self, room: int, watched: _Watched, address: Address) -> None:
         rank = watched.ranks[address]
         # A rank that has gone writes no more, which is all that its acknowledgement would say.
-        if held := self._deferred_abort_ack_tracker.get(room):
-            self.note_abort_ack(room, rank, held.generation)
+        self._count_as_acknowledged(room, [rank])
         reported = self.prefill_response_tracker.get(room, ())
         if rank not in reported and self.request_status.get(room) not in (
             None,
@@ -178,14 +204,13 @@ class DecodeSide(PairedManager):
             self.apply_prefill_status(
                 bootstrap_room=room, status=KVPoll.Failed, prefill_rank=rank, failure_reason=reason
             )
+            self.addr_to_rooms_tracker[watched.bootstrap_address].discard(room)  # keep that reason
         self._forget_prefill(watched.bootstrap_address, address)
 
     def _forget_prefill(self, bootstrap_address: str, address: Address) -> None:
-        """Have the next request meet this prefill anew, unless one has done so already."""
+        """A server cannot go on without a rank. Drop it, unless it has been met anew since."""
         with self.connection_lock:
             keys = [key for key in self.connection_pool if key.startswith(f"{bootstrap_address}_")]
             ranks = [rank for key in keys for rank in self.connection_pool[key]]
-            if any((rank["rank_ip"], rank["rank_port"]) == address for rank in ranks):
-                for key in keys:
-                    del self.connection_pool[key]
-                self.prefill_info_table.pop(bootstrap_address, None)
+        if any((rank["rank_ip"], rank["rank_port"]) == address for rank in ranks):
+            self._handle_node_failure(bootstrap_address)

@@ -125,6 +125,13 @@ class PrefillSide(PairedManager):
         sizes = [
             n if k == "VRAM" else None for n, k in zip(info.dst_kv_item_lens, kinds, strict=True)
         ]
+        if drafts := self.kv_args.num_draft_entries:  # a dense draft's KV follows the model's
+            sizes, ours = sizes[:-drafts], self.kv_args.kv_item_lens[-drafts:]
+            if info.dst_kv_item_lens and info.dst_kv_item_lens[-drafts:] != ours:
+                return (
+                    "prefill and decode disagree on the draft's KV. "
+                    "Pass the same --speculative-draft-model-path to both."
+                )
         components: list[tuple[Sequence[Entry], Any, Any]]
         components = [(self.pairing.layout.kv_entries, None, sizes)] if sizes else []
         for index, kind in enumerate(self.kv_args.state_types):

@@ -27,7 +27,9 @@ class PairedReceiver(CommonKVReceiver):
         super().init(prefill_dp_rank)
         if ranks := getattr(self, "bootstrap_infos", None):
             ports = {(rank["rank_ip"], rank["rank_port"]): rank["transfer_rank"] for rank in ranks}
-            manager.watch_room(self.bootstrap_room, self.bootstrap_addr, ports)
+            manager.watch_room(
+                self.bootstrap_room, self.bootstrap_addr, ports, self._peer.has_plugin
+            )
 
     def send_metadata(
         self,

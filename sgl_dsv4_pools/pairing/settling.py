@@ -37,6 +37,12 @@ class Settling(PairedManager):
                 failure_reason=self.failure_records.get(room, "a KV write failed"),
             )
 
+    def awaits_dequeued_chunk(self, bootstrap_room: int) -> bool:
+        # The scheduler sleeps on this, and must not for a write that has been given up.
+        return bootstrap_room not in self._unsettled and super().awaits_dequeued_chunk(
+            bootstrap_room
+        )
+
     def _maybe_ack_drained_abort(self, room: int) -> None:
         if room not in self._unsettled:
             super()._maybe_ack_drained_abort(room)

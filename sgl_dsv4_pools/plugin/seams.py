@@ -94,6 +94,8 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
         (f"{_COMMON}.get_mla_kv_ptrs_with_pp", "self src_kv_ptrs dst_kv_ptrs state_type"),
         (f"{_COMMON}.poison_deferred_ack_room", "self room"),
         (f"{_COMMON}._maybe_ack_drained_abort", "self room"),
+        (f"{_COMMON}.awaits_dequeued_chunk", "self bootstrap_room"),
+        (f"{_COMMON}._handle_node_failure", "self failed_bootstrap_addr"),
         (f"{_COMMON}.note_abort_ack", "self bootstrap_room prefill_rank generation"),
         (f"{_RECEIVER}.init", "self prefill_dp_rank"),
         (f"{_RECEIVER}._register_kv_args", "self"),

@@ -55,7 +55,13 @@ class Handoff(NamedTuple):
         if len(plan.direct.source):
             chunk.is_done(chunk.post(direct_writes(plan.direct, link.entries)))
         if self.staging and len(plan.gathered.source):
-            _Pipeline(chunk, self.staging, plan).run()
+            try:
+                _Pipeline(chunk, self.staging, plan).run()
+            except Exception:
+                # The worker never sees these handles, and will tell decode that nothing is out.
+                while chunk.any_pending(chunk.handles):
+                    time.sleep(0.001)
+                raise
         if chunk.failed:
             chunk.settle()
         else:

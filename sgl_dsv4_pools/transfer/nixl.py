@@ -54,6 +54,10 @@ class NixlManager(HandoffManager, NixlKVManager):
         return _GPU_COST if on_gpu else _CPU_COST
 
     def _build_transfer_dst_indices(self, *, peer_info: Any, n_src: int, n_dst: int) -> list[int]:
+        if n_src == n_dst or self.kv_args.kv_layer_ids or self.kv_args.num_draft_entries:
+            return super()._build_transfer_dst_indices(
+                peer_info=peer_info, n_src=n_src, n_dst=n_dst
+            )
         # SGLang's own raises for a V4 pipeline stage, though it can slice the entries by stage.
         _, theirs, _ = self.get_mla_kv_ptrs_with_pp(list(range(n_src)), list(range(n_dst)))
         return theirs

@@ -92,7 +92,23 @@ def test_a_failed_write_fails_its_request_and_frees_its_pages_once_settled(clust
         assert not eventually((has_failed if on_nixl else may_reuse_pages)(decode, request), 4)
         return
     assert eventually(has_failed(decode, request))
+    if cluster.spec.backend == "nixl":
+        assert not prefill.call("scheduler_would_wait", request.room)
     assert not decode.call("may_reuse_pages", request.room)
+    assert eventually(may_reuse_pages(decode, request))
+
+
+@pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
+def test_a_stock_prefill_that_never_acknowledges_gets_sglangs_short_hold(cluster):
+    variables = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": "1"}
+    prefill, decode = (
+        cluster.prefill(plugin=False),
+        cluster.decode(plugin=True, variables=variables),
+    )
+    on_all([prefill, decode], "open", request := cluster.request(8, 4, 2))
+    prefill.call("fail_next_write")
+    prefill.call("send", request)
+    assert eventually(has_failed(decode, request))
     assert eventually(may_reuse_pages(decode, request))
 
 

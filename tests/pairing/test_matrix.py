@@ -99,3 +99,11 @@ def test_speculation_on_decode_alone_gets_its_live_state_rows(cluster, shape):
         assert any(sent) or (shape == V41 and length % 2 == 0)
         assert decode.call("kv_arrived", request)
         assert decode.call("draft_pages_cleared") == [slot]
+
+
+def test_a_dense_drafts_kv_entries_pair_when_they_are_equal(cluster):
+    same, other = ({"TEST_DRAFT_PAGE_BYTES": size} for size in ("1024", "2048"))
+    prefill = cluster.prefill(variables=same)
+    good, odd = (cluster.decode(plugin=True, variables=variables) for variables in (same, other))
+    assert hand_over([prefill], [good], cluster.request()) == [True]
+    assert "the draft's KV" in errors(cluster, prefill, odd)[1]

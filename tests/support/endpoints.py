@@ -22,6 +22,17 @@ class Probed:
             deepseek_v4_memory_pool.get_platform = lambda: SimpleNamespace(is_sm120=True)
         super().__init__(spec)
 
+    def _build_buffers(self):
+        super()._build_buffers()
+        if size := int(self.spec.variables.get("TEST_DRAFT_PAGE_BYTES", 0)):  # as a dense draft's
+            self.draft_kv = torch.ones(
+                self.spec.num_pages, size, dtype=torch.uint8, device=self.spec.device
+            )
+            self.buffers.kv_data_ptrs.append(self.draft_kv.data_ptr())
+            self.buffers.kv_data_lens.append(self.draft_kv.nbytes)
+            self.buffers.kv_item_lens.append(size)
+            self.buffers.num_draft_entries = 1
+
     def set_patience(self, seconds):
         endpoint.POLL_TIMEOUT_S = seconds
 
@@ -119,6 +130,9 @@ class EagerPrefill(Probed, Prefill):
             return Result(Status.FAILED, "cable pulled") if handle in failed else status(handle)
 
         transport.status = fail_the_first_to_end
+
+    def scheduler_would_wait(self, room):
+        return self.manager.awaits_dequeued_chunk(room)
 
     def poison_the_worker(self):
         for queue in self.manager.transfer_queues:

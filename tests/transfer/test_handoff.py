@@ -140,10 +140,11 @@ def test_a_failed_write_stops_the_chunk_and_quarantines_its_slot_alone(polls):
     assert rig.holds_exactly(SCATTERED)
 
 
-def test_a_pack_that_raises_leaks_no_slot():
-    rig = Rig([160], 480)
-    with pytest.raises(IndexError):
-        rig.send(Pages(SCATTERED.source + POOL_PAGES, SCATTERED.target))
+def test_a_pack_that_raises_leaks_no_slot_and_leaves_no_write_out():
+    rig = Rig([160], 480, polls=20)
+    with pytest.raises(IndexError):  # the last page goes zero-copy first
+        rig.send(Pages(np.r_[SCATTERED.source + POOL_PAGES, 0], np.r_[SCATTERED.target, 40]))
+    assert ["result" in handle for handle in rig.transport.handles] == [True]
     assert rig.staging.slots.num_free == NUM_SLOTS
 
 
