@@ -47,7 +47,7 @@ def out_of_bounds(side: str, bounds: Bounds, kv: Any, state: Sequence[Any], aux:
     """Why these indices would address memory outside `side`'s buffers, if they would."""
     # A pipeline stage may hold none of a component, and then has no bound for it.
     held = [*bounds.state_items, *[None] * len(state)]
-    named = [
+    named: list[tuple[str, Any, int | None]] = [
         ("KV page", kv, bounds.kv_pages),
         ("metadata row", None if aux is None else [aux], bounds.aux_rows),
         *(("state page", ids, count) for ids, count in zip(state, held, strict=False)),
