@@ -70,6 +70,8 @@ class Rank:
         for feature, target, kind, hook in hooks:
             if feature in self._active:
                 seams.apply_hook(target, kind, hook)
+        if release == "0.5.23" and get_device().device == "cpu":
+            _avoid_pinning_on_cpu()
 
     def finish_start(self) -> None:
         scheduler = self._scheduler
@@ -189,6 +191,13 @@ def _hold_pages_until_acknowledged(_: None, queue: Any, *__: Any, **___: Any) ->
     if not envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT.is_set():
         waiting_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
         queue.deferred_kv_release_timeout = max(queue.deferred_kv_release_timeout, waiting_s)
+
+
+def _avoid_pinning_on_cpu() -> None:
+    """This release's Mooncake sender asks for pinned memory, which fails without a GPU."""
+    from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
+
+    MooncakeKVSender.supports_host_tensor_indices = False
 
 
 def _stop_server() -> None:
