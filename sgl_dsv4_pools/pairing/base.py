@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import CommonKVManager
 from sglang.srt.disaggregation.utils import DisaggregationMode
 
@@ -55,6 +56,9 @@ class PairedManager(CommonKVManager):
                 raise ValueError(f"{type(error).__name__}: {error}") from error
 
         self._vital(super()._serve_control_messages, recv, parse_any, handle)
+
+    def _is_open(self, room: int) -> bool:
+        return self.request_status.get(room) not in (None, KVPoll.Success, KVPoll.Failed)
 
     def _check_peers(self) -> None:
         """One round of the watch."""

@@ -1,14 +1,11 @@
 """Prefill's description, served beside SGLang's own bootstrap routes."""
 
-import logging
 from typing import Any
 
 import requests
 from aiohttp import web
 
 from sgl_dsv4_pools.geometry.description import LIMIT_BYTES, Description, HandshakeError
-
-logger = logging.getLogger(__name__)
 
 PATH = "/dsv4_pools"
 _TIMEOUT_S = 5

@@ -193,11 +193,7 @@ class DecodeSide(PairedManager):
         # A rank that has gone writes no more, which is all that its acknowledgement would say.
         self._count_as_acknowledged(room, [rank])
         reported = self.prefill_response_tracker.get(room, ())
-        if rank not in reported and self.request_status.get(room) not in (
-            None,
-            KVPoll.Success,
-            KVPoll.Failed,
-        ):
+        if rank not in reported and self._is_open(room):
             reason = "prefill rank {}:{} of {} has exited".format(
                 *address, watched.bootstrap_address
             )

@@ -227,6 +227,3 @@ class PrefillSide(PairedManager):
             elif time.monotonic() > since + self.bootstrap_timeout:
                 self.request_status.pop(room, None)
                 self.failure_records.pop(room, None)
-
-    def _is_open(self, room: int) -> bool:
-        return self.request_status.get(room) not in (None, KVPoll.Success, KVPoll.Failed)
