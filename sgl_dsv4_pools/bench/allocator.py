@@ -7,10 +7,10 @@ from pathlib import Path
 from sgl_dsv4_pools.bench.page_maps import count_runs
 from sgl_dsv4_pools.bench.peer import Peer, PeerSpec
 from sgl_dsv4_pools.bench.results import Case, Report
-from sgl_dsv4_pools.bench.traces import Turn
 from sgl_dsv4_pools.bench.transfer import REPLAY
 from sgl_dsv4_pools.geometry.model import PRESETS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.planning.traces import Turn
 
 POOL_PAGES = 8192
 
@@ -18,7 +18,7 @@ POOL_PAGES = 8192
 def measure_allocator(conversations: Sequence[Sequence[Turn]], device: str, folder: Path) -> Report:
     turns = [turn for row in itertools.zip_longest(*conversations) for turn in row if turn]
     requests = []
-    for prompt_tokens, output_tokens in turns:
+    for prompt_tokens, output_tokens, *_ in turns:
         prompt_pages = max(ceil_div(prompt_tokens, LOGICAL_PAGE_TOKENS), 1)
         all_pages = ceil_div(prompt_tokens + output_tokens, LOGICAL_PAGE_TOKENS)
         requests.append((prompt_pages, max(all_pages - prompt_pages, 0)))

@@ -57,9 +57,12 @@ class Request:
 
 
 class Peer(Process):
-    """Builds `class_path(spec)` in a child, without waiting for it."""
+    """Builds `class_path(spec)` in a child, without waiting for it.
 
-    def __init__(self, name: str, class_path: str, spec: PeerSpec, log_folder: Path) -> None:
+    `spec` has at least a `PeerSpec`'s device, backend and variables.
+    """
+
+    def __init__(self, name: str, class_path: str, spec: Any, log_folder: Path) -> None:
         self._pipe, theirs = Pipe()
         command = [sys.executable, "-m", __name__, str(theirs.fileno())]
         variables = environment(spec.device, spec.backend) | dict(spec.variables)

@@ -31,7 +31,14 @@ def publish_settings(device: str, flags: Sequence[str] = (), rank: int = 0) -> A
     return server_args
 
 
-def build_pool(pool_class: type, shape: ModelShape, tokens: int, device: str, **more: Any) -> Any:
+def build_pool(
+    pool_class: type,
+    shape: ModelShape,
+    tokens: int,
+    device: str,
+    windows: int = NUM_SLOTS,
+    **more: Any,
+) -> Any:
     """A pool of `tokens`, with its parts sized as SGLang's configurator sizes them."""
     c4_state_dtype, c128_state_dtype = _get_dsv4_compress_state_dtypes()
     arguments = {
@@ -41,9 +48,9 @@ def build_pool(pool_class: type, shape: ModelShape, tokens: int, device: str, **
         "full_size": tokens,
         "c4_size": tokens // 4,
         "c128_size": tokens // 128,
-        "swa_size": NUM_SLOTS * LOGICAL_PAGE_TOKENS,
+        "swa_size": windows * LOGICAL_PAGE_TOKENS,
         "max_num_reqs": NUM_SLOTS,
-        "c4_state_pool_size": NUM_SLOTS * stock.resolve_compress_state_ring_size(4),
+        "c4_state_pool_size": windows * stock.resolve_compress_state_ring_size(4),
         "c128_state_pool_size": 0,
         "c4_state_dtype": c4_state_dtype,
         "c128_state_dtype": c128_state_dtype,

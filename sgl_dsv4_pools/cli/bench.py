@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from sgl_dsv4_pools.bench.allocator import measure_allocator
+from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, HostBench
 from sgl_dsv4_pools.bench.page_maps import aged_page_maps, read_page_maps
 from sgl_dsv4_pools.bench.peer import Peer, PeerSpec
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, Case, Report
-from sgl_dsv4_pools.bench.traces import read_conversations
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
 from sgl_dsv4_pools.cli.output import progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, has_gpu, load_paged_model, workspace
-from sgl_dsv4_pools.geometry.files import whole_number
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.files import fraction, whole_number
+from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
+from sgl_dsv4_pools.planning.traces import interleave, read_conversations
 from sgl_dsv4_pools.plugin.features import BACKENDS
 from sgl_dsv4_pools.plugin.settings import DEFAULT_STAGING_MB, MAX_STAGING_MB
 
@@ -51,6 +54,15 @@ def add_parser(commands: Any) -> None:
     allocator.add_argument(
         "--trace", type=Path, required=True, help="a JSON trace, or a folder or tar of them"
     )
+    host = add("host", _host, "the host tier: capacity, hit rate, and copies on a GPU")
+    host.add_argument("--case", choices=GROUPS, action="append", help="run only this; repeatable")
+    host.add_argument("--model", default="flash", help=MODEL_HELP)
+    host.add_argument("--trace", type=Path, help="conversations for hit-rate")
+    host.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
+    host.add_argument(
+        "--host-gb", action="append", help=f"for hit-rate; repeatable (default: {BUDGETS_GB})"
+    )
+    host.add_argument("--window-fraction", help="as --dsv4-pools-host-window-fraction")
     pack = add("pack", _pack, "the gather kernel, and its effect on a matmul (GPU)", False)
     pack.add_argument("--model", default="flash", help=MODEL_HELP)
 
@@ -93,6 +105,27 @@ def _allocator(args: argparse.Namespace) -> Report:
     with workspace([], args.device, handoff=True) as folder:
         progress(f"Replaying {sum(map(len, conversations)):,} requests, twice")
         return measure_allocator(conversations, args.device, folder)
+
+
+def _host(args: argparse.Namespace) -> Report:
+    absent = {"hit-rate": not args.trace and "--trace", "copies": args.device == "cpu" and "a GPU"}
+    groups = args.case or [group for group in GROUPS if not absent.get(group)]
+    for group, needed in absent.items():
+        if needed and group in groups:
+            raise ConfigError(f"--case {group} needs {needed}")
+        if needed and not args.case:
+            progress(f"Leaving out {group}, which needs {needed}")
+    shape, share = load_paged_model(args.model), args.window_fraction
+    share = share and fraction(share, "--window-fraction", MAX_WINDOW_FRACTION)
+    budgets = [whole_number(gb, "--host-gb", 1, 1024) for gb in args.host_gb or BUDGETS_GB]
+    concurrency = whole_number(args.concurrency, "--concurrency", 1, 1 << 20)
+    turns = interleave(read_conversations(args.trace), concurrency) if "hit-rate" in groups else []
+    with workspace([], "cuda" if "copies" in groups else "cpu", handoff=True) as folder:
+        bench = HostBench(shape, folder, progress, share)
+        cases = bench.tokens_per_gb() if "tokens-per-gb" in groups else []
+        cases += bench.hit_rate(turns, budgets) if turns else []
+        device, copies = bench.copies() if "copies" in groups else ("cpu", [])
+    return Report(device, cases + copies)
 
 
 def _pack(args: argparse.Namespace) -> Report:

@@ -1,5 +1,6 @@
-"""Reading the JSON files that users hand us."""
+"""Reading the files that users hand us."""
 
+import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 
 
 def read_json(path: Path, limit_mib: int) -> Any:
+    return parse_json(read_bytes(path, limit_mib), str(path))
+
+
+def read_bytes(path: Path, limit_mib: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read((limit_mib << 20) + 1)
@@ -15,10 +20,22 @@ def read_json(path: Path, limit_mib: int) -> Any:
         raise ConfigError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > limit_mib << 20:
         raise ConfigError(f"{path} is over the limit of {limit_mib} MiB. Is it the right file?")
-    return parse_json(data, str(path))
+    return data
 
 
-def parse_json(data: bytes, source: str) -> Any:
+def decode_text(data: bytes, source: str) -> str:
+    """Text as editors save it: UTF-8 or UTF-16, with or without a BOM, or Windows-1252."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")
+    if "\0" in text:
+        raise ConfigError(f"{source} is not a text file. Is it the right file?")
+    return text
+
+
+def parse_json(data: bytes | str, source: str) -> Any:
     try:
         return json.loads(data)  # given bytes, it takes a BOM and UTF-16 in its stride
     except (ValueError, RecursionError) as error:
@@ -38,3 +55,17 @@ def whole_number(value: object, what: str, low: int, high: int) -> int:
             f"{what} must be a whole number from {low:,} to {high:,}, got {repr(value)[:40]}"
         )
     return int(number)
+
+
+def fraction(value: object, what: str, high: float = 1.0) -> float:
+    """`value` as a share above 0, typed as 0.8 or 80%."""
+    text = str(value).strip()
+    try:
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = float("nan")
+    if not 0 < share <= high:
+        raise ConfigError(
+            f"{what} must be above 0 and at most {high:g} ({high:.0%}), got {text[:40]!r}"
+        )
+    return share

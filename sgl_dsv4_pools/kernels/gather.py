@@ -6,11 +6,12 @@ so on. With n pages, row `e * n + j` is page j of entry e. One call packs a span
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+
+from sgl_dsv4_pools.kernels.launch import DirectLaunch
 
 ALIGNMENT_BYTES = 16
 _WORD_BYTES = 8
@@ -45,21 +46,14 @@ class RowGather:
         # For each entry: its address, its words a page, and those of all entries before it.
         table = list(zip(addresses, words, accumulate(words, initial=0), strict=False))
         self._table = torch.tensor(table, dtype=torch.int64, device=entries[0].device)
-        self._built: Any = None
+        self._launch = DirectLaunch(_gather_rows)
 
     def __call__(
         self, pages: int, count: int, rows: range, out: int, stream: int | None = None
     ) -> None:
-        """`pages` is the address of `count` checked int64 ids; `out` is an aligned address.
-
-        The first call builds the kernel and runs on the current stream. Later ones skip
-        Triton's dispatch, which costs several times what a window takes to pack.
-        """
-        arguments = (self._table.data_ptr(), pages, out, count, rows.start)
-        if self._built is None:
-            self._built = _gather_rows[(len(rows),)](*arguments)
-        else:
-            self._built[(len(rows), 1, 1)](*arguments, stream=stream)
+        """`pages` is the address of `count` checked int64 ids; `out` is an aligned address."""
+        table = self._table.data_ptr()
+        self._launch(len(rows), table, pages, out, count, rows.start, stream=stream)
 
 
 # Unspecialised, so that the one build serves every call.

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ import sglang
 from sglang.srt.plugins.hook_registry import HookType
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION
 from sgl_dsv4_pools.plugin.features import has_handoff_seams, refuse_unavailable
 from sgl_dsv4_pools.plugin.seams import (
     BOOTSTRAP_ROUTES,
@@ -34,6 +36,8 @@ logger = logging.getLogger(__name__)
 _SERVER_ARGS = "sglang.srt.server_args.ServerArgs"
 # ServerArgs pickles its underscored attributes, which is how the flags reach every rank.
 _FLAGS_ATTRIBUTE = "_dsv4_pools_flags"
+_FRACTION_ATTRIBUTE = "_dsv4_pools_memory_fraction"
+_FRACTION = "hicache_host_memory_fraction"
 
 
 def register() -> None:
@@ -76,11 +80,13 @@ def _serve_descriptions() -> None:
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
+    parser.set_defaults(**{_FRACTION_ATTRIBUTE: parser.get_default(_FRACTION)})
 
 
 def _keep_flags(server_args: Any, _: type, args: argparse.Namespace) -> None:
     flags = given_flags(args)
-    if not _launch_settings(flags).enabled:
+    enabled = _launch_settings(flags).enabled
+    if not enabled:
         if flags:
             logger.warning("dsv4-pools: %s has no effect without --enable-dsv4-pools", min(flags))
     elif getattr(args, "use_ray", False):
@@ -90,6 +96,10 @@ def _keep_flags(server_args: Any, _: type, args: argparse.Namespace) -> None:
         )
     if flags:
         setattr(server_args, _FLAGS_ATTRIBUTE, flags)
+    # By identity: a typed 0.8 equals the default, and only a typed one bounds a size.
+    fraction = getattr(args, _FRACTION, None)
+    if enabled and fraction is not getattr(args, _FRACTION_ATTRIBUTE, fraction):
+        setattr(server_args, _FRACTION_ATTRIBUTE, fraction)
 
 
 def _start_scheduler(
@@ -101,7 +111,14 @@ def _start_scheduler(
         return
     from sgl_dsv4_pools.plugin.rank import Rank  # imports our pools, so only when asked for
 
-    rank = Rank(settings, scheduler)
+    rank = Rank(replace(settings, host_memory_fraction=_given_fraction(server_args)), scheduler)
     rank.apply_hooks()
     init(scheduler, server_args, *args, **kwargs)
     rank.finish_start()
+
+
+def _given_fraction(server_args: Any) -> float | None:
+    """Without our parser, as under `Engine`, any value but the default was given."""
+    value = getattr(server_args, _FRACTION, None)
+    fallback = None if value == DEFAULT_MEMORY_FRACTION else value
+    return getattr(server_args, _FRACTION_ATTRIBUTE, fallback)

@@ -8,7 +8,10 @@ from sgl_dsv4_pools.plugin.settings import (
     FEATURES,
     GATHER,
     HANDOFF,
+    HOST,
+    HOST_SHARING,
     OPTIONAL_FEATURES,
+    OPTIONS,
     PAIRING,
     Settings,
 )
@@ -24,6 +27,8 @@ class Server:
     roles: frozenset[str] = frozenset()  # "prefill", "decode", both under role switching, or none
     backend: str = "mooncake"
     hisparse: bool = False
+    hicache: bool = False
+    attn_tp_size: int = 1
     untested_platform: str | None = None
 
 
@@ -33,22 +38,29 @@ def has_handoff_seams(release: str) -> bool:
 
 
 def refuse_unavailable(settings: Settings, release: str) -> None:
-    if settings.staging_mb and not has_handoff_seams(release):
-        raise ConfigError(
-            f"--dsv4-pools-staging-mb asks for the gather, which needs SGLang {FULL_RELEASE}; "
-            f"this is {release}. Drop the flag (and SGLANG_DSV4_POOLS_STAGING_MB), or upgrade."
-        )
+    asked = (
+        (settings.staging_mb, OPTIONS["staging_mb"], "the gather"),
+        (settings.host_window_fraction, OPTIONS["host_window_fraction"], "the host tier"),
+    )
+    for value, option, feature in asked:
+        if value and not has_handoff_seams(release):
+            raise ConfigError(
+                f"{option.flag} asks for {feature}, which needs SGLang {FULL_RELEASE}; "
+                f"this is {release}. Drop the flag (and {option.variable}), or upgrade."
+            )
 
 
 def reasons_off(settings: Settings, server: Server) -> dict[str, str]:
     """The features that this server goes without, each with the first reason that holds."""
-    sending = (HANDOFF, GATHER)
+    sending, host = (HANDOFF, GATHER), (HOST, HOST_SHARING)
     rules = (
         (server.untested_platform, FEATURES, f"{server.untested_platform} keeps SGLang's own path"),
         (not has_handoff_seams(server.release), OPTIONAL_FEATURES, f"needs SGLang {FULL_RELEASE}"),
         ("prefill" not in server.roles, sending, "for PD prefill"),
         ("decode" not in server.roles, (BEST_FIT,), "for PD decode"),
         (not server.roles, (PAIRING,), "for PD servers"),
+        (not server.hicache, host, "for --enable-hierarchical-cache"),
+        (server.attn_tp_size == 1, (HOST_SHARING,), "for attention TP"),
         (server.hisparse, OPTIONAL_FEATURES, "HiSparse keeps SGLang's own path"),
         (
             server.backend not in BACKENDS,
@@ -57,6 +69,7 @@ def reasons_off(settings: Settings, server: Server) -> dict[str, str]:
         ),
         (True, settings.disabled, "--dsv4-pools-disable"),
         (HANDOFF in settings.disabled, (GATHER,), "--dsv4-pools-disable"),
+        (HOST in settings.disabled, host, "--dsv4-pools-disable"),
         (not settings.staging_bytes, (GATHER,), "--dsv4-pools-staging-mb 0"),
     )
     reasons: dict[str, str] = {}

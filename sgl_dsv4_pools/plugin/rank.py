@@ -22,6 +22,8 @@ from sgl_dsv4_pools.plugin.settings import (
     FEATURES,
     GATHER,
     HANDOFF,
+    HOST,
+    HOST_SHARING,
     PAIRING,
     POOLS,
     Settings,
@@ -32,12 +34,13 @@ logger = logging.getLogger(__name__)
 
 class Rank:
     def __init__(self, settings: Settings, scheduler: Any = None) -> None:
-        self._scheduler = scheduler
+        self._settings, self._scheduler = settings, scheduler
         self._server = _this_server()
         self._off = reasons_off(settings, self._server)
         self._active = [feature for feature in FEATURES if feature not in self._off]
         self._staging_bytes = settings.staging_bytes if GATHER in self._active else 0
         self._best_fit: Any = None
+        self._host_tier: Any = None
 
     def apply_hooks(self) -> None:
         release = self._server.release
@@ -70,6 +73,11 @@ class Rank:
         for feature, target, kind, hook in hooks:
             if feature in self._active:
                 seams.apply_hook(target, kind, hook)
+        if HOST in self._active:
+            from sgl_dsv4_pools.plugin.host import hook_host_tier
+
+            unshared_because = self._off.get(HOST_SHARING)
+            self._host_tier = hook_host_tier(self._settings, unshared_because, _rank_labels())
         if release == "0.5.23" and get_device().device == "cpu":
             _avoid_pinning_on_cpu()
 
@@ -80,6 +88,8 @@ class Rank:
             self._check_pool(allocator.get_kvcache())
         if HANDOFF in self._active:
             self._check_manager(getattr(scheduler, "disagg_prefill_bootstrap_queue", None))
+        if HOST in self._active:
+            self._check_host_tier(scheduler.tree_cache)
         if BEST_FIT in self._active:
             from sgl_dsv4_pools.pools.best_fit import BestFit
 
@@ -143,6 +153,22 @@ class Rank:
         if prefill_queue is not None and not isinstance(prefill_queue.kv_manager, HandoffManager):
             raise _bypassed("KV manager", type(prefill_queue.kv_manager))
 
+    def _check_host_tier(self, cache: Any) -> None:
+        from sgl_dsv4_pools.host.cache import HostCache
+
+        tier = self._host_tier
+        if not tier.is_decided or (tier.copy is not None and not isinstance(cache, HostCache)):
+            raise _bypassed("prefix cache", type(cache))
+        if tier.plan is None:
+            self._turn_off(HOST, "see the host tier's line")
+        if tier.copy is None or tier.copy.sizes.sharers == 1:
+            self._turn_off(HOST_SHARING, "see the host tier's line")
+
+    def _turn_off(self, feature: str, reason: str) -> None:
+        if feature in self._active:
+            self._active.remove(feature)
+            self._off[feature] = reason
+
     def _report_features(self) -> None:
         from prometheus_client import Gauge
 
@@ -177,6 +203,9 @@ def _this_server() -> Server:
         roles=both if roles and getattr(disagg, "enable_pd_role_switch", False) else roles,
         backend=disagg.disaggregation_transfer_backend,
         hisparse=get_memory().enable_hisparse,
+        # Decode has no prefix cache; a host pool there serves retraction.
+        hicache=get_memory().enable_hierarchical_cache and disagg.disaggregation_mode != "decode",
+        attn_tp_size=get_parallel().attn_tp_size,
         untested_platform=platform,
     )
 

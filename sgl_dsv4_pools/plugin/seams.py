@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
-from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, PAIRING, POOLS
+from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, HOST, PAIRING, POOLS
 
 POOL_MODULE = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
 TOKEN_POOL = f"{POOL_MODULE}.DeepSeekV4TokenToKVPool"
@@ -19,7 +19,14 @@ KV_BUDGET = (
 DECODE_PREALLOC = "sglang.srt.disaggregation.decode.alloc_for_decode_prealloc"
 DECODE_QUEUE = "sglang.srt.disaggregation.decode.DecodeTransferQueue.__init__"
 BOOTSTRAP_ROUTES = "sglang.srt.disaggregation.common.conn.CommonKVBootstrapServer._setup_routes"
+_ASSEMBLER = "sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler"
+HOST_SIZING = "sglang.srt.mem_cache.hicache_auto_size.auto_size_hicache"
+HOST_PAGES = f"{_ASSEMBLER}._deepseek_v4_num_host_pages"
+RADIX_CACHE = "sglang.srt.mem_cache.registry.create_unified_radix_cache"
 
+_CACHE = "sglang.srt.mem_cache.unified_radix_cache.UnifiedRadixCache"
+_CONTROLLER = "sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller.HybridCacheController"
+_ENGINE = "sglang.srt.mem_cache.l2_transfer.L2TransferEngine"
 _RECEIVER = "sglang.srt.disaggregation.common.conn.CommonKVReceiver"
 _COMMON = "sglang.srt.disaggregation.common.conn.CommonKVManager"
 _NIXL = "sglang.srt.disaggregation.nixl.conn.NixlKVManager"
@@ -121,6 +128,31 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
             "self req prefill_state_indices executor target_rank_registration_info",
         ),
     ],
+    HOST: [
+        (HOST_SIZING, "params draft_plan enabled"),
+        (HOST_PAGES, "params kvcache page_size swa_page_size c128_attn_allocator"),
+        (RADIX_CACHE, "ctx cache_class"),
+        (f"{_ASSEMBLER}.register_stack_strategy", "strategy"),
+        (f"{_ASSEMBLER}._evict_swa_for_device_alloc", "cache required_size"),
+        (f"{_CONTROLLER}._move_op_indices", "self op"),
+        (f"{_CONTROLLER}._move_write_operation", "self op"),
+        (f"{_ENGINE}.submit_device_to_host", "self transfers after_stream"),
+        (
+            f"{_ENGINE}.submit_host_to_device",
+            "self transfers transfer_layer_id_max start_event on_layer_done",
+        ),
+        (f"{_CACHE}._reset_full", "self"),
+        (f"{_CACHE}.checkpoint_into_tree", "self req up_to kwargs"),
+        (f"{_CACHE}._evict_device_leaf", "self node_id tracker"),
+        (f"{_CACHE}._execute_and_commit_kv_backup", "self action write_back"),
+        (
+            f"{_CACHE}._execute_kv_backup",
+            "self node_id device_value comp_xfers sidecar_xfers node_ids start_owner",
+        ),
+        (f"{_CACHE}._track_write_through_node", "self node_id lock_params publish_node_ids"),
+        (f"{_CACHE}._fence_write_back_on_streams", "self"),
+        (f"{_CACHE}.evict_host", "self num_tokens component_type"),
+    ],
     BEST_FIT: [
         (
             DECODE_PREALLOC,
@@ -139,7 +171,7 @@ class StartupError(RuntimeError):
 
 def require_seams(features: Iterable[str], release: str) -> None:
     for feature in features:
-        for target, *known in SIGNATURES[feature]:
+        for target, *known in SIGNATURES.get(feature, ()):
             try:
                 found = " ".join(inspect.signature(pkgutil.resolve_name(target)).parameters)
             except (ImportError, AttributeError) as error:

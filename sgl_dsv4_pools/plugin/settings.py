@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.files import whole_number
+from sgl_dsv4_pools.geometry.files import fraction, whole_number
+from sgl_dsv4_pools.geometry.host import DEFAULT_WINDOW_FRACTION, MAX_WINDOW_FRACTION
 
 POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING = "pools", "handoff", "gather", "best-fit", "pairing"
-FEATURES = (POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING)
+HOST, HOST_SHARING = "host", "host-sharing"
+FEATURES = (POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING, HOST, HOST_SHARING)
 OPTIONAL_FEATURES = FEATURES[1:]
 DEFAULT_STAGING_MB = 64
 MAX_STAGING_MB = 16384
@@ -20,6 +22,8 @@ class Settings:
     enabled: bool = False
     disabled: frozenset[str] = frozenset()
     staging_mb: int | None = None  # None where the operator did not say
+    host_window_fraction: float | None = None
+    host_memory_fraction: float | None = None  # SGLang's flag, which it forgets beside a size
 
     @property
     def staging_bytes(self) -> int:
@@ -44,6 +48,10 @@ def _features(text: str, source: str) -> frozenset[str]:
 
 def _staging_mb(text: str, source: str) -> int:
     return whole_number(text, f"{source} (MiB)", 0, MAX_STAGING_MB)
+
+
+def _window_fraction(text: str, source: str) -> float:
+    return fraction(text, source, MAX_WINDOW_FRACTION)
 
 
 class Option(NamedTuple):
@@ -81,6 +89,14 @@ OPTIONS = {
         {
             "metavar": "MIB",
             "help": f"Gather buffer of a prefill rank (default {DEFAULT_STAGING_MB}; 0 for off).",
+        },
+    ),
+    "host_window_fraction": Option(
+        "--dsv4-pools-host-window-fraction",
+        _window_fraction,
+        {
+            "metavar": "FRACTION",
+            "help": f"Share of host bytes for windows (default {DEFAULT_WINDOW_FRACTION}).",
         },
     ),
 }

@@ -1,0 +1,159 @@
+"""The host tier beside stock SGLang's: capacity, hit rate and copies."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, prompts_of
+from sgl_dsv4_pools.bench.peer import Peer
+from sgl_dsv4_pools.bench.results import Case
+from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, plan_host
+from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
+from sgl_dsv4_pools.planning.traces import Turn
+
+GROUPS = ("tokens-per-gb", "hit-rate", "copies")
+BUDGETS_GB = (8, 16, 32)
+CONCURRENCY = 32
+_COPIES = "sgl_dsv4_pools.bench.host_copies:CopyBench"
+_TP = 8
+_PROMPT_PAGES = 512  # 128k tokens
+_CHUNK_TOKENS = 8192
+_REPLAY_BATCH = 250
+_PRODUCTION = (
+    *("--hicache-ratio", "1", "--hicache-write-policy", "write_back"),
+    *("--hicache-io-backend", "direct", "--hicache-mem-layout", "page_first_direct"),
+    *("--speculative-algorithm", "EAGLE", "--speculative-num-steps", "3"),
+    *("--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),
+)
+
+
+@dataclass(frozen=True)
+class HostBench:
+    shape: ModelShape
+    folder: Path
+    progress: Callable[[str], None]
+    window_fraction: float | None = None
+
+    def tokens_per_gb(self) -> list[Case]:
+        """Eight real ranks, with the memory that they gain measured by the kernel."""
+        spec = self._spec("capacity", self.shape, 160, 16, flags=("--hicache-ratio", "3"))
+        specs = [replace(spec, rank=rank, world_size=_TP) for rank in range(_TP)]
+        request = HostRequest(size_gb=1, window_fraction=self.window_fraction)
+        self.progress(f"Allocating host tiers on {_TP} ranks")
+        with self._peers(RANK, specs) as ranks:
+
+            def node(ours: bool, shared: bool) -> tuple[float, bool]:
+                """One rank's tokens a GB of the node, and whether the budget held."""
+                _on_all(ranks, "stop")
+                before = sum(_on_all(ranks, "memory_bytes"))
+                for index, rank in enumerate(ranks):
+                    rank.begin("start", ours, request if ours else None, 0 if shared else index)
+                (plan,) = {rank.result() for rank in ranks}
+                used = sum(_on_all(ranks, "touched_memory_bytes")) - before
+                return plan.tokens / (used / GB), abs(used / (_TP * GB) - 1) < 0.01
+
+            node(True, True)  # the first cache brings imports with it
+            tp, dp, (stock, _) = node(True, True), node(True, False), node(False, False)
+        # TP ranks hold the same tokens, and DP ranks each their own.
+        return [
+            Case("tokens-per-gb/tp8", "tokens/GB", stock, *tp),
+            Case("tokens-per-gb/dp", "tokens/GB", stock * _TP, dp[0] * _TP, dp[1]),
+        ]
+
+    def hit_rate(self, turns: Sequence[Turn], budgets_gb: Sequence[float]) -> list[Case]:
+        """A one-layer model has `shape`'s page counts, so that any budget can be replayed."""
+        sizes = HostRank.of(Layout(self.shape), device_pages=4096, device_windows=409)
+        spec = self._spec("", ModelShape((128,)), sizes.device_pages, sizes.device_windows)
+        specs = [replace(spec, meeting_file=self.folder / name) for name in ("stock", "tp", "dp")]
+        prompts, cases = prompts_of(turns), []
+        with self._peers(RANK, specs) as peers:
+            for budget in budgets_gb:
+                self.progress(f"Replaying {len(prompts):,} requests at {budget:g} GB a rank")
+                request = HostRequest(size_gb=budget, window_fraction=self.window_fraction)
+                plan = plan_host(HostRequest(size_gb=budget, stock_pools=True), [sizes])
+                tp, dp = (plan_host(request, [replace(sizes, sharers=n)]) for n in (_TP, 1))
+                runs = zip(peers, (False, True, True), (plan, tp, dp), strict=True)
+                stock, *ours = _replay(prompts, list(runs))
+                for name, hits in zip(("tp8", "dp"), ours, strict=True):
+                    cases.append(Case(f"hit-rate/{name}/{budget:g}gb", "%", stock, hits, True))
+        return sorted(cases, key=lambda case: "/dp/" in case.name)
+
+    def copies(self) -> tuple[str, list[Case]]:
+        pages = 2 * _PROMPT_PAGES + 2
+        default = self._spec("default", self.shape, pages, 102, flags=("--hicache-ratio", "1"))
+        production = self._spec("production", PRESETS["pro"], pages, 20, flags=_PRODUCTION)
+        request = HostRequest(ratio=1, window_fraction=self.window_fraction)
+        specs = [replace(spec, device="cuda") for spec in (default, production)]
+        with self._peers(_COPIES, specs) as peers:
+            self.progress("Building both sides' kernels")
+            for ours in (True, False):
+                _on_all(peers, "start", ours, request if ours else None)
+            runs = []
+            for peer, ours in itertools.product(peers, (False, True)):
+                self.progress(f"Copying 128k tokens: {peer.name}, {'ours' if ours else 'stock'}")
+                started = peer.call("measured_start", ours, request if ours else None)
+                runs.append(started | peer.call("copies", _PROMPT_PAGES))
+            link = peers[0].call("memcpy", runs[1]["bytes"])
+            return peers[0].call("device_name"), _copy_cases(link, *runs)
+
+    def _spec(self, name: str, shape: ModelShape, *pages: int, **more: Any) -> HostSpec:
+        return HostSpec(shape, pages[0], pages[1], self.folder / name, **more)
+
+    @contextmanager
+    def _peers(self, class_path: str, specs: Sequence[HostSpec]) -> Iterator[list[Peer]]:
+        with ExitStack() as stack:
+            peers = []
+            for spec in specs:
+                name = f"{spec.meeting_file.name}-{spec.rank}"
+                peers.append(Peer(name, class_path, spec, self.folder))
+                stack.callback(peers[-1].stop)
+            yield peers
+
+
+def _on_all(peers: Sequence[Peer], method: str, *args: Any) -> list[Any]:
+    for peer in peers:
+        peer.begin(method, *args)
+    return [peer.result() for peer in peers]
+
+
+def _replay(prompts: Sequence[Any], runs: Sequence[tuple[Peer, bool, HostPlan]]) -> list[float]:
+    peers, hits = [peer for peer, _, _ in runs], [0] * len(runs)
+    for peer, ours, plan in runs:
+        peer.call("start", ours, plan)
+    tokens = 0
+    for start in range(0, len(prompts), _REPLAY_BATCH):
+        served = _on_all(peers, "replay", prompts[start : start + _REPLAY_BATCH], _CHUNK_TOKENS)
+        hits = [sum(s[1:], total) for s, total in zip(served, hits, strict=True)]
+        tokens += served[0].tokens
+    return [100 * total / tokens for total in hits]
+
+
+def _copy_cases(link: Any, stock: Any, ours: Any, stock_pro: Any, ours_pro: Any) -> list[Case]:
+    def rate(run: Any, way: str, size: int | None = None) -> float:
+        return (size or run["bytes"]) / run[way][0] / 1e6
+
+    def both(name: str, unit: Any, runs: tuple[Any, Any], value: Callable[[Any], float]) -> Case:
+        return Case(name, unit, value(runs[0]), value(runs[1]), runs[0]["ok"] and runs[1]["ok"])
+
+    flash, pro, size = (stock, ours), (stock_pro, ours_pro), ours["bytes"]
+    return [
+        Case("load", "GB/s", rate(link, "load", size), rate(ours, "load"), ours["ok"]),
+        Case("backup", "GB/s", rate(link, "backup", size), rate(ours, "backup"), ours["ok"]),
+        both("load/default", "GB/s", flash, lambda run: rate(run, "load")),
+        both("backup/default", "GB/s", flash, lambda run: rate(run, "backup")),
+        both("load/production", "GB/s", pro, lambda run: rate(run, "load")),
+        both("backup/production", "GB/s", pro, lambda run: rate(run, "backup")),
+        both("tokens-per-gb/production", "tokens/GB", pro, _tokens_per_gb),
+        both("load-blocking", "ms", flash, lambda run: run["load"][1]),
+        both("load-blocking/production", "ms", pro, lambda run: run["load"][1]),
+        both("gpu-staging", "MiB", flash, lambda run: run["staging_bytes"] / (1 << 20)),
+        both("pin-a-gb", "ms", flash, lambda run: run["seconds"] * 1e3 * GB / run["host_bytes"]),
+    ]
+
+
+def _tokens_per_gb(run: Any) -> float:
+    return run["tokens"] * GB / run["host_bytes"]

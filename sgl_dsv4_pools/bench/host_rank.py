@@ -1,0 +1,208 @@
+"""One rank's real radix cache and host tier, with no model. Runs in a child process."""
+
+import mmap
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.req_types import FINISH_LENGTH
+from sglang.srt.mem_cache import common, registry
+from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.bench.host_spec import HostSpec, Served
+from sgl_dsv4_pools.geometry.host import HostPlan
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.host.cache import HostCache
+from sgl_dsv4_pools.host.ranks import Ranks
+from sgl_dsv4_pools.host.tier import HostTier
+from sgl_dsv4_pools.planning.traces import MAX_TOKENS
+from sgl_dsv4_pools.plugin import seams
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+
+WINDOW_TOKENS = 128
+
+
+class HostRankBench:
+    def __init__(self, spec: HostSpec) -> None:
+        self.spec, self._served = spec, 0
+        self.cache: Any = None
+        self.tier: Any = None
+        flags = ["--enable-hierarchical-cache", *spec.flags]
+        if spec.device == "cpu":  # the only copy that stock SGLang can make there
+            flags += ["--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"]
+        self._server_args = runtime.publish_settings(spec.device, flags)
+        address = f"file://{spec.meeting_file}"
+        dist.init_process_group("gloo", address, world_size=spec.world_size, rank=spec.rank)
+        self._plan: HostPlan | None = None
+        seams.apply_hook(seams.HOST_PAGES, HookType.AROUND, self._host_pages)
+        self.pool = self._pool(spec.shape)
+        drafts = "--speculative-algorithm" in flags
+        self.drafts = (self._pool(ModelShape((0,) * spec.shape.draft_layers)),) if drafts else ()
+
+    def _pool(self, shape: ModelShape) -> Any:
+        spec = self.spec
+        return runtime.build_pool(
+            TokenToKVPool if spec.our_pools else DeepSeekV4TokenToKVPool,
+            shape,
+            spec.device_pages * LOGICAL_PAGE_TOKENS,
+            spec.device,
+            windows=spec.device_windows,
+        )
+
+    def _host_pages(self, stock: Any, **arguments: Any) -> tuple[int, int, int]:
+        return stock(**arguments) if self._plan is None else (*self._plan, self._plan.pages)
+
+    def start(self, ours: bool, request: Any = None, twins: int = 0) -> HostPlan:
+        """Build a cache. `request` is a `HostRequest` for ours, or a `HostPlan` for either."""
+        self.stop()
+        allocator = runtime.build_allocator(self.pool)
+        table = ReqToTokenPool(1, MAX_TOKENS + LOGICAL_PAGE_TOKENS, self.spec.device, False)
+        kv_storage_of(table, allocator).bind_window_retention(WINDOW_TOKENS, None)
+        params = CacheInitParams(
+            False,
+            table,
+            allocator,
+            LOGICAL_PAGE_TOKENS,
+            tp_cache_group=dist.group.WORLD,
+            sliding_window_size=WINDOW_TOKENS,
+            enable_kv_cache_events=self.spec.events,
+            mtp_draft_device_pools=self.drafts,
+        )
+        context = SimpleNamespace(
+            server_args=self._server_args,
+            params=params,
+            is_hybrid_swa=True,
+            is_hybrid_ssm=False,
+            model_config=None,
+            enable_hierarchical_cache=True,
+            tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None),
+        )
+        self._plan = request if isinstance(request, HostPlan) else None
+        with self._ours(request, twins, params) if ours else host_memory_budget_scope((1 << 62, 0)):
+            cache_class = HostCache if ours else None
+            self.cache = registry.create_unified_radix_cache(context, cache_class=cache_class)
+        pools = (self.cache.full_kv_pool_host, self.cache.swa_kv_pool_host)
+        return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS for pool in pools))
+
+    @contextmanager
+    def _ours(self, request: Any, twins: int, params: Any) -> Any:
+        world = dist.group.WORLD if self.spec.world_size > 1 else None
+        ranks = (_PlannedRanks if self._plan else Ranks)(world, twins=twins)
+        self.tier = HostTier(request, lambda: ranks)
+        assembler.register_stack_strategy(self.tier)
+        try:
+            with self.tier.sizing(None, params, None, enabled=True):
+                yield
+        finally:
+            assembler._STRATEGIES.remove(self.tier)
+
+    def stop(self) -> None:
+        if self.cache is not None:
+            self.cache.release_host_resources()
+            for entry in self.cache.host_pool_group.entries:  # the cache lives on in `atexit`
+                entry.host_pool.__dict__.clear()
+        self.cache = None
+
+    def memory_bytes(self) -> int:
+        """Resident memory, a shared page counted in equal parts by those that map it."""
+        return psutil.Process().memory_full_info().pss
+
+    def touched_memory_bytes(self) -> int:
+        """The same once the tier is resident, as pinning makes it on a GPU machine."""
+        if isinstance(self.cache, HostCache):
+            self.tier.copy.region.bytes[:: mmap.PAGESIZE].numpy().max()
+        else:
+            for entry in self.cache.host_pool_group.entries:
+                for buffer in entry.host_pool.kv_buffer or ():
+                    buffer.zero_()
+        dist.barrier()
+        return self.memory_bytes()
+
+    def replay(self, prompts: Sequence[tuple[list[tuple[int, int]], int]], chunk: int) -> Served:
+        """A prompt is runs of page ids, as (first, count), and its further tokens."""
+        totals = np.zeros(3, np.int64)
+        for runs, more in prompts:
+            self._served += 1
+            pages = [np.arange(first, first + count) for first, count in runs] or [np.arange(0)]
+            tail = np.full(more, (1 << 50) + self._served)
+            tokens = np.concatenate((np.repeat(np.concatenate(pages), LOGICAL_PAGE_TOKENS), tail))
+            totals += self.serve(array("q", tokens.tobytes()), chunk)
+        self.cache.sanity_check()
+        return Served(*map(int, totals))
+
+    def serve(
+        self,
+        prompt: "array[int]",
+        chunk: int,
+        forward: Callable[[Any, int, int], None] = lambda *_: None,
+        output: Sequence[int] = (),
+    ) -> Served:
+        """The cache calls that the scheduler makes for one request."""
+        cache = self.cache
+        req = Req("bench", "", prompt, SamplingParams(max_new_tokens=1))
+        cache.check_hicache_events()
+        req.init_next_round_input(cache)
+        on_device = req.prefix_len
+        if req.needs_host_load_back():
+            lock = cache.lock(req.last_node)
+            wanted = InitLoadBackParams(req.best_match_node, req.host_hit_length, req=req)
+            loaded, req.last_node = cache.init_load_back(wanted)
+            req.prefix_len += loaded
+            req.kv.protect_prefix(req.prefix_len)
+            cache.unlock(lock)
+        req.lock, cached = cache.lock(req.last_node), req.prefix_len
+        cache.req_to_token_pool.alloc([req])
+        row = cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx]
+        row[:cached] = cache.path_device_indices(req.last_node)
+        allocated = cached
+        for start in range(cached, len(prompt), chunk):
+            req.extend_end = min(start + chunk, len(prompt))
+            allocated = self._extend(req, row, allocated, req.extend_end)
+            cache.ready_to_load_host_cache()
+            forward(req, start, req.extend_end)
+            common.checkpoint_kv_cache(req, cache)
+            cache.check_hicache_events()
+        req.output_ids.extend([*output, 0])
+        if output:
+            self._extend(req, row, allocated, len(prompt) + len(output))
+            forward(req, len(prompt), len(prompt) + len(output))
+        req.finished_reason = FINISH_LENGTH(1)
+        common.release_kv_cache(req, cache, checkpoint=True)
+        cache.check_hicache_events()
+        return Served(len(prompt), on_device, cached - on_device)
+
+    def _extend(self, req: Any, row: torch.Tensor, allocated: int, end: int) -> int:
+        allocator = self.cache.token_to_kv_pool_allocator
+        tokens = ceil_div(end, LOGICAL_PAGE_TOKENS) * LOGICAL_PAGE_TOKENS - allocated
+        if tokens:
+            self.cache.evict_for_alloc(KVDemand.same_tokens(allocator, tokens))
+            slots = allocator.full_attn_allocator.alloc(tokens)
+            allocator.set_full_to_swa_mapping(slots, allocator.swa_attn_allocator.alloc(tokens))
+            row[allocated : allocated + tokens] = slots
+        req.kv.set_row_len(end)
+        return allocated + tokens
+
+
+class _PlannedRanks(Ranks):
+    """Takes page counts in place of a request, for a small model that stands in for a large one."""
+
+    def agree(self, request: Any, sizes: Any) -> HostPlan:
+        return request

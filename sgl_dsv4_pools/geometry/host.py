@@ -1,0 +1,235 @@
+"""How many pages and windows a host budget buys, and whether it fits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+
+GB = 10**9
+HUGE_PAGE_BYTES = 2 << 20
+PROGRESS_BYTES = 4096  # a sharing rank's counters, kept in the region
+DEFAULT_RATIO = 2.0  # SGLang's
+DEFAULT_MEMORY_FRACTION = 0.8  # SGLang's
+DEFAULT_WINDOW_FRACTION = 0.1
+MAX_WINDOW_FRACTION = 0.9
+MIN_PAGES = 32
+MIN_WINDOWS = 4
+MIN_DEFAULT_WINDOWS = 16  # a tenth of a small tier would hold too few conversations
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostRequest:
+    """What the operator asked for. None or 0 is a flag that was not given."""
+
+    size_gb: float = 0
+    ratio: float | None = None
+    memory_fraction: float | None = None
+    window_fraction: float | None = None
+    stock_pools: bool = False  # SGLang's pools keep the device's proportion of windows
+
+
+class HostPlan(NamedTuple):
+    pages: int
+    windows: int
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * LOGICAL_PAGE_TOKENS
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostRank:
+    """What one rank brings to the plan."""
+
+    page_bytes: int
+    window_bytes: int  # one window page with its compressor rings and drafts
+    device_pages: int
+    device_windows: int
+    sharers: int = 1  # ranks that map this rank's copy, itself included
+    node: int = 0
+    replicas: int = 1  # data-parallel servers of one launch, which plan apart but share the node
+    limit_bytes: int | None = None  # what the machine and its cgroup allow
+    free_bytes: int | None = None
+
+    @classmethod
+    def of(cls, layout: Layout, **facts: int) -> HostRank:
+        windows = (entry for entry in layout.state_entries if entry.component != "request")
+        window_bytes = sum(entry.page_bytes for entry in windows)
+        return cls(page_bytes=layout.page_bytes, window_bytes=window_bytes, **facts)
+
+    @property
+    def progress_bytes(self) -> int:
+        return PROGRESS_BYTES * self.sharers * (self.sharers > 1)
+
+    def pool_bytes(self, plan: HostPlan) -> int:
+        return plan.pages * self.page_bytes + plan.windows * self.window_bytes
+
+    def region_bytes(self, plan: HostPlan) -> int:
+        """The memory behind one copy: whole huge pages."""
+        used = self.progress_bytes + self.pool_bytes(plan)
+        return ceil_div(used, HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+
+
+class _Bound(NamedTuple):
+    rank_bytes: int
+    why: str
+
+
+def plan_host(request: HostRequest, ranks: Sequence[HostRank]) -> HostPlan:
+    """The one plan for all of a server's ranks. Raises if it does not fit or is of no use."""
+    if request.size_gb < 0:
+        raise ConfigError(f"--hicache-size must be 0 or more, got {request.size_gb:g}")
+    if request.ratio is not None and not request.size_gb and not 0 < request.ratio < 1e6:
+        raise ConfigError(f"--hicache-ratio must be above 0 and below 1e6, got {request.ratio:g}")
+    bound = _tightest_bound(request, ranks)
+    if request.size_gb:
+        plan, rank_bytes = _by_bytes(request, ranks, request.size_gb * GB), request.size_gb * GB
+    else:
+        plan = _by_ratio(request, ranks, request.ratio or DEFAULT_RATIO)
+        rank_bytes = _rank_bytes(plan, ranks)
+    if bound is not None and rank_bytes > bound.rank_bytes:
+        plan = _by_bytes(request, ranks, bound.rank_bytes)
+        if plan.pages < _min_pages(ranks):
+            raise ConfigError(
+                f"the smallest useful host tier takes {_gb(_min_rank_bytes(request, ranks))} a "
+                f"rank, but {bound.why}. Allow more memory, or drop --enable-hierarchical-cache."
+            )
+        if request.size_gb or request.ratio:
+            raise ConfigError(
+                f"{_asked(request)} takes {_gb(rank_bytes)} a rank, but {bound.why}. "
+                f"Use {_largest(request, ranks, bound.rank_bytes)}."
+            )
+    if plan.pages < _min_pages(ranks):
+        raise ConfigError(
+            f"{_asked(request)} holds {plan.tokens:,} tokens beside {plan.windows:,} windows of "
+            f"{ranks[0].window_bytes:,} B; a useful host tier holds at least "
+            f"{_min_pages(ranks) * LOGICAL_PAGE_TOKENS:,}. Use {_smallest(request, ranks)}."
+        )
+    return plan
+
+
+def usable_bytes(available_bytes: int, limit_bytes: int) -> int:
+    """Free memory less SGLang's reserve of 10 GiB, which a small container cannot spare."""
+    return max(available_bytes - min(10 << 30, limit_bytes // 10), 0)
+
+
+def _by_ratio(request: HostRequest, ranks: Sequence[HostRank], ratio: float) -> HostPlan:
+    pages = min(int(rank.device_pages * ratio) for rank in ranks)
+    if _follows_device(request):
+        return HostPlan(pages, min(max(int(rank.device_windows * ratio), 1) for rank in ranks))
+    return HostPlan(pages, _windows_beside(request, ranks, pages))
+
+
+def _by_bytes(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: float) -> HostPlan:
+    """The most pages that fit beside their windows."""
+
+    def plan(pages: int) -> HostPlan:
+        return HostPlan(pages, _windows_beside(request, ranks, pages))
+
+    low, high = 0, 1 << 40
+    while high - low > 1:
+        middle = (low + high) // 2
+        fits = _rank_bytes(plan(middle), ranks) <= rank_bytes
+        low, high = (middle, high) if fits else (low, middle)
+    # The next page may need one more window than fits: spend what is left on pages alone.
+    windows = plan(low).windows
+    room = min(
+        (
+            int(rank_bytes * rank.sharers) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
+            - rank.progress_bytes
+            - windows * rank.window_bytes
+        )
+        // max(rank.page_bytes, 1)
+        for rank in ranks
+    )
+    return HostPlan(min(max(room, 0), 2 * low), windows)
+
+
+def _windows_beside(request: HostRequest, ranks: Sequence[HostRank], pages: int) -> int:
+    if _follows_device(request):
+        return max(min(pages * rank.device_windows // rank.device_pages for rank in ranks), 1)
+    given = request.window_fraction
+    share = DEFAULT_WINDOW_FRACTION if given is None else given
+    page_bytes = sum(rank.page_bytes for rank in ranks)
+    window_bytes = sum(rank.window_bytes for rank in ranks)
+    windows = int(pages * page_bytes * share / (1 - share) / window_bytes)
+    floor = MIN_DEFAULT_WINDOWS if given is None else MIN_WINDOWS
+    return min(max(windows, floor), max(pages, 1))  # a window is of no use without its page
+
+
+def _follows_device(request: HostRequest) -> bool:
+    return request.stock_pools and request.window_fraction is None
+
+
+def _rank_bytes(plan: HostPlan, ranks: Sequence[HostRank]) -> int:
+    return max(ceil_div(rank.region_bytes(plan), rank.sharers) for rank in ranks)
+
+
+def _min_pages(ranks: Sequence[HostRank]) -> int:
+    return min(MIN_PAGES, *(rank.device_pages for rank in ranks))
+
+
+def _min_rank_bytes(request: HostRequest, ranks: Sequence[HostRank]) -> int:
+    pages = _min_pages(ranks)
+    return _rank_bytes(HostPlan(pages, _windows_beside(request, ranks, pages)), ranks)
+
+
+def _tightest_bound(request: HostRequest, ranks: Sequence[HostRank]) -> _Bound | None:
+    sized = bool(request.size_gb or request.ratio)
+    fraction = request.memory_fraction or (None if sized else DEFAULT_MEMORY_FRACTION)
+    bounds = []
+    for rank in ranks:
+        count = sum(other.node == rank.node for other in ranks)
+        if fraction is not None and rank.limit_bytes is not None:
+            share = int(rank.limit_bytes * fraction) // (count * rank.replicas)
+            why = (
+                f"--hicache-host-memory-fraction {fraction:g} of {_gb(rank.limit_bytes)} over "
+                f"{_ranks(count * rank.replicas)} allows {_gb(share)}"
+            )
+            bounds.append(_Bound(share, why))
+        if rank.free_bytes is not None:
+            # Unasked, leave some of what is free to the rest of the server.
+            part = 1.0 if sized else max(fraction or 0, DEFAULT_MEMORY_FRACTION)
+            share = int(rank.free_bytes * part) // count
+            why = f"{_gb(rank.free_bytes)} of free memory over {_ranks(count)} allows {_gb(share)}"
+            bounds.append(_Bound(share, why))
+    return min(bounds, default=None)
+
+
+def _largest(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: int) -> str:
+    if request.size_gb and rank_bytes >= max(GB, _min_rank_bytes(request, ranks)):
+        return f"--hicache-size {rank_bytes // GB} or less"
+    device_pages = min(rank.device_pages for rank in ranks)
+    steps = _by_bytes(request, ranks, rank_bytes).pages * 1000 // device_pages
+    while steps > 1 and _rank_bytes(_by_ratio(request, ranks, steps / 1000), ranks) > rank_bytes:
+        steps -= max(steps // 1000, 1)
+    return f"--hicache-ratio {steps / 1000} or less" + " in its place" * bool(request.size_gb)
+
+
+def _smallest(request: HostRequest, ranks: Sequence[HostRank]) -> str:
+    if request.size_gb:
+        return f"--hicache-size {ceil_div(_min_rank_bytes(request, ranks), GB)} or more"
+    device_pages = min(rank.device_pages for rank in ranks)
+    steps = math.ceil(_min_pages(ranks) * 1000 / device_pages)
+    steps += _by_ratio(request, ranks, steps / 1000).pages < _min_pages(ranks)
+    return f"--hicache-ratio {steps / 1000} or more"
+
+
+def _asked(request: HostRequest) -> str:
+    if request.size_gb:
+        return f"--hicache-size {request.size_gb:g}"
+    return f"--hicache-ratio {request.ratio or DEFAULT_RATIO:g}"
+
+
+def _gb(size_bytes: float) -> str:
+    return f"{size_bytes / GB:,.2f} GB" if size_bytes >= GB / 10 else f"{size_bytes / 1e6:,.1f} MB"
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank" + "s" * (count != 1)

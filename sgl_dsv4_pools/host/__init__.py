@@ -1,0 +1,1 @@
+"""The HiCache tier: its pools, the shared host copy, backup and load."""

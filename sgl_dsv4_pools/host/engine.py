@@ -1,0 +1,178 @@
+"""Backups and loads, submitted where SGLang submits its own."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.managers.cache_controller import LayerLoadingEvent
+from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletion
+
+from sgl_dsv4_pools.host.fence import BACKUP, LOAD, Fence
+from sgl_dsv4_pools.host.pools import HostPool, page_ids
+from sgl_dsv4_pools.kernels.host_copy import Batch, PageCopy, Pages, copy_pages_reference
+
+# Layers share a launch until they hold this much: the link takes 0.15 ms over it.
+_STAGE_BYTES = 8 << 20
+_NO_PAGES = np.zeros(0, np.int64)
+
+
+class Engine(L2TransferEngine):
+    """Copies with torch, as they are submitted. `pools` are the pages, then the windows."""
+
+    device_bytes = 0  # GPU memory held
+
+    def __init__(
+        self,
+        pools: Sequence[HostPool],
+        num_layers: int,
+        fence: Fence | None = None,
+        share: int = 0,
+        sharers: int = 1,
+    ) -> None:
+        super().__init__("kernel")
+        self._pools, self._num_layers = pools, num_layers
+        self._fence, self._share, self._sharers = fence, share, sharers
+        # By pool, for each layer: the planes before it, and their bytes a page.
+        self._planes_before = [
+            [bisect_left(pool.layers, layer) for layer in range(num_layers + 1)] for pool in pools
+        ]
+        self._bytes_before = [
+            [sum(plane.host.shape[1] for plane in pool.planes[:count]) for count in counts]
+            for pool, counts in zip(pools, self._planes_before, strict=True)
+        ]
+
+    def submit_device_to_host(
+        self, transfers: Sequence[Any], after_stream: Any = None
+    ) -> TransferCompletion:
+        if after_stream is not None:
+            self.device_to_host_stream.wait_stream(after_stream)
+        return self._submit(BACKUP, transfers, self.device_to_host_stream, None, None)
+
+    def submit_host_to_device(
+        self,
+        transfers: Sequence[Any],
+        *,
+        transfer_layer_id_max: int,
+        start_event: Any = None,
+        on_layer_done: Callable[[int], None] | None = None,
+    ) -> TransferCompletion:
+        return self._submit(LOAD, transfers, self.host_to_device_stream, start_event, on_layer_done)
+
+    def _submit(
+        self,
+        kind: int,
+        transfers: Sequence[Any],
+        stream: Any,
+        start_event: Any,
+        on_layer_done: Callable[[int], None] | None,
+    ) -> TransferCompletion:
+        slots: list[Any] = [None] * len(self._pools)
+        host_pages = [_NO_PAGES] * len(self._pools)
+        for transfer in transfers:
+            at = self._pools.index(transfer.host_pool)
+            slots[at], host_pages[at] = transfer.device_indices, page_ids(transfer.host_indices)
+        number = self._fence.enter(kind, host_pages) if self._fence else 0
+        pairs = [np.column_stack((np.arange(len(ids)), ids)) for ids in host_pages]
+        if kind == BACKUP:
+            # By host page, so that two ranks never write the same one, however far apart they are.
+            pairs = [pair[pair[:, 1] % self._sharers == self._share] for pair in pairs]
+
+        start, finish = self._event(), self._event()
+        batches = self._prepare(slots, pairs, stream, start_event)
+        start.record(stream)
+        whole = [range(self._num_layers)]
+        for layers in self._stages([len(pair) for pair in pairs]) if kind == LOAD else whole:
+            planes = [range(at[layers.start], at[layers.stop]) for at in self._planes_before]
+            self._copy(planes, batches, kind == BACKUP, stream)
+            for layer in layers if on_layer_done else ():
+                on_layer_done(layer)  # type: ignore[misc]
+        if self._fence:
+            self._count(self._fence, kind, number, stream)
+        finish.record(stream)
+        return TransferCompletion(start, finish, True)
+
+    def _stages(self, counts: Sequence[int]) -> Iterator[range]:
+        (pages, windows), first, done = counts, 0, 0
+        for stop, (page_bytes, window_bytes) in enumerate(zip(*self._bytes_before, strict=True)):
+            moved = pages * page_bytes + windows * window_bytes
+            if moved - done >= _STAGE_BYTES or stop == self._num_layers:
+                yield range(first, stop)
+                first, done = stop, moved
+
+    def _event(self) -> Any:
+        return _ClockEvent()
+
+    def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any, start_event: Any) -> Any:
+        return [Pages(at, torch.from_numpy(pair)) for at, pair in zip(slots, pairs, strict=True)]
+
+    def _copy(self, planes: Any, batches: Any, to_host: bool, stream: Any) -> None:
+        for pool, chosen, pages in zip(self._pools, planes, batches, strict=True):
+            if len(pages.pairs):
+                copy_pages_reference(pool.planes[chosen.start : chosen.stop], pages, to_host)
+
+    def _count(self, fence: Fence, kind: int, number: int, stream: Any) -> None:
+        fence.landed(kind, number)
+
+
+class CudaEngine(Engine):
+    """Copies with our kernel, on SGLang's two copy streams."""
+
+    def __init__(self, pools: Sequence[HostPool], *args: Any) -> None:
+        super().__init__(pools, *args)
+        self.host_to_device_stream = torch.cuda.Stream(priority=-1)  # the model waits for loads
+        self._kernel = PageCopy(pools[0].planes, pools[1].planes)
+        self.device_bytes = self._kernel.device_bytes
+        # Build both kernels now, not in the first request.
+        self._kernel((range(0), range(0)), (Batch(), Batch()), False)
+        word = torch.zeros(1, dtype=torch.int64, device="cuda")
+        self._kernel.store(word.data_ptr(), 0)
+        torch.cuda.current_stream().synchronize()
+        self._in_use: list[torch.Tensor] = []
+
+    def _event(self) -> Any:
+        return torch.cuda.Event(enable_timing=True)
+
+    def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any, start_event: Any) -> Any:
+        slots = [at if at is None else at.to("cuda", torch.int64).contiguous() for at in slots]
+        stream.wait_stream(torch.cuda.current_stream())  # which made `slots`, and `start_event`
+        pinned = torch.from_numpy(np.concatenate(pairs)).pin_memory()
+        with torch.cuda.stream(stream):
+            uploaded = pinned.to("cuda", non_blocking=True)
+        self._in_use = [uploaded, *(at for at in slots if at is not None)]  # until launched
+        batches, address = [], uploaded.data_ptr()
+        for at, pair in zip(slots, pairs, strict=True):
+            if len(pair):
+                at.record_stream(stream)
+            batches.append(Batch(at.data_ptr(), address, len(pair)) if len(pair) else Batch())
+            address += pair.nbytes
+        return batches
+
+    def _copy(self, planes: Any, batches: Any, to_host: bool, stream: Any) -> None:
+        self._kernel(planes, batches, to_host, stream.cuda_stream)
+
+    def _count(self, fence: Fence, kind: int, number: int, stream: Any) -> None:
+        self._kernel.store(fence.count_address(kind), number, stream.cuda_stream)
+
+
+class LayerEvents(LayerLoadingEvent):
+    """Records on a known stream: looking up the current one for each layer takes 0.4 ms."""
+
+    def __init__(self, num_layers: int, stream: Any) -> None:
+        super().__init__(num_layers)
+        self._stream = stream
+
+    def complete(self, layer_index: int) -> None:
+        self.load_events[layer_index].record(self._stream)
+
+
+class _ClockEvent(torch.cpu.Event):
+    """SGLang times a copy by its events, which on a CPU keep no time."""
+
+    def record(self, stream: Any = None) -> None:
+        self.at = time.perf_counter()
+
+    def elapsed_time(self, later: "_ClockEvent") -> float:
+        return (later.at - self.at) * 1e3

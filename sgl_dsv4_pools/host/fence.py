@@ -1,0 +1,84 @@
+"""Ordering the copies of ranks that share one host copy.
+
+Every rank submits the same backups and loads in the same order, and counts those that
+have landed in the shared memory. A load waits for the backups that last wrote its pages,
+and a backup for the loads that last read its pages, on every rank. That holds whichever
+of SGLang's paths acknowledged the copy, and seldom waits: those copies are long done.
+"""
+
+import time
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from sgl_dsv4_pools.geometry.host import PROGRESS_BYTES, HostPlan
+
+BACKUP, LOAD = 0, 1
+TIMEOUT_S = 300.0
+_NAMES = ("backup", "load")
+_HISTORY = 240  # digests kept of each kind
+_FIRST_DIGEST = 16
+
+
+class RanksDiverged(RuntimeError):
+    """The shared copy can no longer be trusted."""
+
+
+class Fence:
+    def __init__(self, memory: torch.Tensor, share: int, plan: HostPlan) -> None:
+        # A row a rank: its two counts, then a ring of digests for each kind of copy.
+        self._rows = memory.numpy().view(np.int64).reshape(-1, PROGRESS_BYTES // 8)
+        self._share = share
+        self._submitted, self._digests = [0, 0], [0, 0]
+        # By kind of copy and pool: the number of the last copy that touched each page.
+        self._last = [[np.zeros(count, np.int64) for count in plan] for _ in _NAMES]
+
+    def count_address(self, kind: int) -> int:
+        return self._rows[self._share, kind:].ctypes.data
+
+    def landed(self, kind: int, number: int) -> None:
+        self._rows[self._share, kind] = number
+
+    def enter(self, kind: int, pages: Sequence[Any]) -> int:
+        """Wait until these host pages, by pool, are safe to copy. Returns the copy's number."""
+        other = 1 - kind
+        pools = range(len(pages))
+        self._wait(other, max(self._last[other][at][pages[at]].max(initial=0) for at in pools))
+        self._compare(BACKUP)
+        self._compare(LOAD)
+        self._submitted[kind] += 1
+        number = self._submitted[kind]
+        for pool, ids in enumerate(pages):
+            self._last[kind][pool][ids] = number
+            self._digests[kind] = zlib.crc32(ids.tobytes() + b"|", self._digests[kind])
+        stamp = number % (1 << 31) << 32 | self._digests[kind]
+        self._rows[self._share, _digest_column(kind, number)] = stamp
+        return number
+
+    def _wait(self, kind: int, number: int) -> None:
+        deadline = time.monotonic() + TIMEOUT_S
+        while self._rows[:, kind].min() < number:
+            if time.monotonic() > deadline:
+                raise RanksDiverged(
+                    f"dsv4-pools: rank {self._rows[:, kind].argmin()} of those that share the host "
+                    f"copy has not finished {_NAMES[kind]} {number} after {TIMEOUT_S:.0f} s. "
+                    "See its log, or pass --dsv4-pools-disable host-sharing."
+                )
+            time.sleep(20e-6)
+
+    def _compare(self, kind: int) -> None:
+        """Each rank picks host pages for itself. The digest covers all its picks so far."""
+        number = int(self._rows[:, kind].min())
+        stamps = self._rows[:, _digest_column(kind, number)].tolist()
+        if len({stamp for stamp in stamps if stamp >> 32 == number % (1 << 31)}) > 1:
+            raise RanksDiverged(
+                f"dsv4-pools: the ranks that share the host copy chose different pages by "
+                f"{_NAMES[kind]} {number}. Pass --dsv4-pools-disable host-sharing."
+            )
+
+
+def _digest_column(kind: int, number: int) -> int:
+    return _FIRST_DIGEST + kind * _HISTORY + number % _HISTORY

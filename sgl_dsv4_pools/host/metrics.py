@@ -1,0 +1,28 @@
+"""What SGLang's own HiCache metrics (hits, bytes and time) do not show."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prometheus_client import Counter, Gauge
+
+from sgl_dsv4_pools.host.ranks import HostCopy
+
+_PREFIX = "sglang:dsv4_pools_host_"
+
+
+def publish(copy: HostCopy, labels: Mapping[str, str]) -> Any:
+    """Sets the gauges, and returns the counter of window misses."""
+    size = Gauge(
+        f"{_PREFIX}bytes",
+        "This rank's share of the host tier, so that ranks add up.",
+        (*labels, "pool"),
+        multiprocess_mode="mostrecent",
+    )
+    plan, sizes = copy.plan, copy.sizes
+    size.labels(**labels, pool="pages").set(plan.pages * sizes.page_bytes / sizes.sharers)
+    size.labels(**labels, pool="windows").set(plan.windows * sizes.window_bytes / sizes.sharers)
+    return Counter(
+        f"{_PREFIX}window_miss_tokens_total",
+        "Tokens recomputed although their pages were cached, for want of a window.",
+        tuple(labels),
+    ).labels(**labels)

@@ -1,0 +1,103 @@
+"""The two host pools: pages of compressed KV, and windows with their state."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+
+from sgl_dsv4_pools.geometry.host import HostRank
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.kernels.host_copy import Plane
+from sgl_dsv4_pools.kernels.memory import page_rows
+
+_IN_PAGE = np.arange(LOGICAL_PAGE_TOKENS)
+
+
+class Buffer(NamedTuple):
+    layer: int  # counted from the stage's first; the model waits for it there
+    rows: torch.Tensor  # [device pages, bytes a page] uint8
+
+
+class DeviceBuffers(NamedTuple):
+    """What a host page and a host window each hold, in layer order."""
+
+    pages: list[Buffer]
+    windows: list[Buffer]
+
+    @classmethod
+    def of(cls, pool: Any, drafts: Sequence[Any] = ()) -> "DeviceBuffers":
+        def buffers(owner: Any, entries: Any, infos: Any) -> list[Buffer]:
+            regions = (Region(*fields) for fields in zip(*infos, strict=True))
+            return [
+                # Nothing in a draft waits for a layer, so its windows come with the first.
+                Buffer((entry.layer - pool.layout.layers.start) * (owner is pool), rows)
+                for entry, region in zip(entries, regions, strict=True)
+                for rows in [page_rows(region, torch.device(pool.device))]
+            ]
+
+        pages = buffers(pool, pool.layout.kv_entries, pool.get_contiguous_buf_infos())
+        windows = []
+        for owner in (pool, *drafts):
+            entries = [entry for entry in owner.layout.state_entries if entry.component == "window"]
+            windows += buffers(owner, entries, owner.get_state_buf_infos())
+        return cls(*(sorted(group, key=lambda buffer: buffer.layer) for group in (pages, windows)))
+
+    def sizes(self, allocator: Any) -> HostRank:
+        page_bytes, window_bytes = (sum(b.rows.shape[1] for b in group) for group in self)
+        return HostRank(
+            page_bytes=page_bytes,
+            window_bytes=window_bytes,
+            device_pages=ceil_div(allocator.size_full, LOGICAL_PAGE_TOKENS),
+            device_windows=ceil_div(allocator.size_swa, LOGICAL_PAGE_TOKENS),
+        )
+
+
+class HostPool(LogicalHostPool):
+    """Host rows, handed out as SGLang's token indices.
+
+    The free list holds pages. SGLang's holds tokens, which is 2.4 GB a rank for a
+    shared copy of 1.28 TB.
+    """
+
+    def __init__(
+        self, rows: torch.Tensor, buffers: Sequence[Buffer], release: Callable[[], None]
+    ) -> None:
+        super().__init__(len(rows) * LOGICAL_PAGE_TOKENS, LOGICAL_PAGE_TOKENS, "page_first")
+        self.num_pages, self.page_bytes = rows.shape
+        self.size_per_token = self.page_bytes / LOGICAL_PAGE_TOKENS
+        self.layers = [buffer.layer for buffer in buffers]
+        columns = rows.split([buffer.rows.shape[1] for buffer in buffers], 1) if buffers else ()
+        self.planes = [Plane(b.rows, host) for b, host in zip(buffers, columns, strict=True)]
+        self.destroy = release
+
+    def clear(self) -> None:
+        self._free = list(range(self.size // LOGICAL_PAGE_TOKENS))[::-1]
+
+    def available_size(self) -> int:
+        return len(self._free) * LOGICAL_PAGE_TOKENS
+
+    def alloc(self, need_size: int) -> torch.Tensor | None:
+        left = len(self._free) - _whole_pages(need_size)
+        if left < 0:
+            return None
+        pages = np.array(self._free[left:][::-1], dtype=np.int64)
+        del self._free[left:]
+        return torch.from_numpy((pages[:, None] * LOGICAL_PAGE_TOKENS + _IN_PAGE).reshape(-1))
+
+    def free(self, indices: torch.Tensor) -> int:
+        self._free += page_ids(indices)[::-1].tolist()
+        return len(indices)
+
+
+def page_ids(host_indices: torch.Tensor) -> Any:
+    _whole_pages(len(host_indices))
+    return host_indices.numpy()[::LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
+
+
+def _whole_pages(tokens: int) -> int:
+    if tokens % LOGICAL_PAGE_TOKENS:
+        raise ValueError(f"the host tier holds whole pages, got {tokens} tokens")
+    return tokens // LOGICAL_PAGE_TOKENS

@@ -1,0 +1,116 @@
+"""The memory behind one host copy: mapped, placed, filled and pinned.
+
+Ranks share it through a memfd. That has no name and no tie to /dev/shm's size, and the
+kernel frees it with the last process that holds it, however that process ends.
+"""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from sglang.srt.mem_cache.pool_host import common as pinning
+
+from sgl_dsv4_pools.geometry.host import HUGE_PAGE_BYTES
+
+NAME = "dsv4-pools-host"
+_FILL_BYTES = 64 << 20
+_FILL_THREADS = 8
+_MAP_FIXED, _MADV_COLLAPSE, _MPOL_INTERLEAVE = 0x10, 25, 3
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class Handle(NamedTuple):
+    pid: int
+    descriptor: int
+    inode: int
+
+
+def create_file() -> Handle:
+    descriptor = os.memfd_create(NAME)
+    os.fchmod(descriptor, 0o600)
+    return Handle(os.getpid(), descriptor, os.fstat(descriptor).st_ino)
+
+
+def open_file(handle: Handle) -> int:
+    path = f"/proc/{handle.pid}/fd/{handle.descriptor}"
+    # In another PID namespace, that path is some other process's file.
+    if NAME not in os.readlink(path) or os.stat(path).st_ino != handle.inode:
+        raise OSError(f"{path} is not the group's memory")
+    return os.open(path, os.O_RDWR)
+
+
+class Region:
+    """`size` is whole huge pages. With no `descriptor`, the memory is this process's own."""
+
+    def __init__(self, size: int, descriptor: int | None = None) -> None:
+        self.size, self._shared, self._pinned = size, descriptor is not None, False
+        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        # Huge pages need an aligned address, which mmap does not promise.
+        self._reserved = _map(None, size + HUGE_PAGE_BYTES, 0, private, -1)
+        self._address = self._reserved + -self._reserved % HUGE_PAGE_BYTES
+        if descriptor is not None:
+            os.ftruncate(descriptor, size)
+        flags, file = (private, -1) if descriptor is None else (mmap.MAP_SHARED, descriptor)
+        _map(self._address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, file)
+        for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
+            _libc.madvise(self._address, size, advice)
+        memory = (ctypes.c_uint8 * size).from_address(self._address)
+        self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+
+    def place(self, nodes: Collection[int]) -> str:
+        """Spread the pages over these NUMA nodes, before any is touched. Says what it did."""
+        if not nodes:
+            return "by first touch"
+        words = max(nodes) // 64 + 1
+        bits = sum(1 << node for node in set(nodes)).to_bytes(8 * words, "little")
+        try:
+            mbind = ctypes.CDLL("libnuma.so.1", use_errno=True).mbind
+        except OSError:
+            return "by first touch (no libnuma)"
+        address, size, length = map(ctypes.c_ulong, (self._address, self.size, 64 * words + 1))
+        if mbind(address, size, _MPOL_INTERLEAVE, bits, length, 0):
+            return f"by first touch (mbind: {os.strerror(ctypes.get_errno())})"
+        return f"on NUMA node {','.join(map(str, sorted(set(nodes))))}"
+
+    def fill(self, index: int = 0, count: int = 1) -> None:
+        """Touch share `index` of `count`, so that the memory is taken now, and in parallel."""
+        starts = range(index * _FILL_BYTES, self.size, count * _FILL_BYTES)
+        with ThreadPoolExecutor(_FILL_THREADS) as threads:
+            list(threads.map(self._fill_from, starts))
+
+    def pin(self) -> None:
+        pinning._cuda_host_register(self.bytes, HUGE_PAGE_BYTES)
+        self._pinned = True
+
+    def close(self) -> None:
+        if self._pinned:
+            pinning._cuda_host_unregister(self.bytes)
+        if self._reserved:
+            _libc.munmap(self._reserved, self.size + HUGE_PAGE_BYTES)
+        self._pinned, self._reserved = False, 0
+
+    def _fill_from(self, start: int) -> None:
+        address, size = self._address + start, min(_FILL_BYTES, self.size - start)
+        if self._shared:
+            # Most machines give shared memory no huge pages, except by collapsing touched ones.
+            for at in range(address, address + size, HUGE_PAGE_BYTES):
+                ctypes.memset(at, 0, 1)
+            _libc.madvise(address, size, _MADV_COLLAPSE)
+        ctypes.memset(address, 0, size)
+
+
+def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    mapped = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if mapped == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size:,} B: {os.strerror(code)}")
+    return mapped

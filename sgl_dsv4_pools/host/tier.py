@@ -1,0 +1,137 @@
+"""One rank's host tier, in the shape of the SGLang functions that it stands in for."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.cp.base import is_cp_sharded_padded
+from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import _DeepSeekV4Strategy
+from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
+from sglang.srt.runtime_context import get_memory
+
+from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.host.cache import HostCache
+from sgl_dsv4_pools.host.metrics import publish
+from sgl_dsv4_pools.host.pools import DeviceBuffers
+from sgl_dsv4_pools.host.ranks import HostCopy, Ranks, map_host_copy
+from sgl_dsv4_pools.host.stack import build_stack
+
+logger = logging.getLogger(__name__)
+
+
+class HostTier(_DeepSeekV4Strategy):
+    """Our pools; or SGLang's, sized by our budget; or SGLang's own path. `sizing` decides."""
+
+    def __init__(
+        self,
+        request: HostRequest,
+        ranks: Callable[[], Ranks],
+        unshared_because: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        self._request, self._ranks = request, ranks
+        self._unshared_because, self._labels = unshared_because, labels
+        self.plan: HostPlan | None = None
+        self.copy: HostCopy | None = None
+        self.is_decided = False
+
+    @contextmanager
+    def sizing(self, stock: Any, params: Any, draft_plan: Any, *, enabled: bool) -> Iterator[None]:
+        """Around `auto_size_hicache`, inside which SGLang builds its cache."""
+        ranks, allocator = self._ranks(), params.token_to_kv_pool_allocator
+        self.is_decided = True
+        # Only the last pipeline stage has drafts, and all stages must take one path.
+        if untested := next(filter(None, ranks.exchange(_untested(params))), None):
+            logger.info("dsv4-pools host tier: %s keeps SGLang's own path", untested)
+            with stock(params, draft_plan, enabled=enabled):
+                yield
+            return
+        pool = allocator.get_kvcache()
+        self._buffers = DeviceBuffers.of(pool, params.mtp_draft_device_pools)
+        sizes = self._buffers.sizes(allocator)
+        if backend := get_memory().hicache_storage_backend:
+            self.plan = ranks.agree(replace(self._request, stock_pools=True), sizes)
+            logger.info(
+                "dsv4-pools host tier: %s; SGLang's own host pools and copies, one a rank, "
+                "for the %s storage backend",
+                _capacity(self.plan, sizes),
+                backend,
+            )
+        else:
+            device = torch.device(pool.device)
+            self.copy = map_host_copy(ranks, self._request, sizes, device, self._unshared_because)
+            self.plan = self.copy.plan
+        # Our budget has replaced SGLang's check, whose reserve would refuse a small container.
+        with host_memory_budget_scope((1 << 62, 0)):
+            yield
+
+    def num_host_pages(self, stock: Any, **arguments: Any) -> tuple[int, int, int]:
+        """Around `_deepseek_v4_num_host_pages`: pages, windows and c128 pages."""
+        return stock(**arguments) if self.plan is None else (*self.plan, self.plan.pages)
+
+    def create_cache(self, stock: Any, context: Any, *, cache_class: Any = None) -> Any:
+        """Around `create_unified_radix_cache`."""
+        ours = HostCache if self.copy is not None else None
+        return stock(context, cache_class=cache_class or ours)
+
+    def matches(self, kvcache: Any, components: Any) -> bool:
+        return self.copy is not None and super().matches(kvcache, components)
+
+    def build(self, *, cache: Any, params: Any, load_cache_event: Any, **_: Any) -> Any:
+        copy = self.copy
+        assert copy is not None
+        stack = build_stack(cache, params, self._buffers, copy, load_cache_event)
+        staging_bytes = stack.cache_controller.l2_transfer_engine.device_bytes
+        logger.info(
+            "dsv4-pools host tier: %s; %s, placed %s, ready in %.1f s; %.2f MiB of GPU staging; "
+            "our copies serve --hicache-io-backend %s and --hicache-mem-layout %s",
+            _capacity(copy.plan, copy.sizes),
+            _sharing(copy),
+            copy.placement,
+            copy.seconds,
+            staging_bytes / (1 << 20),
+            get_memory().hicache_io_backend,
+            get_memory().hicache_mem_layout,
+        )
+        if get_memory().hicache_write_policy != "write_back" and (
+            copy.plan.pages < copy.sizes.device_pages
+        ):
+            logger.warning(
+                "dsv4-pools: the host tier is smaller than the GPU's cache, so written through "
+                "it mostly repeats it. Raise its size, or pass --hicache-write-policy write_back."
+            )
+        if self._labels is not None:
+            cache.window_misses = publish(copy, self._labels)
+        return stack
+
+
+def _untested(params: Any) -> str | None:
+    pool = params.token_to_kv_pool_allocator.get_kvcache()
+    drafts = params.mtp_draft_device_pools
+    cases = {
+        "a window kept by request": any(p.swa_kv_pool is None for p in (pool, *drafts)),
+        "a draft with a cache of another kind": params.sidecar_draft_device_pools,
+        "a cache sharded over CP ranks": is_cp_sharded_padded(),
+        f"a page of {params.page_size} tokens": params.page_size != LOGICAL_PAGE_TOKENS,
+        "SGLANG_HUGEPAGE_SIZE": envs.SGLANG_HUGEPAGE_SIZE.get(),
+    }
+    return next((case for case, holds in cases.items() if holds), None)
+
+
+def _capacity(plan: HostPlan, sizes: HostRank) -> str:
+    return (
+        f"{sizes.region_bytes(plan) / sizes.sharers / GB:,.3f} GB a rank, {plan.tokens:,} tokens "
+        f"({plan.pages / sizes.device_pages:.2f}x the device's), {plan.windows:,} windows"
+    )
+
+
+def _sharing(copy: HostCopy) -> str:
+    if copy.sizes.sharers > 1:
+        return f"one copy of {copy.region.size / GB:,.3f} GB shared by {copy.sizes.sharers} ranks"
+    why = copy.unshared_because
+    return "one copy a rank" + (f" (not shared: {why})" if why else "")

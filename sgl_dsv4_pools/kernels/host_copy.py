@@ -1,0 +1,149 @@
+"""Copy scattered pages between device buffers and pinned host memory, with no staging.
+
+A host page is one row that holds the same logical page of many device buffers.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.kernels.gather import ALIGNMENT_BYTES
+from sgl_dsv4_pools.kernels.launch import DirectLaunch
+
+PROGRAMS = 32  # at most this many SMs are taken from the model
+_WARPS = 8
+_LINE_BYTES = 128
+_PIECE_WORDS = tl.constexpr(2048)
+_PAGE_TOKENS = tl.constexpr(LOGICAL_PAGE_TOKENS)
+
+
+class Plane(NamedTuple):
+    """One device buffer and its columns of the host pages: [pages, bytes a page] uint8 each."""
+
+    device: torch.Tensor
+    host: torch.Tensor
+
+
+class Pages(NamedTuple):
+    """The pages to move. `pairs[i]` is (j, h): page j of `slots` goes with host page h."""
+
+    slots: torch.Tensor  # [pages * 256] int64: SGLang's token indices on the device
+    pairs: torch.Tensor  # [pages moved, 2] int64
+
+
+def copy_pages_reference(planes: Sequence[Plane], pages: Pages, to_host: bool) -> None:
+    on_device = pages.slots[pages.pairs[:, 0] * LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
+    on_host = pages.pairs[:, 1].cpu()
+    for device, host in planes:
+        if to_host:
+            host.index_copy_(0, on_host, device.index_select(0, on_device).cpu())
+        else:
+            device.index_copy_(0, on_device, host.index_select(0, on_host).to(device.device))
+
+
+class Batch(NamedTuple):
+    """`Pages` by address, for one of a `PageCopy`'s two groups of planes."""
+
+    slots_at: int = 0
+    pairs_at: int = 0
+    num_pages: int = 0
+
+
+class PageCopy:
+    """The same on a GPU, for two groups of planes that each have their own page ids."""
+
+    def __init__(self, first: Sequence[Plane], second: Sequence[Plane]) -> None:
+        pieces = [_pieces(plane) for plane in (*first, *second)]
+        self._starts = list(accumulate(map(len, pieces), initial=0))
+        self._second = len(first)
+        rows = [row for rows in pieces for row in rows]
+        device = (*first, *second)[0].device.device
+        self._table = torch.tensor(rows, dtype=torch.int64, device=device)
+        self._table_at, self.device_bytes = self._table.data_ptr(), self._table.nbytes
+        self._launch = DirectLaunch(_copy_pages, num_warps=_WARPS)
+        self._store = DirectLaunch(_store_word, num_warps=1)
+
+    def __call__(
+        self,
+        planes: tuple[range, range],
+        batches: Sequence[Batch],
+        to_host: bool,
+        stream: int | None = None,
+    ) -> None:
+        arguments = [self._table_at, int(to_host)]
+        for shift, chosen, batch in zip((0, self._second), planes, batches, strict=True):
+            start = self._starts[shift + chosen.start]
+            arguments += (start, self._starts[shift + chosen.stop] - start, *batch)
+        self._launch(PROGRAMS, *arguments, stream=stream)
+
+    def store(self, address: int, value: int, stream: int | None = None) -> None:
+        """Write one int64 once the stream's earlier copies have landed."""
+        self._store(1, address, value, stream=stream)
+
+
+def _pieces(plane: Plane) -> list[tuple[int, ...]]:
+    """A page in even pieces: (device address, stride, host address, stride, 8-byte words)."""
+    device, host = plane
+    size = device.shape[1]
+    facts = (device.data_ptr(), device.stride(0), host.data_ptr(), host.stride(0), size)
+    if any(fact % ALIGNMENT_BYTES for fact in facts):
+        raise ValueError(f"pages must be aligned to {ALIGNMENT_BYTES} B, got {size} B a page")
+    count = ceil_div(size, _PIECE_WORDS.value * 8)
+    step = ceil_div(size, count * _LINE_BYTES) * _LINE_BYTES
+    return [
+        (facts[0] + at, facts[1], facts[2] + at, facts[3], min(step, size - at) // 8)
+        for at in range(0, size, step)
+    ]
+
+
+_GROUP_ARGUMENTS = ("start", "pieces", "slots_at", "pairs_at", "count")
+
+
+@triton.jit(
+    do_not_specialize=[
+        "table_at",
+        "to_host",
+        *(f"{name}{group}" for group in (0, 1) for name in _GROUP_ARGUMENTS),
+    ]
+)
+def _copy_pages(
+    table_at: tl.uint64,
+    to_host: tl.int32,
+    start0: tl.int32,
+    pieces0: tl.int32,
+    slots_at0: tl.uint64,
+    pairs_at0: tl.uint64,
+    count0: tl.int32,
+    start1: tl.int32,
+    pieces1: tl.int32,
+    slots_at1: tl.uint64,
+    pairs_at1: tl.uint64,
+    count1: tl.int32,
+) -> None:
+    words_type: tl.constexpr = tl.pointer_type(tl.int64)
+    items0 = pieces0 * count0
+    at = tl.arange(0, _PIECE_WORDS)
+    for item in range(tl.program_id(0), items0 + pieces1 * count1, tl.num_programs(0)):
+        first = item < items0
+        index, pieces = tl.where(first, item, item - items0), tl.where(first, pieces0, pieces1)
+        piece = table_at.to(words_type) + (tl.where(first, start0, start1) + index % pieces) * 5
+        pair = tl.where(first, pairs_at0, pairs_at1).to(words_type) + index // pieces * 2
+        slots = tl.where(first, slots_at0, slots_at1).to(words_type)
+        page = tl.load(slots + tl.load(pair) * _PAGE_TOKENS) // _PAGE_TOKENS
+        device = tl.load(piece) + page * tl.load(piece + 1)
+        host = tl.load(piece + 2) + tl.load(pair + 1) * tl.load(piece + 3)
+        source = tl.multiple_of(tl.where(to_host != 0, device, host).to(words_type), 16)
+        target = tl.multiple_of(tl.where(to_host != 0, host, device).to(words_type), 16)
+        inside = at < tl.multiple_of(tl.load(piece + 4), 2)
+        values = tl.load(source + at, mask=inside, eviction_policy="evict_first")
+        tl.store(target + at, values, mask=inside)
+
+
+@triton.jit(do_not_specialize=["address", "value"])
+def _store_word(address: tl.uint64, value: tl.int64) -> None:
+    tl.store(address.to(tl.pointer_type(tl.int64)), value)

@@ -1,0 +1,1 @@
+"""Capacity, recipes and trace replay. No torch, no SGLang."""
