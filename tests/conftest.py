@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,9 @@ def cluster(request, tmp_path):
     started = Cluster(request.param, tmp_path)
     yield started
     started.stop()
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack

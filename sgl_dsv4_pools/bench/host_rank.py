@@ -51,6 +51,7 @@ class HostRankBench:
         self._server_args = runtime.publish_settings(spec.device, flags)
         address = f"file://{spec.meeting_file}"
         dist.init_process_group("gloo", address, world_size=spec.world_size, rank=spec.rank)
+        self.cache_group = dist.group.WORLD
         self._plan: HostPlan | None = None
         seams.apply_hook(seams.HOST_PAGES, HookType.AROUND, self._host_pages)
         self.pool = self._pool(spec.shape)
@@ -81,7 +82,7 @@ class HostRankBench:
             table,
             allocator,
             LOGICAL_PAGE_TOKENS,
-            tp_cache_group=dist.group.WORLD,
+            tp_cache_group=self.cache_group,
             sliding_window_size=WINDOW_TOKENS,
             enable_kv_cache_events=self.spec.events,
             mtp_draft_device_pools=self.drafts,

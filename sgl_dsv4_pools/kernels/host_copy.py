@@ -19,6 +19,7 @@ PROGRAMS = 32  # at most this many SMs are taken from the model
 _WARPS = 8
 _LINE_BYTES = 128
 _PIECE_WORDS = tl.constexpr(2048)
+_LINE = tl.constexpr(_LINE_BYTES)
 _PAGE_TOKENS = tl.constexpr(LOGICAL_PAGE_TOKENS)
 
 
@@ -93,7 +94,7 @@ def _pieces(plane: Plane) -> list[tuple[int, ...]]:
     facts = (device.data_ptr(), device.stride(0), host.data_ptr(), host.stride(0), size)
     if any(fact % ALIGNMENT_BYTES for fact in facts):
         raise ValueError(f"pages must be aligned to {ALIGNMENT_BYTES} B, got {size} B a page")
-    count = ceil_div(size, _PIECE_WORDS.value * 8)
+    count = ceil_div(size, _PIECE_WORDS.value * 8 - _LINE_BYTES)
     step = ceil_div(size, count * _LINE_BYTES) * _LINE_BYTES
     return [
         (facts[0] + at, facts[1], facts[2] + at, facts[3], min(step, size - at) // 8)
@@ -127,7 +128,6 @@ def _copy_pages(
 ) -> None:
     words_type: tl.constexpr = tl.pointer_type(tl.int64)
     items0 = pieces0 * count0
-    at = tl.arange(0, _PIECE_WORDS)
     for item in range(tl.program_id(0), items0 + pieces1 * count1, tl.num_programs(0)):
         first = item < items0
         index, pieces = tl.where(first, item, item - items0), tl.where(first, pieces0, pieces1)
@@ -139,7 +139,10 @@ def _copy_pages(
         host = tl.load(piece + 2) + tl.load(pair + 1) * tl.load(piece + 3)
         source = tl.multiple_of(tl.where(to_host != 0, device, host).to(words_type), 16)
         target = tl.multiple_of(tl.where(to_host != 0, host, device).to(words_type), 16)
-        inside = at < tl.multiple_of(tl.load(piece + 4), 2)
+        # Lanes start on a line of host memory: reads that straddle lines cost 4% of the link.
+        lead = tl.multiple_of((host % _LINE // 8).to(tl.int32), 2)
+        at = tl.arange(0, _PIECE_WORDS) - lead
+        inside = (at >= 0) & (at < tl.multiple_of(tl.load(piece + 4), 2))
         values = tl.load(source + at, mask=inside, eviction_policy="evict_first")
         tl.store(target + at, values, mask=inside)
 

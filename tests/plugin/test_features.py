@@ -8,6 +8,7 @@ from sgl_dsv4_pools.plugin.settings import FEATURES, Settings
 
 PREFILL = Server("1.0.1", frozenset({"prefill"}))
 DECODE = Server("1.0.1", frozenset({"decode"}))
+HOSTED = Server("1.0.1", hicache=True, attn_tp_size=2)
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,10 @@ DECODE = Server("1.0.1", frozenset({"decode"}))
         ({}, replace(PREFILL, backend="mori"), "pools", "mori keeps SGLang's own path"),
         ({}, replace(DECODE, hisparse=True), "pools", "HiSparse keeps SGLang's own path"),
         ({}, replace(PREFILL, untested_platform="NPU"), "", "NPU keeps SGLang's own path"),
+        ({}, HOSTED, "pools host host-sharing", "for PD prefill"),
+        ({}, replace(HOSTED, attn_tp_size=1), "pools host", "for attention TP"),
+        ({}, replace(HOSTED, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
+        ({"disabled": {"host"}}, HOSTED, "pools", "--dsv4-pools-disable"),
         ({"staging_mb": 0}, PREFILL, "pools handoff pairing", "--dsv4-pools-staging-mb 0"),
         ({"disabled": {"gather"}}, PREFILL, "pools handoff pairing", "--dsv4-pools-disable"),
         ({"disabled": {"handoff"}}, PREFILL, "pools pairing", "--dsv4-pools-disable"),
@@ -35,3 +40,5 @@ def test_a_flag_that_an_old_release_cannot_serve_is_refused_by_name():
     refuse_unavailable(Settings(True, staging_mb=0), "0.5.21")
     with pytest.raises(ConfigError, match=r"--dsv4-pools-staging-mb .* this is 0\.5\.21"):
         refuse_unavailable(Settings(True, staging_mb=32), "0.5.21")
+    with pytest.raises(ConfigError, match="--dsv4-pools-host-window-fraction asks for the host"):
+        refuse_unavailable(Settings(True, host_window_fraction=0.2), "0.5.23")

@@ -1,7 +1,6 @@
-from contextlib import ExitStack
-
 import pytest
 from support import SMALL
+from support.connectors import DEVICE
 
 from sgl_dsv4_pools.weightless.pair import cold_answer, prompts
 from sgl_dsv4_pools.weightless.server import Server, wait_until_ready
@@ -13,7 +12,7 @@ def cold(tmp_path_factory):
     """Each prompt with a cold stock server's answer, and that server's log."""
     folder = tmp_path_factory.mktemp("cold")
     write_model(folder / "model", SMALL)
-    server = Server("single", folder, ["--disable-radix-cache"])
+    server = Server("single", folder, ["--disable-radix-cache"], DEVICE)
     try:
         wait_until_ready(server)
         return [(prompt, cold_answer(server, prompt)) for prompt in prompts()], server.log
@@ -25,9 +24,3 @@ def cold(tmp_path_factory):
 def folder(tmp_path):
     write_model(tmp_path / "model", SMALL)
     return tmp_path
-
-
-@pytest.fixture
-def cleanup():
-    with ExitStack() as stack:
-        yield stack

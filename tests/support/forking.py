@@ -13,6 +13,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "support.endpoints",
+        "support.host_ranks",
         "sglang.srt.mem_cache.static_kv_storage",
         "sglang.srt.mem_cache.allocator.swa",
     ]

@@ -1,0 +1,93 @@
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sgl_dsv4_pools import CacheOptions, ConfigError, Layout
+from sgl_dsv4_pools.geometry.host import GB, HostRank, HostRequest, plan_host, usable_bytes
+
+TIB = 1 << 40
+FLASH = HostRank.of(Layout.from_config("flash"), device_pages=8192, device_windows=819)
+NODE = [replace(FLASH, sharers=8, limit_bytes=int(1.83 * TIB), free_bytes=int(1.7 * TIB))] * 8
+
+ranks = st.builds(
+    lambda model, drafts, **facts: HostRank.of(
+        Layout.from_config(model, CacheOptions(draft_tokens=drafts)), **facts
+    ),
+    st.sampled_from(["flash", "pro"]),
+    st.sampled_from([0, 4]),
+    device_pages=st.integers(64, 40000),
+    device_windows=st.integers(4, 64),
+    sharers=st.sampled_from([1, 2, 8]),
+)
+shares = st.none() | st.floats(0.01, 0.5)
+
+
+@given(ranks, st.integers(2, 2000), shares, st.booleans())
+def test_a_size_is_spent_to_within_1_percent_and_never_passed(rank, size_gb, share, stock):
+    plan = plan_host(HostRequest(size_gb=size_gb, window_fraction=share, stock_pools=stock), [rank])
+    budget = size_gb * GB * rank.sharers
+    assert 0.99 * budget <= rank.pool_bytes(plan) <= rank.region_bytes(plan) <= budget
+
+
+@given(st.lists(ranks, min_size=2, max_size=4), st.integers(2, 500))
+def test_unlike_ranks_get_one_plan_that_fits_each(unlike, size_gb):
+    plan = plan_host(HostRequest(size_gb=size_gb), unlike)
+    assert all(rank.region_bytes(plan) <= size_gb * GB * rank.sharers for rank in unlike)
+
+
+@given(ranks, st.floats(0.5, 16), shares)
+def test_a_ratio_is_host_tokens_over_device_tokens(rank, ratio, share):
+    plan = plan_host(HostRequest(ratio=ratio, window_fraction=share), [rank])
+    assert plan.pages == int(rank.device_pages * ratio)
+
+
+@given(ranks, st.integers(1, 400), st.booleans(), st.sampled_from([1e-4, 1e3]))
+def test_the_value_that_a_refusal_offers_works(rank, free_gb, by_size, scale):
+    node = [replace(rank, free_bytes=free_gb * GB * rank.sharers)] * rank.sharers
+    request = HostRequest(size_gb=scale) if by_size else HostRequest(ratio=scale * 100 / 200)
+    try:
+        plan_host(request, node)
+    except ConfigError as error:
+        flag, value = re.search(r"Use --hicache-(\w+) ([\d.]+)", str(error)).groups()
+        offered = HostRequest(**{"size_gb" if flag == "size" else "ratio": float(value)})
+        assert plan_host(offered, node).pages >= 32
+
+
+def test_windows_take_their_share():
+    plan = plan_host(HostRequest(size_gb=160, memory_fraction=0.8), NODE)
+    assert plan.windows * FLASH.window_bytes == pytest.approx(128 * GB, rel=0.001)
+    assert plan.tokens > 295_000_000
+
+
+def test_the_fraction_bounds_a_size_only_when_given():
+    assert plan_host(HostRequest(size_gb=220), NODE)
+    wanted = r"0\.8 of 2,012\.11 GB over 8 ranks allows 201\.21 GB\. Use --hicache-size 201 or less"
+    with pytest.raises(ConfigError, match=wanted):
+        plan_host(HostRequest(size_gb=220, memory_fraction=0.8), NODE)
+
+
+def test_the_default_ratio_is_lowered_to_fit():
+    assert plan_host(HostRequest(), NODE).pages == 2 * FLASH.device_pages
+    small = replace(FLASH, limit_bytes=10 * GB, free_bytes=usable_bytes(9 * GB, 10 * GB))
+    for request, allowed in ((HostRequest(), 6.4 * GB), (HostRequest(memory_fraction=0.2), 2 * GB)):
+        assert 0.99 * allowed <= small.region_bytes(plan_host(request, [small])) <= allowed
+    replicas = plan_host(HostRequest(memory_fraction=0.2), [replace(small, replicas=2)])
+    assert small.region_bytes(replicas) <= GB
+
+
+@pytest.mark.parametrize(
+    ("request_", "free_gb", "message"),
+    [
+        (HostRequest(size_gb=-1), 10, "must be 0 or more"),
+        (HostRequest(ratio=0), 10, "must be above 0"),
+        (HostRequest(ratio=float("nan")), 10, "must be above 0"),
+        (HostRequest(ratio=0.001), 10, r"holds 2,048 tokens .* --hicache-ratio 0\.004 or more"),
+        (HostRequest(), 0.1, "the smallest useful host tier takes 0.16 GB"),
+    ],
+)
+def test_refusals(request_, free_gb, message):
+    with pytest.raises(ConfigError, match=message):
+        plan_host(request_, [replace(FLASH, free_bytes=int(free_gb * GB))])

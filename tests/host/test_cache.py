@@ -1,0 +1,90 @@
+"""One rank: SGLang's real radix cache over our host tier."""
+
+import random
+
+import pytest
+from support import MTP, SMALL, V41
+from support.host import conversations, start_ranks
+
+from sgl_dsv4_pools.cli.workspace import has_gpu
+from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
+
+POLICIES = ("write_through", "write_back")
+
+
+def policy(name):
+    return ("--hicache-write-policy", name)
+
+
+@pytest.mark.parametrize(
+    ("write", "shape", "flags"),
+    [
+        ("write_through", SMALL, MTP),  # the digest covers the draft's window too
+        ("write_back", SMALL, MTP),
+        ("write_through_selective", SMALL, ()),
+        ("write_through", V41, ()),
+    ],
+)
+def test_evicted_prompts_come_back_byte_for_byte(cleanup, tmp_path, write, shape, flags):
+    (rank,) = start_ranks(cleanup, tmp_path, shape=shape, flags=(*policy(write), *flags))
+    rank.call("start", True, HostRequest(ratio=4))
+    prompts = conversations(4, 3, 1700, 300)
+    prompts = [prompt for prompt in prompts for _ in range(1 + ("selective" in write))]
+    wanted = rank.call("cold", prompts)
+    answers = rank.call("ask", prompts)
+    assert [digest for digest, _ in answers] == wanted
+    assert sum(served.from_host for _, served in answers) > 8000
+    assert has_gpu() or rank.call("facts")["core"] == "RustUnifiedTreeCore"
+
+
+@pytest.mark.parametrize("write", POLICIES)
+def test_two_long_conversations_keep_their_windows_where_stock_loses_them(cleanup, tmp_path, write):
+    (rank,) = start_ranks(cleanup, tmp_path, pages=44, windows=10, flags=policy(write))
+    prompts, hits = conversations(2, 4, 8300, 520), {}
+    for ours in (False, True):
+        rank.call("start", ours, HostPlan(pages=200, windows=4))
+        hits[ours] = [sum(served[1:]) for _, served in rank.call("ask", prompts)][2:]
+    assert hits[True] == [len(prompt) // 256 * 256 for prompt in prompts[:-2]]
+    assert hits[False][0] == 0
+    assert sum(hits[False]) < sum(hits[True])
+
+
+@pytest.mark.parametrize("write", POLICIES)
+@pytest.mark.parametrize("keeps_output", [True, False])
+def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, keeps_output):
+    (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write))
+    rank.call("start", True, HostPlan(pages=100, windows=8))
+    first, other, output = conversations(3, 1, 2400, 0)
+    output = output[:400]
+    again = first + output * keeps_output + [7] * 300
+    *_, (_, served) = rank.call("ask", [first, other * 2, again], [output, (), ()])
+    assert served.from_device + served.from_host == (2560 if keeps_output else 2304)
+
+
+@pytest.mark.parametrize("write", POLICIES)
+@pytest.mark.parametrize("windows", [4, 40])
+def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, windows):
+    (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write), events=True)
+    rank.call("start", True, HostPlan(pages=40, windows=windows))
+    rng, prompts, outputs = random.Random(windows), [[5]], [[]]
+    for _ in range(50):
+        at = rng.randrange(max(len(prompts) - 8, 0), len(prompts))
+        earlier = prompts[at] + outputs[at]
+        kept = len(earlier) if rng.random() < 0.6 else rng.randrange(len(earlier) + 1)
+        new = [rng.randrange(3, 1024) for _ in range(rng.randrange(1, 1500))]
+        prompts.append(earlier[: kept % 3300] + new)
+        outputs.append([rng.randrange(3, 1024)] * rng.choice((0, 0, 300)))
+    wanted = rank.call("cold", prompts, outputs)
+    rank.call("pages_by_events")
+    answers = rank.call("ask", prompts, outputs)
+    assert [digest for digest, _ in answers] == wanted
+    assert any(served.from_host for _, served in answers)
+    announced, held = rank.call("pages_by_events")
+    assert announced == held
+    assert rank.call("free_after_evicting_everything") == (24, 12, 40, windows)
+
+
+def test_attaching_storage_later_is_refused_with_the_way_out(cleanup, tmp_path):
+    (rank,) = start_ranks(cleanup, tmp_path)
+    rank.call("start", True, HostRequest())
+    assert "Start with --hicache-storage-backend" in rank.call("refusal", "attach_storage")

@@ -1,0 +1,132 @@
+"""The host tier in real servers."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from support.connectors import DEVICE
+from support.host import shared_bytes
+from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
+
+from sgl_dsv4_pools.weightless.pair import cold_answer
+from sgl_dsv4_pools.weightless.process import RunFailed, group_members
+from sgl_dsv4_pools.weightless.server import LAUNCH_SERVER, Server, wait_until_ready
+
+pytestmark = pytest.mark.servers
+
+EVICTING = ["--max-total-tokens=4096", "--swa-full-tokens-ratio=0.9", "--enable-metrics"]
+HICACHE = [ON, "--enable-hierarchical-cache", *EVICTING]
+STOCK_COPIES = ["--hicache-io-backend=direct", "--hicache-mem-layout=layer_first"]
+
+
+def serve(cleanup, folder, words, **more):
+    server = Server("single", folder, words, DEVICE, **more)
+    cleanup.callback(server.stop)
+    wait_until_ready(server)
+    return server
+
+
+def assert_hits_as_cold(server, cold, source="host"):
+    assert [cold_answer(server, prompt) for prompt, _ in cold[0]] == [a for _, a in cold[0]]
+    assert server.metric("sglang:cached_tokens_total", f'cache_source="{source}') > 0
+
+
+def tier_gb(server):
+    return float(re.search(r"host tier: ([\d.]+) GB a rank", server.log)[1])
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs a device a rank")
+def test_two_ranks_answer_from_one_copy(cleanup, folder, cold):
+    words = [*HICACHE, TWO_RANKS, "--tp-size=2", "--hicache-size=1"]
+    server = serve(cleanup, folder, [*words, "--hicache-write-policy=write_back"])
+    assert_hits_as_cold(server, cold)
+    assert "shared by 2 ranks" in server.log
+    assert 1.98e9 <= shared_bytes(group_members(server.pid)) <= 2e9
+    assert 1.98e9 <= server.metric("sglang:dsv4_pools_host_bytes") <= 2e9
+    for name in ("load_back", "hicache_backup"):
+        assert server.metric(f"sglang:{name}_bytes_total") > 0
+        assert server.metric(f"sglang:{name}_duration_seconds_sum") > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", ["write_through", "write_back"])
+def test_one_rank_with_a_size(cleanup, folder, cold, write):
+    server = serve(
+        cleanup, folder, [*HICACHE, "--hicache-size=1", f"--hicache-write-policy={write}"]
+    )
+    assert_hits_as_cold(server, cold)
+    assert 0.99 <= tier_gb(server) <= 1
+    server.request("POST", "/flush_cache")
+    assert_hits_as_cold(server, cold)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", ["write_through", "write_back"])
+def test_pd_prefill(cleanup, folder, cold, write):
+    words = [*HICACHE, "--hicache-size=1", f"--hicache-write-policy={write}"]
+    pair = start(cleanup, folder, "mooncake", [*words, TWO_RANKS, "--tp-size=2"], [ON])
+    assert_answers_as_cold(pair, cold)
+    assert pair.prefill.metric("sglang:cached_tokens_total", 'cache_source="host"') > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", [["--pp-size=2"], ["--tp-size=2", "--attn-dp-size=2"]])
+def test_pipeline_stages_and_dp_attention(cleanup, folder, cold, parallel):
+    server = serve(cleanup, folder, [*HICACHE, TWO_RANKS, "--hicache-size=1", *parallel])
+    assert [cold_answer(server, prompt) for prompt, _ in cold[0]] == [a for _, a in cold[0]]
+    lines = re.findall(r"([\d,]+) tokens .* one copy a rank,", server.log)
+    assert lines == [lines[0]] * 2
+
+
+@pytest.fixture
+def limited_launcher():
+    """Starts a server in a cgroup of 6 GB, below this process's own."""
+    paths = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    kind, limit = ("memory", "limit_in_bytes") if "memory" in paths else ("", "max")
+    group = Path(f"/sys/fs/cgroup/{kind}{paths[kind]}/dsv4-pools-{os.getpid()}")
+    try:
+        group.mkdir()
+        (group / f"memory.{limit}").write_text("6000000000")
+    except OSError as error:
+        if group.is_dir():
+            group.rmdir()
+        pytest.skip(f"cannot make a memory cgroup here: {error}")
+    yield ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs"), *LAUNCH_SERVER]
+    group.rmdir()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "most_gb"),
+    [([], 1), ([TWO_RANKS, "--tp-size=2", "--hicache-host-memory-fraction=0.0035"], 0.0105)],
+)
+def test_no_size_under_a_memory_limit(limited_launcher, cleanup, folder, cold, words, most_gb):
+    server = serve(cleanup, folder, [*HICACHE, *words], launcher=limited_launcher)
+    assert_hits_as_cold(server, cold)
+    assert 0 < tier_gb(server) <= most_gb
+
+
+@pytest.mark.slow
+def test_a_typed_fraction_bounds_a_size(limited_launcher, cleanup, folder):
+    words = [*HICACHE, "--hicache-size=1", "--hicache-host-memory-fraction=0.1"]
+    with pytest.raises(RunFailed, match="did not start"):
+        serve(cleanup, folder, words, launcher=limited_launcher)
+    log = (folder / "single.log").read_text()
+    assert "--hicache-host-memory-fraction 0.1 of 6.00 GB over 1 rank allows 0.60 GB" in log
+
+
+@pytest.mark.slow
+def test_file_storage_reads_what_stock_wrote(cleanup, folder, cold):
+    store = f"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR={folder / 'store'}"
+    words = [
+        *("--enable-hierarchical-cache", *EVICTING, *STOCK_COPIES, store),
+        *("--hicache-storage-backend=file", "--hicache-storage-prefetch-policy=wait_complete"),
+    ]
+    stock = serve(cleanup, folder, [*words, "--hicache-ratio=4"])
+    assert_hits_as_cold(stock, cold)
+    stock.stop()
+    ours = serve(cleanup, folder, [*words, ON, "--hicache-size=1"])
+    assert_hits_as_cold(ours, cold, "storage")
+    assert "SGLang's own host pools and copies, one a rank, for the file storage" in ours.log
+    assert 0.99 <= tier_gb(ours) <= 1

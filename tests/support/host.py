@@ -1,0 +1,42 @@
+import os
+import random
+import re
+from pathlib import Path
+
+from sgl_dsv4_pools.bench.host_spec import HostSpec
+from sgl_dsv4_pools.bench.peer import Peer
+from sgl_dsv4_pools.host.region import NAME
+from sgl_dsv4_pools.weightless.setup import environment
+from support import ROOT, SMALL
+from support.connectors import DEVICE
+from support.forking import ForkedPeer
+
+
+def start_ranks(cleanup, folder, count=1, pages=24, windows=12, shape=SMALL, **more):
+    path = os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
+    more = {"device": DEVICE, "world_size": count, "variables": {"PYTHONPATH": path}} | more
+    meeting, ranks = folder / f"meeting{len(list(folder.iterdir()))}", []
+    for rank in range(count):
+        spec = HostSpec(shape, pages, windows, meeting, rank=rank, **more)
+        peer_class = ForkedPeer if spec.device == "cpu" else Peer
+        name = f"{meeting.name}-{rank}"
+        ranks.append(peer_class(name, "support.host_ranks:CheckedRank", spec, folder))
+        cleanup.callback(ranks[-1].stop)
+    return ranks
+
+
+def conversations(count, turns, first, more, seed=0):
+    """Prompts of conversations that take turns."""
+    rng = random.Random(seed)
+    talks, prompts = [[] for _ in range(count)], []
+    for turn in range(turns):
+        for talk in talks:
+            talk += [rng.randrange(3, 1024) for _ in range(more if turn else first)]
+            prompts.append(list(talk))
+    return prompts
+
+
+def shared_bytes(pids):
+    """The host copy's resident bytes over these processes, each page counted once."""
+    text = "".join(Path(f"/proc/{pid}/smaps").read_text() for pid in pids)
+    return sum(int(kib) << 10 for kib in re.findall(rf"{NAME}.*?^Pss: +(\d+)", text, re.S | re.M))

@@ -1,0 +1,153 @@
+"""Ranks with SGLang's real radix cache, whose cached bytes the weightless model checks."""
+
+import ctypes
+import os
+import time
+from array import array
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from sglang.srt.mem_cache.unified_cache.components import ComponentType
+
+from sgl_dsv4_pools.bench.host_rank import HostRankBench
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.host import fence, region
+from sgl_dsv4_pools.weightless.oracle import Step
+
+
+class CheckedRank(HostRankBench):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.chunk = 1024
+
+    def ask(self, prompts, outputs=None):
+        """For each prompt: a digest of every cached byte that it read, and how it was served."""
+        answers = []
+        for prompt, output in zip(prompts, outputs or [()] * len(prompts), strict=True):
+            digests, tokens = [], torch.tensor([*prompt, *output], device=self.spec.device)
+            forward = partial(self._forward, tokens, digests)
+            served = self.serve(array("q", prompt), self.chunk, forward, output)
+            answers.append((digests[-1], served))
+        torch.get_device_module(self.spec.device).synchronize()
+        self.cache.check_hicache_events()
+        self.cache.sanity_check()
+        return answers
+
+    def cold(self, prompts, outputs=None):
+        digests = []
+        for prompt, output in zip(prompts, outputs or [()] * len(prompts), strict=True):
+            digests.append(self.ask([prompt], [output])[0][0])
+            self.flush()
+        return digests
+
+    def _forward(self, tokens, digests, req, start, end):
+        counter = self.cache.cache_controller.layer_done_counter
+        counter.set_consumer(counter.producer_index)
+        slots = self.cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :end].long()
+        digest = 0
+        for pool in (self.pool, *self.drafts):
+            pool.register_mapping(self.pool.full_to_swa_index_mapping)
+            step = Step(pool, req.kv.req_pool_idx, slots, tokens[start:end])
+            digest += sum(map(step.run_layer, range(len(pool.compression_ratios))))
+        digests.append(digest)
+
+    def flush(self):
+        self.cache.reset()
+        self.cache.token_to_kv_pool_allocator.clear()
+
+    def free_after_evicting_everything(self):
+        """Device pages, device windows, host pages and host windows."""
+        from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+
+        cache, allocator = self.cache, self.cache.token_to_kv_pool_allocator
+        cache.evict(EvictParams(num_tokens=1 << 30))
+        cache.evict_host(1 << 30, ComponentType.FULL)
+        pools = (
+            *(allocator.full_attn_allocator, allocator.swa_attn_allocator),
+            *(cache.full_kv_pool_host, cache.swa_kv_pool_host),
+        )
+        return tuple(pool.available_size() // 256 for pool in pools)
+
+    def pages_by_events(self):
+        """How many pages a router would place in each tier, and how many the pools hold."""
+        held = {"GPU": set(), "CPU_PINNED": set()}
+        for event in self.cache.take_events():
+            if type(event).__name__ == "BlockStored":
+                held[event.medium].update(event.block_hashes)
+            elif type(event).__name__ == "BlockRemoved":
+                held[event.medium].difference_update(event.block_hashes)
+        pools = (
+            self.cache.token_to_kv_pool_allocator.full_attn_allocator,
+            self.cache.full_kv_pool_host,
+        )
+        return [*map(len, held.values())], [(p.size - p.available_size()) // 256 for p in pools]
+
+    def facts(self):
+        copy = self.tier.copy
+        return {
+            "sharers": copy.sizes.sharers,
+            "why": copy.unshared_because,
+            "core": type(self.cache.tree_core).__name__,
+            "placement": copy.region.place([0]),
+        }
+
+    def refusal(self, method, *args):
+        try:
+            getattr(self, method)(*args)
+        except (ConfigError, fence.RanksDiverged, ValueError) as error:
+            return str(error)
+        return None
+
+    def attach_storage(self):
+        self.cache.cache_controller.attach_storage_backend(storage_backend="file")
+
+    def acknowledge_alone(self):
+        """As SGLang's write-back paths and later pipeline stages do: only our fence is left."""
+        self.cache_group = [dist.new_group([rank]) for rank in range(self.spec.world_size)][
+            self.spec.rank
+        ]
+
+    def fence_on_streams(self):
+        controller = self.cache.cache_controller
+        controller.load_fence_stream = controller.write_fence_stream = torch.cuda.Stream()
+
+    def slow_down(self):
+        engine = self.cache.cache_controller.l2_transfer_engine
+        copy = engine._copy
+
+        def late(planes, batches, to_host, stream):
+            if self.spec.device == "cpu":
+                time.sleep(0.03)
+            else:
+                with torch.cuda.stream(stream):
+                    torch.cuda._sleep(100_000_000)
+            copy(planes, batches, to_host, stream)
+
+        engine._copy = late
+
+    def drop_fence(self):
+        fence.Fence._wait = lambda *_: None
+
+    def take_a_host_page(self):
+        self.cache.full_kv_pool_host.alloc(256)
+
+    def shorten_timeout(self):
+        fence.TIMEOUT_S = 0.5
+
+    def refuse_to_open(self):
+        def refuse(handle):
+            raise PermissionError(13, "Permission denied")
+
+        region.open_file = refuse
+
+    def shrink_dev_shm(self):
+        """In a mount namespace of this process's own."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        new_mounts, private_tree = 0x20000, (1 << 18) | (1 << 14)
+        failed = (
+            libc.unshare(new_mounts)
+            or libc.mount(None, b"/", None, private_tree, None)
+            or libc.mount(b"tmpfs", b"/dev/shm", b"tmpfs", 0, b"size=1m")
+        )
+        return os.strerror(ctypes.get_errno()) if failed else None
