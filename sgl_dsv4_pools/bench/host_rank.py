@@ -194,7 +194,11 @@ class HostRankBench:
         allocator = self.cache.token_to_kv_pool_allocator
         tokens = ceil_div(end, LOGICAL_PAGE_TOKENS) * LOGICAL_PAGE_TOKENS - allocated
         if tokens:
-            self.cache.evict_for_alloc(KVDemand.same_tokens(allocator, tokens))
+            self.cache.evict_for_alloc(demand := KVDemand.same_tokens(allocator, tokens))
+            while allocator.available_size() < tokens and self.cache.transfers_in_flight():
+                self.cache.ready_to_load_host_cache()
+                self.cache.check_hicache_events()  # a copy holds its pages until it has landed
+                self.cache.evict_for_alloc(demand)
             slots = allocator.full_attn_allocator.alloc(tokens)
             allocator.set_full_to_swa_mapping(slots, allocator.swa_attn_allocator.alloc(tokens))
             row[allocated : allocated + tokens] = slots

@@ -14,8 +14,9 @@ from sgl_dsv4_pools.host.fence import BACKUP, LOAD, Fence
 from sgl_dsv4_pools.host.pools import HostPool, page_ids
 from sgl_dsv4_pools.kernels.host_copy import Batch, PageCopy, Pages, copy_pages_reference
 
-# Layers share a launch until they hold this much: the link takes 0.15 ms over it.
-_STAGE_BYTES = 8 << 20
+# Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
+# (0.15 ms of the link) and a quarter of what came before (which the model is busy with).
+_STAGE_BYTES, _STAGE_GROWTH = 8 << 20, 4
 _NO_PAGES = np.zeros(0, np.int64)
 
 
@@ -49,7 +50,7 @@ class Engine(L2TransferEngine):
     ) -> TransferCompletion:
         if after_stream is not None:
             self.device_to_host_stream.wait_stream(after_stream)
-        return self._submit(BACKUP, transfers, self.device_to_host_stream, None, None)
+        return self._submit(BACKUP, transfers, self.device_to_host_stream, None)
 
     def submit_host_to_device(
         self,
@@ -59,14 +60,14 @@ class Engine(L2TransferEngine):
         start_event: Any = None,
         on_layer_done: Callable[[int], None] | None = None,
     ) -> TransferCompletion:
-        return self._submit(LOAD, transfers, self.host_to_device_stream, start_event, on_layer_done)
+        """It waits for all that the current stream holds, which includes `start_event`."""
+        return self._submit(LOAD, transfers, self.host_to_device_stream, on_layer_done)
 
     def _submit(
         self,
         kind: int,
         transfers: Sequence[Any],
         stream: Any,
-        start_event: Any,
         on_layer_done: Callable[[int], None] | None,
     ) -> TransferCompletion:
         slots: list[Any] = [None] * len(self._pools)
@@ -75,13 +76,13 @@ class Engine(L2TransferEngine):
             at = self._pools.index(transfer.host_pool)
             slots[at], host_pages[at] = transfer.device_indices, page_ids(transfer.host_indices)
         number = self._fence.enter(kind, host_pages) if self._fence else 0
-        pairs = [np.column_stack((np.arange(len(ids)), ids)) for ids in host_pages]
-        if kind == BACKUP:
+        pairs = [_numbered(ids) for ids in host_pages]
+        if kind == BACKUP and self._sharers > 1:
             # By host page, so that two ranks never write the same one, however far apart they are.
             pairs = [pair[pair[:, 1] % self._sharers == self._share] for pair in pairs]
 
         start, finish = self._event(), self._event()
-        batches = self._prepare(slots, pairs, stream, start_event)
+        batches = self._prepare(slots, pairs, stream)
         start.record(stream)
         whole = [range(self._num_layers)]
         for layers in self._stages([len(pair) for pair in pairs]) if kind == LOAD else whole:
@@ -98,14 +99,14 @@ class Engine(L2TransferEngine):
         (pages, windows), first, done = counts, 0, 0
         for stop, (page_bytes, window_bytes) in enumerate(zip(*self._bytes_before, strict=True)):
             moved = pages * page_bytes + windows * window_bytes
-            if moved - done >= _STAGE_BYTES or stop == self._num_layers:
+            if moved - done >= max(_STAGE_BYTES, done // _STAGE_GROWTH) or stop == self._num_layers:
                 yield range(first, stop)
                 first, done = stop, moved
 
     def _event(self) -> Any:
         return _ClockEvent()
 
-    def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any, start_event: Any) -> Any:
+    def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any) -> Any:
         return [Pages(at, torch.from_numpy(pair)) for at, pair in zip(slots, pairs, strict=True)]
 
     def _copy(self, planes: Any, batches: Any, to_host: bool, stream: Any) -> None:
@@ -130,17 +131,26 @@ class CudaEngine(Engine):
         word = torch.zeros(1, dtype=torch.int64, device="cuda")
         self._kernel.store(word.data_ptr(), 0)
         torch.cuda.current_stream().synchronize()
+        self._slots_made = torch.cuda.Event()
         self._in_use: list[torch.Tensor] = []
 
     def _event(self) -> Any:
         return torch.cuda.Event(enable_timing=True)
 
-    def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any, start_event: Any) -> Any:
-        slots = [at if at is None else at.to("cuda", torch.int64).contiguous() for at in slots]
-        stream.wait_stream(torch.cuda.current_stream())  # which made `slots`, and `start_event`
-        pinned = torch.from_numpy(np.concatenate(pairs)).pin_memory()
-        with torch.cuda.stream(stream):
-            uploaded = pinned.to("cuda", non_blocking=True)
+    def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any) -> Any:
+        pinned = torch.empty((sum(map(len, pairs)), 2), dtype=torch.int64, pin_memory=True)
+        np.concatenate(pairs, out=pinned.numpy())
+        current = torch.cuda.current_stream(stream.device_index)
+        torch.cuda.set_stream(stream)
+        try:
+            uploaded = pinned.to(stream.device, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(current)
+        slots = [
+            at if at is None else at.to(stream.device, torch.int64).contiguous() for at in slots
+        ]
+        self._slots_made.record(current)
+        self._slots_made.wait(stream)
         self._in_use = [uploaded, *(at for at in slots if at is not None)]  # until launched
         batches, address = [], uploaded.data_ptr()
         for at, pair in zip(slots, pairs, strict=True):
@@ -155,6 +165,12 @@ class CudaEngine(Engine):
 
     def _count(self, fence: Fence, kind: int, number: int, stream: Any) -> None:
         self._kernel.store(fence.count_address(kind), number, stream.cuda_stream)
+
+
+def _numbered(ids: Any) -> Any:
+    pairs = np.empty((len(ids), 2), np.int64)
+    pairs[:, 0], pairs[:, 1] = np.arange(len(ids)), ids
+    return pairs
 
 
 class LayerEvents(LayerLoadingEvent):

@@ -18,7 +18,7 @@ from sgl_dsv4_pools.kernels.launch import DirectLaunch
 PROGRAMS = 32  # at most this many SMs are taken from the model
 _WARPS = 8
 _LINE_BYTES = 128
-_PIECE_WORDS = tl.constexpr(2048)
+_PIECE_WORDS = tl.constexpr(1024)
 _LINE = tl.constexpr(_LINE_BYTES)
 _PAGE_TOKENS = tl.constexpr(LOGICAL_PAGE_TOKENS)
 

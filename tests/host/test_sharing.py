@@ -27,8 +27,7 @@ def stress(cleanup, folder, write, fenced):
         on_all(ranks, "acknowledge_alone")
     on_all(ranks, "start", True, HostPlan(pages=40, windows=8))
     wanted = on_all(ranks, "cold", PROMPTS)[0]
-    if DEVICE == "cuda":
-        on_all(ranks, "fence_on_streams")
+    on_all(ranks, "fence_on_streams")
     if not fenced:
         on_all(ranks, "drop_fence")
     ranks[1].call("slow_down")

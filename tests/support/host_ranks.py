@@ -110,7 +110,9 @@ class CheckedRank(HostRankBench):
 
     def fence_on_streams(self):
         controller = self.cache.cache_controller
-        controller.load_fence_stream = controller.write_fence_stream = torch.cuda.Stream()
+        controller.load_fence_stream = controller.write_fence_stream = torch.get_device_module(
+            self.spec.device
+        ).Stream()
 
     def slow_down(self):
         engine = self.cache.cache_controller.l2_transfer_engine
