@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Unit = Literal["ms", "GB/s", "MiB", "tokens", "tokens/GB", "%"]
+Unit = Literal["ms", "GB/s", "TFLOP/s", "MiB", "tokens", "tokens/GB", "%"]
 LOWER_IS_BETTER = ("ms", "MiB")
 
 

@@ -20,6 +20,8 @@ from sgl_dsv4_pools.planning.traces import interleave, read_conversations
 from sgl_dsv4_pools.plugin.features import BACKENDS
 from sgl_dsv4_pools.plugin.settings import DEFAULT_STAGING_MB, MAX_STAGING_MB
 
+_INDEXER_GROUPS = ("prefill", "verify", "configured-context")
+
 
 def add_parser(commands: Any) -> None:
     summary = "measure this plugin beside stock SGLang"
@@ -63,6 +65,10 @@ def add_parser(commands: Any) -> None:
         "--host-gb", action="append", help=f"for hit-rate; repeatable (default: {BUDGETS_GB})"
     )
     host.add_argument("--window-fraction", help="as --dsv4-pools-host-window-fraction")
+    indexer = add("indexer", _indexer, "the bounded indexer and fused verify (GPU)", False)
+    indexer.add_argument(
+        "--case", choices=_INDEXER_GROUPS, action="append", help="run only this; repeatable"
+    )
     pack = add("pack", _pack, "the gather kernel, and its effect on a matmul (GPU)", False)
     pack.add_argument("--model", default="flash", help=MODEL_HELP)
 
@@ -79,12 +85,16 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _row(case: Case) -> tuple[str, ...]:
-    baseline, gain = "failed" if case.baseline is None else f"{case.baseline:,.2f}", ""
+    baseline, gain = "failed" if case.baseline is None else _figure(case.baseline), ""
     if case.baseline and case.ours:
         ratio = case.baseline / case.ours
         gain = f"{ratio if case.unit in LOWER_IS_BETTER else 1 / ratio:.2f}x"
     verified = "yes" if case.verified else "NO"
-    return case.name, case.unit, baseline, f"{case.ours:,.2f}", gain, verified
+    return case.name, case.unit, baseline, _figure(case.ours), gain, verified
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.2f}" if value >= 1 else f"{value:.4f}"
 
 
 def _transfer(args: argparse.Namespace) -> Report:
@@ -126,6 +136,20 @@ def _host(args: argparse.Namespace) -> Report:
         cases += bench.hit_rate(turns, budgets) if turns else []
         device, copies = bench.copies() if "copies" in groups else ("cpu", [])
     return Report(device, cases + copies)
+
+
+def _indexer(args: argparse.Namespace) -> Report:
+    spec = PeerSpec("nixl", "cuda", load_paged_model("flash"), 0, 0)
+    with workspace(["deep_gemm"], "cuda", handoff=True) as folder:
+        bench = Peer("indexer", "sgl_dsv4_pools.bench.indexer:IndexerBench", spec, folder)
+        try:
+            cases = []
+            for group in args.case or _INDEXER_GROUPS:
+                progress(f"Measuring {group}; the first run also builds SGLang's kernels")
+                cases += bench.call("run", group)
+            return Report(bench.call("device_name"), cases)
+        finally:
+            bench.stop()
 
 
 def _pack(args: argparse.Namespace) -> Report:

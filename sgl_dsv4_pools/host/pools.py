@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 
@@ -12,8 +11,6 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.host_copy import Plane
 from sgl_dsv4_pools.kernels.memory import page_rows
-
-_IN_PAGE = np.arange(LOGICAL_PAGE_TOKENS)
 
 
 class Buffer(NamedTuple):
@@ -58,8 +55,8 @@ class DeviceBuffers(NamedTuple):
 class HostPool(LogicalHostPool):
     """Host rows, handed out as SGLang's token indices.
 
-    The free list holds pages. SGLang's holds tokens, which is 2.4 GB a rank for a
-    shared copy of 1.28 TB.
+    Slots join the free list when first needed. Listing them all, as SGLang does, would take
+    2.4 GB on each rank of a shared copy of 1.28 TB.
     """
 
     def __init__(
@@ -74,30 +71,20 @@ class HostPool(LogicalHostPool):
         self.destroy = release
 
     def clear(self) -> None:
-        self._free = list(range(self.size // LOGICAL_PAGE_TOKENS))[::-1]
+        self.free_slots = torch.empty(0, dtype=torch.int64)
+        self.release_slots: list[torch.Tensor] = []
+        self.num_release_slots = self._listed = 0
 
     def available_size(self) -> int:
-        return len(self._free) * LOGICAL_PAGE_TOKENS
+        return super().available_size() + self.size - self._listed
 
     def alloc(self, need_size: int) -> torch.Tensor | None:
-        left = len(self._free) - _whole_pages(need_size)
-        if left < 0:
-            return None
-        pages = np.array(self._free[left:][::-1], dtype=np.int64)
-        del self._free[left:]
-        return torch.from_numpy((pages[:, None] * LOGICAL_PAGE_TOKENS + _IN_PAGE).reshape(-1))
-
-    def free(self, indices: torch.Tensor) -> int:
-        self._free += page_ids(indices)[::-1].tolist()
-        return len(indices)
+        short = need_size - super().available_size()
+        if 0 < short <= self.size - self._listed:
+            self.free(torch.arange(self._listed, self._listed + short))
+            self._listed += short
+        return super().alloc(need_size)
 
 
 def page_ids(host_indices: torch.Tensor) -> Any:
-    _whole_pages(len(host_indices))
     return host_indices.numpy()[::LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
-
-
-def _whole_pages(tokens: int) -> int:
-    if tokens % LOGICAL_PAGE_TOKENS:
-        raise ValueError(f"the host tier holds whole pages, got {tokens} tokens")
-    return tokens // LOGICAL_PAGE_TOKENS

@@ -10,6 +10,7 @@ from sgl_dsv4_pools.plugin.settings import (
     HANDOFF,
     HOST,
     HOST_SHARING,
+    INDEXER,
     OPTIONAL_FEATURES,
     OPTIONS,
     PAIRING,
@@ -41,6 +42,7 @@ def refuse_unavailable(settings: Settings, release: str) -> None:
     asked = (
         (settings.staging_mb, OPTIONS["staging_mb"], "the gather"),
         (settings.host_window_fraction, OPTIONS["host_window_fraction"], "the host tier"),
+        (settings.indexer, OPTIONS["indexer"], "the bounded indexer"),
     )
     for value, option, feature in asked:
         if value and not has_handoff_seams(release):
@@ -61,6 +63,7 @@ def reasons_off(settings: Settings, server: Server) -> dict[str, str]:
         (not server.roles, (PAIRING,), "for PD servers"),
         (not server.hicache, host, "for --enable-hierarchical-cache"),
         (server.attn_tp_size == 1, (HOST_SHARING,), "for attention TP"),
+        (not settings.indexer, (INDEXER,), "for --dsv4-pools-indexer"),
         (server.hisparse, OPTIONAL_FEATURES, "HiSparse keeps SGLang's own path"),
         (
             server.backend not in BACKENDS,

@@ -24,6 +24,7 @@ from sgl_dsv4_pools.plugin.settings import (
     HANDOFF,
     HOST,
     HOST_SHARING,
+    INDEXER,
     PAIRING,
     POOLS,
     Settings,
@@ -78,6 +79,10 @@ class Rank:
 
             unshared_because = self._off.get(HOST_SHARING)
             self._host_tier = hook_host_tier(self._settings, unshared_because, _rank_labels())
+        if INDEXER in self._active:
+            from sgl_dsv4_pools.plugin.indexer import hook_indexer
+
+            hook_indexer(self._settings.scratch_bytes)
         if release == "0.5.23" and get_device().device == "cpu":
             _avoid_pinning_on_cpu()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
-from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, HOST, PAIRING, POOLS
+from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, HOST, INDEXER, PAIRING, POOLS
 
 POOL_MODULE = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
 TOKEN_POOL = f"{POOL_MODULE}.DeepSeekV4TokenToKVPool"
@@ -23,6 +23,11 @@ _ASSEMBLER = "sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler"
 HOST_SIZING = "sglang.srt.mem_cache.hicache_auto_size.auto_size_hicache"
 HOST_PAGES = f"{_ASSEMBLER}._deepseek_v4_num_host_pages"
 RADIX_CACHE = "sglang.srt.mem_cache.registry.create_unified_radix_cache"
+ATTENTION = "sglang.srt.layers.attention.deepseek_v4_backend.DeepseekV4AttnBackend"
+VERIFY_METADATA = f"{ATTENTION}.make_forward_metadata_from_raw_verify"
+DECODE_METADATA = f"{ATTENTION}.make_forward_metadata_from_raw_decode"
+_C4_MIXIN = "sglang.srt.layers.attention.dsv4.indexer.C4IndexerBackendMixin"
+C4_INDEXER = f"{_C4_MIXIN}.forward_c4_indexer"
 
 _CACHE = "sglang.srt.mem_cache.unified_radix_cache.UnifiedRadixCache"
 _CONTROLLER = "sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller.HybridCacheController"
@@ -152,6 +157,23 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
         (f"{_CACHE}._track_write_through_node", "self node_id lock_params publish_node_ids"),
         (f"{_CACHE}._fence_write_back_on_streams", "self"),
         (f"{_CACHE}.evict_host", "self num_tokens component_type"),
+    ],
+    INDEXER: [
+        (
+            C4_INDEXER,
+            "self x q_lora c4_indexer forward_batch alt_streams enable_multi_stream q_lora_ready "
+            "skip_compressor q_lora_quant",
+        ),
+        (
+            f"{_C4_MIXIN}._forward_prepare_normal",
+            "self x q_lora c4_indexer positions forward_batch skip_compressor q_lora_quant",
+        ),
+        (
+            f"{_C4_MIXIN}._forward_prepare_multi_stream",
+            "self x q_lora c4_indexer positions forward_batch alt_streams q_lora_ready",
+        ),
+        (VERIFY_METADATA, "self raw_metadata online_c128_state_slot_offset graph_backed"),
+        (DECODE_METADATA, "self raw_metadata"),
     ],
     BEST_FIT: [
         (

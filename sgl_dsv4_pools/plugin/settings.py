@@ -10,11 +10,13 @@ from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import DEFAULT_WINDOW_FRACTION, MAX_WINDOW_FRACTION
 
 POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING = "pools", "handoff", "gather", "best-fit", "pairing"
-HOST, HOST_SHARING = "host", "host-sharing"
-FEATURES = (POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING, HOST, HOST_SHARING)
+HOST, HOST_SHARING, INDEXER = "host", "host-sharing", "indexer"
+FEATURES = (POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING, HOST, HOST_SHARING, INDEXER)
 OPTIONAL_FEATURES = FEATURES[1:]
 DEFAULT_STAGING_MB = 64
 MAX_STAGING_MB = 16384
+DEFAULT_SCRATCH_MB = 256
+MAX_SCRATCH_MB = 65536
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Settings:
     staging_mb: int | None = None  # None where the operator did not say
     host_window_fraction: float | None = None
     host_memory_fraction: float | None = None  # SGLang's flag, which it forgets beside a size
+    indexer: bool = False
+    indexer_scratch_mb: int | None = None
+
+    @property
+    def scratch_bytes(self) -> int:
+        return (self.indexer_scratch_mb or DEFAULT_SCRATCH_MB) << 20
 
     @property
     def staging_bytes(self) -> int:
@@ -48,6 +56,10 @@ def _features(text: str, source: str) -> frozenset[str]:
 
 def _staging_mb(text: str, source: str) -> int:
     return whole_number(text, f"{source} (MiB)", 0, MAX_STAGING_MB)
+
+
+def _scratch_mb(text: str, source: str) -> int:
+    return whole_number(text, f"{source} (MiB)", 4, MAX_SCRATCH_MB)
 
 
 def _window_fraction(text: str, source: str) -> float:
@@ -99,6 +111,16 @@ OPTIONS = {
             "help": f"Share of host bytes for windows (default {DEFAULT_WINDOW_FRACTION}).",
         },
     ),
+    "indexer": Option(
+        "--dsv4-pools-indexer",
+        _boolean,
+        {"action": "store_true", "help": "Use the bounded c4 indexer, with fused verify."},
+    ),
+    "indexer_scratch_mb": Option(
+        "--dsv4-pools-indexer-scratch-mb",
+        _scratch_mb,
+        {"metavar": "MIB", "help": f"Scratch of one indexer call (default {DEFAULT_SCRATCH_MB})."},
+    ),
 }
 
 
@@ -128,4 +150,8 @@ def read_settings(flags: Mapping[str, str], environment: Mapping[str, str]) -> S
     if not read(OPTIONS["enabled"]):
         return Settings()
     values = {name: read(option) for name, option in OPTIONS.items()}
+    if values["indexer_scratch_mb"] and not values["indexer"]:
+        raise ConfigError(
+            "--dsv4-pools-indexer-scratch-mb bounds our indexer alone. Add --dsv4-pools-indexer."
+        )
     return Settings(**{name: value for name, value in values.items() if value is not None})

@@ -80,6 +80,9 @@ def _copy_with_torch(host_pools: Any) -> None:
             target.index_copy_(0, dst_indices, source.index_select(0, src_indices))
 
     host_pools.transfer_kv_direct = copy
+    for pool in ("DeepSeekV4PagedHostPool", "DeepSeekV4StateHostPool"):
+        # A storage backend reads each page into a fresh buffer, pinned if the pool says so.
+        getattr(host_pools, pool).pin_memory = property(lambda _: False, lambda *_: None)
 
 
 def _skip_pinning(host_common: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -80,11 +81,11 @@ def test_pipeline_stages_and_dp_attention(cleanup, folder, cold, parallel):
 
 
 @pytest.fixture
-def limited_launcher():
+def limited_launcher(tmp_path):
     """Starts a server in a cgroup of 6 GB, below this process's own."""
     paths = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().split())
     kind, limit = ("memory", "limit_in_bytes") if "memory" in paths else ("", "max")
-    group = Path(f"/sys/fs/cgroup/{kind}{paths[kind]}/dsv4-pools-{os.getpid()}")
+    group = Path(f"/sys/fs/cgroup/{kind}{paths[kind]}/{tmp_path.name}-{os.getpid()}")
     try:
         group.mkdir()
         (group / f"memory.{limit}").write_text("6000000000")
@@ -93,6 +94,9 @@ def limited_launcher():
             group.rmdir()
         pytest.skip(f"cannot make a memory cgroup here: {error}")
     yield ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs"), *LAUNCH_SERVER]
+    deadline = time.monotonic() + 30
+    while (group / "cgroup.procs").read_text() and time.monotonic() < deadline:
+        time.sleep(0.1)  # a killed process leaves once its memory is given back
     group.rmdir()
 
 

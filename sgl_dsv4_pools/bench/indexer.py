@@ -1,0 +1,176 @@
+"""The indexer beside SGLang's (DeepGEMM and its top-k), on a GPU. Runs in a child process."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import deep_gemm
+import torch
+from sglang.kernels.ops.attention.dsv4 import attn_metadata_kernels
+from sglang.srt.model_executor.forward_mode import ForwardMode
+
+from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.bench.indexer_stub import HEADS, StubBackend
+from sgl_dsv4_pools.bench.peer import PeerSpec
+from sgl_dsv4_pools.bench.results import Case
+from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS
+from sgl_dsv4_pools.kernels.scores import score_pages
+from sgl_dsv4_pools.plugin.indexer import hook_forward
+from sgl_dsv4_pools.plugin.settings import DEFAULT_SCRATCH_MB
+
+_TOKENS = {"8k": 8192, "128k": 1 << 17, "163840": 163840, "1m": 1 << 20}
+_CAP_BYTES = DEFAULT_SCRATCH_MB << 20
+_STREAMING_CAP_BYTES = 8 << 20
+_PREFILL_ROWS = 8192
+_VERIFY_ROWS = 4
+_BATCHES = (8, 28)
+_C4_LAYERS = 21
+_BUFFERS = 4  # layers' keys in turn, so that the L2 cache cannot serve a repeat
+_FLOP_A_SCORE = 2 * HEADS * HEAD_DIM
+
+
+class IndexerBench:
+    def __init__(self, spec: PeerSpec) -> None:
+        runtime.publish_settings("cuda")
+        self._stock_kernel = attn_metadata_kernels._page_table_positions_kernel
+        hook_forward()
+        self._our_kernel = attn_metadata_kernels._page_table_positions_kernel
+        self._gb_per_s, self._tflops = _card_limits()
+
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def run(self, group: str) -> list[Case]:
+        return list(getattr(self, f"_{group.replace('-', '_')}")())
+
+    def _use(self, backend: StubBackend, cap_bytes: int | None) -> None:
+        kernel = self._stock_kernel if cap_bytes is None else self._our_kernel
+        attn_metadata_kernels._page_table_positions_kernel = kernel
+        backend.use_ours(cap_bytes)
+        backend.build_metadata()
+        backend.slots.fill_(0)
+
+    def _prefill(self) -> Iterator[Case]:
+        for name in ("163840", "1m"):
+            tokens = _TOKENS[name]
+            backend = StubBackend("cuda", 1, tokens, tokens)
+            backend.set_batch(ForwardMode.EXTEND, [tokens], [_PREFILL_ROWS])
+            runs = []
+            for cap_bytes in (None, _CAP_BYTES, _STREAMING_CAP_BYTES):
+                self._use(backend, cap_bytes)
+                mib = _peak_mib(backend.run_layer)
+                is_right = backend.is_right() and mib <= (cap_bytes or 1 << 60) / (1 << 20)
+                runs.append((mib, _ms(backend.run_layer, 5), is_right))
+            (stock_mib, stock_ms, _), *ours = runs
+            for route, (mib, ms, is_right) in zip(("", "streaming/"), ours, strict=True):
+                yield Case(f"scratch/{route}{name}", "MiB", stock_mib, mib, is_right)
+                yield Case(f"prefill/{route}{name}", "ms", stock_ms, ms, is_right)
+            flop = int(backend.queries().lengths.sum()) * _FLOP_A_SCORE
+            yield Case(
+                f"flops/prefill/{name}", "TFLOP/s", self._tflops, flop / ours[0][1] / 1e9, True
+            )
+
+    def _verify(self) -> Iterator[Case]:
+        for name, batch in ((name, batch) for name in ("128k", "1m") for batch in _BATCHES):
+            backend, label = _verifying(batch, _TOKENS[name], _TOKENS[name]), f"{name}/b{batch}"
+            times = []
+            for cap_bytes in (None, _CAP_BYTES):
+                self._use(backend, cap_bytes)
+                times.append(_graph_ms(backend.run_layer))
+            is_right = backend.is_right(_BUFFERS - 1)
+            yield Case(f"verify/{label}", "ms", times[0], times[1], is_right)
+            pairs_ms, ms = _scorers_ms(backend)
+            yield Case(f"scorer/{label}", "ms", pairs_ms, ms, is_right)
+            scores = int(backend.queries().lengths.sum())
+            moved = scores // _VERIFY_ROWS * (HEAD_DIM + 4) + 4 * scores
+            yield Case(f"bandwidth/{label}", "GB/s", self._gb_per_s, moved / ms / 1e6, True)
+            flop = scores * _FLOP_A_SCORE
+            yield Case(f"flops/verify/{label}", "TFLOP/s", self._tflops, flop / ms / 1e9, True)
+
+    def _configured_context(self) -> Iterator[Case]:
+        """One step: the metadata, then every c4 layer. The baseline is 128k configured."""
+        for batch in _BATCHES:
+            backends = [_verifying(batch, _TOKENS["8k"], _TOKENS[name]) for name in ("128k", "1m")]
+            for side, cap_bytes in (("", _CAP_BYTES), ("stock/", None)):
+                times = []
+                for backend in backends:
+                    self._use(backend, cap_bytes)
+                    times.append(_graph_ms(lambda _, backend=backend: _step(backend)))  # type: ignore[misc]
+                is_right = all(
+                    backend.is_right((_C4_LAYERS - 1) % _BUFFERS) for backend in backends
+                )
+                yield Case(f"configured-context/{side}b{batch}", "ms", times[0], times[1], is_right)
+
+
+def _verifying(batch: int, tokens: int, context: int) -> StubBackend:
+    backend = StubBackend("cuda", batch, tokens, context, layers=_BUFFERS, verify_rows=_VERIFY_ROWS)
+    backend.set_batch(ForwardMode.TARGET_VERIFY, [tokens] * batch, [_VERIFY_ROWS] * batch)
+    return backend
+
+
+def _step(backend: StubBackend) -> None:
+    backend.build_metadata()
+    for layer in range(_C4_LAYERS):
+        backend.run_layer(layer % _BUFFERS)
+
+
+def _scorers_ms(backend: StubBackend) -> tuple[float, float]:
+    """DeepGEMM's grouped form, which on Hopper takes two rows at a time, and our scorer."""
+    queries = backend.queries()._replace(group=_VERIFY_ROWS)
+    q, lengths = queries.q.view(-1, 2, HEADS, HEAD_DIM), queries.lengths.view(-1, 2)
+    table, keys = queries.page_table[::2].contiguous(), queries.page_table.shape[1] * PAGE_KEYS
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_KEYS, deep_gemm.get_num_sms())
+    out = torch.empty((len(queries.q), keys), device="cuda")
+
+    def in_pairs(layer: int) -> None:
+        pages = backend.pages[layer].view(-1, PAGE_KEYS, 1, HEAD_DIM + 4)
+        deep_gemm.fp8_paged_mqa_logits(
+            q, pages, queries.weights, lengths, table, schedule, keys, False
+        )
+
+    return _graph_ms(in_pairs), _graph_ms(
+        lambda at: score_pages(queries, backend.pages[at], 0, out)
+    )
+
+
+def _card_limits() -> tuple[float, float]:
+    """Measured: a large copy's bytes read and written, and a large fp8 matrix product."""
+    source = torch.randint(256, (1 << 30,), dtype=torch.uint8, device="cuda")
+    target, size, one = torch.empty_like(source), 8192, torch.ones((), device="cuda")
+    a = torch.randn(size, size, device="cuda").to(torch.float8_e4m3fn)
+
+    def product() -> None:
+        torch._scaled_mm(a, a.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+    return 2 * source.nbytes / _ms(lambda: target.copy_(source)) / 1e6, 2 * size**3 / _ms(
+        product
+    ) / 1e9
+
+
+def _peak_mib(run: Callable[[], None]) -> float:
+    run()  # whatever SGLang keeps for the whole forward pass is not scratch
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / (1 << 20)
+
+
+def _graph_ms(run_layer: Callable[[int], None]) -> float:
+    run_layer(0)
+    graph, calls = torch.cuda.CUDAGraph(), 2 * _BUFFERS
+    with torch.cuda.graph(graph):
+        for call in range(calls):
+            run_layer(call % _BUFFERS)
+    return _ms(graph.replay) / calls
+
+
+def _ms(run: Callable[[], Any], rounds: int = 15) -> float:
+    run()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
+    for event in events[:-1]:
+        event.record()
+        run()
+    events[-1].record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events))

@@ -1,0 +1,102 @@
+"""How the indexer scores `rows` x `keys` within a cap on its scratch memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.pages import ceil_div
+
+PAGE_KEYS = 64
+HEAD_DIM = 128
+MAX_ROWS = 1024  # in one call of our scorer
+DEFAULT_CAPACITIES = (1, 2, 4, 8, 16, 28)
+_TILES = (32768, 16384, 8192, 4096, 2048)
+_MERGE_CANDIDATES = 16384  # what one program can hold
+_ROW_ALIGN_KEYS = 256  # DeepGEMM's
+_ROW_EXTRA_BYTES = 32  # a row's clamped lengths and top-k plan
+
+Route = Literal["rows", "two-level", "streaming"]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Score `rows` rows and `span_keys` keys at a time.
+
+    "rows" hands whole rows of scores to another top-k. "two-level" keeps each tile's top k
+    in a plane, and merges the planes. "streaming" merges each tile into a carry.
+    """
+
+    route: Route
+    k: int
+    rows: int
+    span_keys: int
+    tile_keys: int = 0
+    planes: int = 0
+
+    @property
+    def score_values(self) -> int:
+        return self.rows * self.span_keys
+
+    @property
+    def plane_values(self) -> int:
+        return self.rows * self.planes * 2 * self.k
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * (self.score_values + self.plane_values)
+
+
+def full_scores_bytes(rows: int, keys: int) -> int:
+    """What SGLang's own path allocates in one call."""
+    return rows * _aligned(keys) * 4
+
+
+def plan_fold(
+    rows: int,
+    keys: int,
+    k: int,
+    cap_bytes: int,
+    *,
+    group: int = 1,
+    max_rows: int = MAX_ROWS,
+    gathers: bool = False,
+    by_rows: bool = False,
+) -> Fold:
+    """The first route and the widest tile at which `group` rows fit. Calls take whole groups.
+
+    `gathers`: the scorer copies a span's keys. `by_rows`: a top-k for whole rows is at hand.
+    """
+    if k & (k - 1) or not 16 <= k <= _TILES[-1]:
+        raise ConfigError(f"the indexer keeps a power of two of keys, 16 to {_TILES[-1]}; got {k}")
+    usable = cap_bytes - min(cap_bytes // 8, 4 << 20)  # torch rounds its blocks up
+    shapes: list[tuple[Route, int, int, int]] = [("rows", _aligned(keys), 0, 0)] * by_rows
+    for tile in _TILES:
+        tiles = max(ceil_div(keys, tile), 1)
+        if k << (tiles - 1).bit_length() <= _MERGE_CANDIDATES:
+            shapes += [("two-level", span, tile, tiles) for span in (_aligned(keys), tile)]
+        shapes.append(("streaming", tile, tile, 4))
+    for route, span, tile, planes in shapes:
+        room = usable - gathers * span * (HEAD_DIM + 4)
+        fit = room // (Fold(route, k, 1, span, tile, planes).scratch_bytes + _ROW_EXTRA_BYTES)
+        if fit >= min(rows, group):
+            most = min(fit, max(max_rows, group))
+            return Fold(
+                route, k, rows if rows <= most else most // group * group, span, tile, planes
+            )
+    raise ConfigError(
+        f"{cap_bytes >> 20} MiB of indexer scratch cannot hold {min(rows, group)} rows. "
+        "Raise --dsv4-pools-indexer-scratch-mb."
+    )
+
+
+def bank_capacities(max_requests: int, rows_a_request: int) -> list[int]:
+    """Batch sizes to plan for: the defaults, doubled up to the server's and the kernel's limits."""
+    limit = min(max_requests, MAX_ROWS // rows_a_request)
+    capacities = list(DEFAULT_CAPACITIES)
+    while capacities[-1] < limit:
+        capacities.append(2 << (capacities[-1] - 1).bit_length())
+    return [capacity for capacity in capacities if capacity < limit] + [limit] * (limit > 0)
+
+
+def _aligned(keys: int) -> int:
+    return max(ceil_div(keys, _ROW_ALIGN_KEYS), 1) * _ROW_ALIGN_KEYS

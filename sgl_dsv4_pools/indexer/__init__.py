@@ -1,0 +1,1 @@
+"""Bounded scoring and top-k for the c4 indexer."""
