@@ -26,10 +26,11 @@ class Contents:
             for entry, region in zip(entries, regions, strict=True)
         }
 
-    def fill(self) -> None:
+    def fill(self, first: int = 0, step: int = 1) -> None:
+        """A shard holds page `first` and every `step`th after it."""
         for salt, words in self._words.items():
             for pages in torch.arange(len(words), device=self._device).split(_FILL_PAGES):
-                words[pages] = _expected(salt, pages, words)
+                words[pages] = _expected(salt, first + pages * step, words)
 
     def clear(self) -> None:
         for words in self._words.values():

@@ -51,14 +51,11 @@ class Endpoint:
             if spec.plugin:
                 seams.apply_hook(seams.BOOTSTRAP_ROUTES, HookType.AFTER, add_routes)
             self.bootstrap = self.stock_class("BOOTSTRAP_SERVER")("127.0.0.1", spec.port)
-        manager, self.receiver_class = map(self.stock_class, ("MANAGER", "RECEIVER"))
+        self.receiver_class = self.stock_class("RECEIVER")
         if spec.plugin:
-            manager = connectors.with_handoff(spec.backend, spec.staging_mb << 20, {"rank": "0"})
-            manager = connectors.with_pairing(
-                manager, spec.backend, self.pool, partial(os._exit, 1)
-            )
             self.receiver_class = connectors.paired_receiver(self.receiver_class)
-        self.manager = manager(self.buffers, pd.DisaggregationMode(self.role), server_args, True)
+        mode = pd.DisaggregationMode(self.role)
+        self.manager = self._manager_class()(self.buffers, mode, server_args, True)
         self.in_flight: dict[int, Any] = {}
 
     def stock_class(self, kind: str) -> Any:
@@ -94,10 +91,20 @@ class Endpoint:
         if self.spec.device == "cuda":
             torch.cuda.synchronize()
 
+    def _manager_class(self) -> Any:
+        spec = self.spec
+        if not spec.plugin:
+            return self.stock_class("MANAGER")
+        manager = connectors.with_handoff(spec.backend, spec.staging_mb << 20, {"rank": "0"})
+        return connectors.with_pairing(manager, spec.backend, self.pool, partial(os._exit, 1))
+
+    def _pool_class(self) -> Any:
+        return TokenToKVPool if self.spec.plugin else DeepSeekV4TokenToKVPool
+
     def _build_buffers(self) -> None:
         spec = self.spec
         tokens = (spec.num_pages - 1) * LOGICAL_PAGE_TOKENS
-        pool_class = TokenToKVPool if spec.plugin else DeepSeekV4TokenToKVPool
+        pool_class = self._pool_class()
         stage = spec.layers or range(len(spec.shape.ratios))
         kv_layout = spec.variables.get("SGLANG_DSV4_KV_LAYOUT", "v4")  # SGLang's pick needs SM100
         compressed = spec.variables.get("SGLANG_DSV4_COMPRESSED_KV_LAYOUT")

@@ -1,14 +1,13 @@
 """The host tier beside stock SGLang's: capacity, hit rate and copies."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, prompts_of
-from sgl_dsv4_pools.bench.peer import Peer
+from sgl_dsv4_pools.bench.peer import Peer, on_all, peers
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.layout import Layout
@@ -44,16 +43,16 @@ class HostBench:
         specs = [replace(spec, rank=rank, world_size=_TP) for rank in range(_TP)]
         request = HostRequest(size_gb=1, window_fraction=self.window_fraction)
         self.progress(f"Allocating host tiers on {_TP} ranks")
-        with self._peers(RANK, specs) as ranks:
+        with peers(RANK, specs, self.folder) as ranks:
 
             def node(ours: bool, shared: bool) -> tuple[float, bool]:
                 """One rank's tokens a GB of the node, and whether the budget held."""
-                _on_all(ranks, "stop")
-                before = sum(_on_all(ranks, "memory_bytes"))
+                on_all(ranks, "stop")
+                before = sum(on_all(ranks, "memory_bytes"))
                 for index, rank in enumerate(ranks):
                     rank.begin("start", ours, request if ours else None, 0 if shared else index)
                 (plan,) = {rank.result() for rank in ranks}
-                used = sum(_on_all(ranks, "touched_memory_bytes")) - before
+                used = sum(on_all(ranks, "touched_memory_bytes")) - before
                 return plan.tokens / (used / GB), abs(used / (_TP * GB) - 1) < 0.01
 
             node(True, True)  # the first cache brings imports with it
@@ -70,13 +69,13 @@ class HostBench:
         spec = self._spec("", ModelShape((128,)), sizes.device_pages, sizes.device_windows)
         specs = [replace(spec, meeting_file=self.folder / name) for name in ("stock", "tp", "dp")]
         prompts, cases = prompts_of(turns), []
-        with self._peers(RANK, specs) as peers:
+        with peers(RANK, specs, self.folder) as ranks:
             for budget in budgets_gb:
                 self.progress(f"Replaying {len(prompts):,} requests at {budget:g} GB a rank")
                 request = HostRequest(size_gb=budget, window_fraction=self.window_fraction)
                 plan = plan_host(HostRequest(size_gb=budget, stock_pools=True), [sizes])
                 tp, dp = (plan_host(request, [replace(sizes, sharers=n)]) for n in (_TP, 1))
-                runs = zip(peers, (False, True, True), (plan, tp, dp), strict=True)
+                runs = zip(ranks, (False, True, True), (plan, tp, dp), strict=True)
                 stock, *ours = _replay(prompts, list(runs))
                 for name, hits in zip(("tp8", "dp"), ours, strict=True):
                     cases.append(Case(f"hit-rate/{name}/{budget:g}gb", "%", stock, hits, True))
@@ -88,45 +87,29 @@ class HostBench:
         production = self._spec("production", PRESETS["pro"], pages, 20, flags=_PRODUCTION)
         request = HostRequest(ratio=1, window_fraction=self.window_fraction)
         specs = [replace(spec, device="cuda") for spec in (default, production)]
-        with self._peers(_COPIES, specs) as peers:
+        with peers(_COPIES, specs, self.folder) as ranks:
             self.progress("Building both sides' kernels")
             for ours in (True, False):
-                _on_all(peers, "start", ours, request if ours else None)
+                on_all(ranks, "start", ours, request if ours else None)
             runs = []
-            for peer, ours in itertools.product(peers, (False, True)):
+            for peer, ours in itertools.product(ranks, (False, True)):
                 self.progress(f"Copying 128k tokens: {peer.name}, {'ours' if ours else 'stock'}")
                 started = peer.call("measured_start", ours, request if ours else None)
                 runs.append(started | peer.call("copies", _PROMPT_PAGES))
-            link = peers[0].call("memcpy", runs[1]["bytes"])
-            return peers[0].call("device_name"), _copy_cases(link, *runs)
+            link = ranks[0].call("memcpy", runs[1]["bytes"])
+            return ranks[0].call("device_name"), _copy_cases(link, *runs)
 
     def _spec(self, name: str, shape: ModelShape, *pages: int, **more: Any) -> HostSpec:
         return HostSpec(shape, pages[0], pages[1], self.folder / name, **more)
 
-    @contextmanager
-    def _peers(self, class_path: str, specs: Sequence[HostSpec]) -> Iterator[list[Peer]]:
-        with ExitStack() as stack:
-            peers = []
-            for spec in specs:
-                name = f"{spec.meeting_file.name}-{spec.rank}"
-                peers.append(Peer(name, class_path, spec, self.folder))
-                stack.callback(peers[-1].stop)
-            yield peers
-
-
-def _on_all(peers: Sequence[Peer], method: str, *args: Any) -> list[Any]:
-    for peer in peers:
-        peer.begin(method, *args)
-    return [peer.result() for peer in peers]
-
 
 def _replay(prompts: Sequence[Any], runs: Sequence[tuple[Peer, bool, HostPlan]]) -> list[float]:
-    peers, hits = [peer for peer, _, _ in runs], [0] * len(runs)
+    ranks, hits = [peer for peer, _, _ in runs], [0] * len(runs)
     for peer, ours, plan in runs:
         peer.call("start", ours, plan)
     tokens = 0
     for start in range(0, len(prompts), _REPLAY_BATCH):
-        served = _on_all(peers, "replay", prompts[start : start + _REPLAY_BATCH], _CHUNK_TOKENS)
+        served = on_all(ranks, "replay", prompts[start : start + _REPLAY_BATCH], _CHUNK_TOKENS)
         hits = [sum(s[1:], total) for s, total in zip(served, hits, strict=True)]
         tokens += served[0].tokens
     return [100 * total / tokens for total in hits]

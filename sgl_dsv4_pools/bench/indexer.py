@@ -1,9 +1,6 @@
 """The indexer beside SGLang's (DeepGEMM and its top-k), on a GPU. Runs in a child process."""
 
-import statistics
 from collections.abc import Callable, Iterator
-from itertools import pairwise
-from typing import Any
 
 import deep_gemm
 import torch
@@ -14,6 +11,7 @@ from sgl_dsv4_pools.bench import runtime
 from sgl_dsv4_pools.bench.indexer_stub import HEADS, StubBackend
 from sgl_dsv4_pools.bench.peer import PeerSpec
 from sgl_dsv4_pools.bench.results import Case
+from sgl_dsv4_pools.bench.timing import gpu_ms, graph_ms
 from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS
 from sgl_dsv4_pools.kernels.scores import score_pages
 from sgl_dsv4_pools.plugin.indexer import hook_forward
@@ -61,7 +59,7 @@ class IndexerBench:
                 self._use(backend, cap_bytes)
                 mib = _peak_mib(backend.run_layer)
                 is_right = backend.is_right() and mib <= (cap_bytes or 1 << 60) / (1 << 20)
-                runs.append((mib, _ms(backend.run_layer, 5), is_right))
+                runs.append((mib, gpu_ms(backend.run_layer, 5), is_right))
             (stock_mib, stock_ms, _), *ours = runs
             for route, (mib, ms, is_right) in zip(("", "streaming/"), ours, strict=True):
                 yield Case(f"scratch/{route}{name}", "MiB", stock_mib, mib, is_right)
@@ -143,9 +141,8 @@ def _card_limits() -> tuple[float, float]:
     def product() -> None:
         torch._scaled_mm(a, a.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
 
-    return 2 * source.nbytes / _ms(lambda: target.copy_(source)) / 1e6, 2 * size**3 / _ms(
-        product
-    ) / 1e9
+    copy_ms = gpu_ms(lambda: target.copy_(source))
+    return 2 * source.nbytes / copy_ms / 1e6, 2 * size**3 / gpu_ms(product) / 1e9
 
 
 def _peak_mib(run: Callable[[], None]) -> float:
@@ -157,20 +154,4 @@ def _peak_mib(run: Callable[[], None]) -> float:
 
 
 def _graph_ms(run_layer: Callable[[int], None]) -> float:
-    run_layer(0)
-    graph, calls = torch.cuda.CUDAGraph(), 2 * _BUFFERS
-    with torch.cuda.graph(graph):
-        for call in range(calls):
-            run_layer(call % _BUFFERS)
-    return _ms(graph.replay) / calls
-
-
-def _ms(run: Callable[[], Any], rounds: int = 15) -> float:
-    run()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
-    for event in events[:-1]:
-        event.record()
-        run()
-    events[-1].record()
-    torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events))
+    return graph_ms(lambda call: run_layer(call % _BUFFERS), 2 * _BUFFERS)

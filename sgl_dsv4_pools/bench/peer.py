@@ -8,7 +8,8 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -90,6 +91,24 @@ class Peer(Process):
         if not succeeded:
             raise self.failure("failed")
         return value
+
+
+@contextmanager
+def peers(class_path: str, specs: Sequence[Any], log_folder: Path) -> Iterator[list[Peer]]:
+    """One for each spec, named for its `meeting_file` and `rank`."""
+    with ExitStack() as stack:
+        started = []
+        for spec in specs:
+            name = f"{spec.meeting_file.name}-{spec.rank}"
+            started.append(Peer(name, class_path, spec, log_folder))
+            stack.callback(started[-1].stop)
+        yield started
+
+
+def on_all(peers: Sequence[Peer], method: str, *args: Any) -> list[Any]:
+    for peer in peers:
+        peer.begin(method, *args)
+    return [peer.result() for peer in peers]
 
 
 def serve(pipe: Connection) -> None:

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from sgl_dsv4_pools.bench import sharding
 from sgl_dsv4_pools.bench.allocator import measure_allocator
 from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, HostBench
 from sgl_dsv4_pools.bench.page_maps import aged_page_maps, read_page_maps
@@ -68,6 +69,10 @@ def add_parser(commands: Any) -> None:
     indexer = add("indexer", _indexer, "the bounded indexer and fused verify (GPU)", False)
     indexer.add_argument(
         "--case", choices=_INDEXER_GROUPS, action="append", help="run only this; repeatable"
+    )
+    shards = add("sharding", _sharding, "c4 records split over ranks, beside replicated pools")
+    shards.add_argument(
+        "--case", choices=sharding.GROUPS, action="append", help="run only this; repeatable"
     )
     pack = add("pack", _pack, "the gather kernel, and its effect on a matmul (GPU)", False)
     pack.add_argument("--model", default="flash", help=MODEL_HELP)
@@ -150,6 +155,12 @@ def _indexer(args: argparse.Namespace) -> Report:
             return Report(bench.call("device_name"), cases)
         finally:
             bench.stop()
+
+
+def _sharding(args: argparse.Namespace) -> Report:
+    with workspace([], args.device, handoff=True) as folder:
+        groups = args.case or sharding.GROUPS
+        return sharding.measure_sharding(groups, args.device, folder, progress)
 
 
 def _pack(args: argparse.Namespace) -> Report:

@@ -59,7 +59,7 @@ class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
             entries = [entry for entry in self.layout.state_entries if entry.component == component]
             return advertised_regions(entries, _as_regions(allocated))
 
-        kv_allocations = _as_regions(super().get_contiguous_buf_infos())
+        kv_allocations = self._kv_allocations()
         regions: dict[Component, list[Region]] = {
             "kv": advertised_regions(self.layout.kv_entries, kv_allocations, self.addressed_pages),
             "request": state("request", super().get_request_state_buf_infos()),
@@ -68,6 +68,9 @@ class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
             regions["window"] = state("window", super().get_state_buf_infos())
         require_disjoint(region for group in regions.values() for region in group)
         return regions
+
+    def _kv_allocations(self) -> list[Region]:
+        return _as_regions(super().get_contiguous_buf_infos())
 
     def _make_kv_pool(self, *, cls: type = stock.DeepSeekV4SingleKVPool, **kwargs: Any) -> Any:
         return super()._make_kv_pool(cls=_OUR_KV_POOL.get(cls, cls), **kwargs)

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from sgl_dsv4_pools.bench.page_maps import in_runs
-from sgl_dsv4_pools.bench.peer import Peer, PeerSpec, Request
+from sgl_dsv4_pools.bench.peer import Peer, PeerSpec, Request, on_all
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.weightless.network import free_port
 from sgl_dsv4_pools.weightless.setup import environment
@@ -24,10 +24,10 @@ class Cluster:
         self.rooms, self.rng = itertools.count(1), random.Random(0)
 
     def prefill(self, **changes):
-        return self._start("support.endpoints:EagerPrefill", changes)
+        return self.start("support.endpoints:EagerPrefill", **changes)
 
     def decode(self, **changes):
-        return self._start("support.endpoints:ProbedDecode", {"plugin": False} | changes)
+        return self.start("support.endpoints:ProbedDecode", **{"plugin": False} | changes)
 
     def request(self, num_pages=60, source_runs=25, target_runs=3, **more):
         source, target = (in_runs(num_pages, n, 159, self.rng) for n in (source_runs, target_runs))
@@ -38,19 +38,13 @@ class Cluster:
             peer.stop()
         self.peers = []
 
-    def _start(self, class_path, changes):
+    def start(self, class_path, **changes):
         path = os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
         variables = {"PYTHONPATH": path, **changes.get("variables", {})}
         spec = replace(self.spec, **changes | {"variables": variables})
         peer_class = ForkedPeer if DEVICE == "cpu" else Peer
         self.peers.append(peer_class(f"peer{next(self.rooms)}", class_path, spec, self.folder))
         return self.peers[-1]
-
-
-def on_all(peers, method, *args):
-    for peer in peers:
-        peer.begin(method, *args)
-    return [peer.result() for peer in peers]
 
 
 def eventually(condition, within_s=10):

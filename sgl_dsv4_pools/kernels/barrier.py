@@ -1,0 +1,44 @@
+"""A barrier between GPUs that a CUDA graph can replay: its count lives on the device.
+
+A rank's state is int64s: the barriers passed, a fault, then one flag for each rank.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import globaltimer
+
+FAULT, FLAGS = 1, 2
+TAG_BITS = 16
+_FAULT, _FLAGS, _TAG_BITS = map(tl.constexpr, (FAULT, FLAGS, TAG_BITS))
+
+
+def meet(state: torch.Tensor, states: torch.Tensor, rank: int, tag: int, timeout_s: float) -> None:
+    """Hold the stream until all ranks are here. `states` has the address of each one's state.
+
+    The fault becomes 1 + a rank that did not come, or minus that for one with another `tag`.
+    After a fault this does nothing, so that a graph of many barriers waits once.
+    """
+    world, timeout_ms = len(states), int(timeout_s * 1000)
+    size = triton.next_power_of_2(world)
+    _meet[(1,)](state, states, rank, world, tag, timeout_ms, SIZE=size, num_warps=1)
+
+
+@triton.jit(do_not_specialize=["rank", "world", "tag", "timeout_ms"])
+def _meet(state, states, rank, world, tag, timeout_ms, SIZE: tl.constexpr):
+    if tl.load(state + _FAULT) == 0:
+        count = tl.load(state) + 1
+        # Each rank starts with its next neighbour, so that no one link gets all first writes.
+        peer = (rank + 1 + tl.arange(0, SIZE)) % world
+        theirs = tl.load(states + peer).to(tl.pointer_type(tl.int64))
+        # A plain store: earlier kernels have ended, and PCIe has no atomics between GPUs.
+        tl.store(theirs + _FLAGS + rank, (count << _TAG_BITS) + tag, cache_modifier=".wt")
+        deadline = globaltimer() + timeout_ms.to(tl.int64) * 1000000
+        flags = tl.load(state + _FLAGS + peer, volatile=True)
+        while (tl.min(flags) >> _TAG_BITS < count) & (globaltimer() < deadline):
+            flags = tl.load(state + _FLAGS + peer, volatile=True)
+        late = tl.max(tl.where(flags >> _TAG_BITS < count, peer + 1, 0))
+        astray = (flags >> _TAG_BITS == count) & (flags != (count << _TAG_BITS) + tag)
+        fault = tl.where(late > 0, late, -tl.max(tl.where(astray, peer + 1, 0)))
+        tl.store(state + _FAULT, fault.to(tl.int64))
+        tl.store(state, count)

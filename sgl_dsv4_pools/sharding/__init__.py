@@ -1,0 +1,24 @@
+"""The c4 records and their indexer keys, split over ranks: a library that no flag turns on.
+
+These names need torch and Triton. Those of `sharding.pools` need SGLang too.
+"""
+
+from sgl_dsv4_pools.geometry.shards import QueryReplication, Shards
+from sgl_dsv4_pools.kernels.records import Plane
+from sgl_dsv4_pools.kernels.scores import Queries
+from sgl_dsv4_pools.sharding.attention import ShardedAttention
+from sgl_dsv4_pools.sharding.exchange import Exchange
+from sgl_dsv4_pools.sharding.group import PeerError, ShardGroup
+from sgl_dsv4_pools.sharding.selection import select
+
+__all__ = [
+    "Exchange",
+    "PeerError",
+    "Plane",
+    "Queries",
+    "QueryReplication",
+    "ShardGroup",
+    "ShardedAttention",
+    "Shards",
+    "select",
+]

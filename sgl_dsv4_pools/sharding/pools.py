@@ -1,0 +1,130 @@
+"""One rank's share of the cache in SGLang's pools, and handing it to a replicated decode."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from sgl_dsv4_pools.geometry.description import Description
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.model import SHARED_RATIOS
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, addressed_page_count
+from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.shards import Shards
+from sgl_dsv4_pools.kernels.records import Plane
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+
+__all__ = ["ShardedPool", "with_shards"]
+
+_C128_RECORDS = LOGICAL_PAGE_TOKENS // 128  # in a page
+
+
+class ShardedPool(TokenToKVPool):
+    """Takes a replicated pool's arguments, and holds a `shards.world`th of its c4 pages.
+
+    Every rank holds all c128 pages, ordered by their place in a stripe. So the pages that one
+    rank hands over lie side by side there too, and every entry is addressed by stripe.
+    """
+
+    def __init__(self, *, shards: Shards, shard_rank: int, **arguments: Any) -> None:
+        stripe_tokens = shards.world * LOGICAL_PAGE_TOKENS
+        self.shards, self.shard_rank = shards, shard_rank
+        self._tokens = arguments["c128_size"] * 128
+        if shard_rank not in range(shards.world):
+            raise ConfigError(f"shard_rank must be from 0 to {shards.world - 1}, got {shard_rank}")
+        if self._tokens % stripe_tokens:
+            raise ConfigError(
+                f"a pool over {shards.world} ranks holds whole stripes of {stripe_tokens:,} "
+                f"tokens, got {self._tokens:,}. Round it down."
+            )
+        is_v41 = set(arguments["compression_ratios"]) & set(SHARED_RATIOS)
+        if is_v41 or arguments.get("enable_hisparse"):
+            raise ConfigError("V4.1's shared layers and HiSparse cannot be sharded")
+        super().__init__(**arguments)
+
+    @property
+    def addressed_pages(self) -> int:
+        return addressed_page_count(self._tokens, self.shards.world * self.page_size)
+
+    @cached_property
+    def planes(self) -> dict[int, list[Plane]]:
+        """For an `Exchange`: each c4 layer's values and scales."""
+        form = self.c4_kv_pool.kv_layout
+        if form.is_interleaved or not form.scale_bytes:
+            fields = [(form.bytes_per_token, 0)]
+        else:
+            fields = [(form.data_bytes, 0), (form.scale_bytes, PAGE_KEYS * form.data_bytes)]
+        return {
+            layer: [Plane(self._pages(layer), *field) for field in fields]
+            for layer in self.layout.model.owners(4, self.layout.layers)
+        }
+
+    def local_slots(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
+        """Where this rank keeps a replicated pool's `slots` of `layer`; -1 where it does not."""
+        if layer in self.planes:
+            held = self.shards.owner(slots) == self.shard_rank
+            return torch.where(held & (slots >= 0), self.shards.local(slots), -1)
+        page, world = slots // _C128_RECORDS, self.shards.world
+        row = page % world * self.addressed_pages + page // world
+        return torch.where(slots >= 0, row * _C128_RECORDS + slots % _C128_RECORDS, -1)
+
+    def as_pages(self, layer: int, pages: torch.Tensor | None = None) -> torch.Tensor:
+        """The layer's records, or `pages` fetched from them, in the shape that attention takes."""
+        pages = self._pages(layer) if pages is None else pages
+        records = self.get_extra_key_page_size(layer)
+        size = self.get_extra_key_bytes_per_token(layer)
+        return pages[:, : records * size].view(self.dtype).view(len(pages), records, 1, size)
+
+    def _pages(self, layer: int) -> torch.Tensor:
+        return self.get_extra_key_buffer(layer).view(torch.uint8)
+
+    def _make_kv_pool(self, **arguments: Any) -> Any:
+        # The 64-token window pages of SM120 come through here too, before the compressed ones.
+        if arguments["page_size"] == PAGE_KEYS and hasattr(self, "kv_pools"):
+            arguments["size"] //= self.shards.world
+        return super()._make_kv_pool(**arguments)
+
+    def _make_indexer_pool(self, size: int, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+        return super()._make_indexer_pool(size // self.shards.world, *rest, **options)
+
+    def _kv_allocations(self) -> list[Region]:
+        regions = super()._kv_allocations()
+        for at, entry in enumerate(self.layout.kv_entries):
+            if entry.name == "c128":
+                address, length, size = regions[at]
+                before = self.shard_rank * self.addressed_pages * size
+                regions[at] = Region(address + before, length - before, size)
+        return regions
+
+
+def with_shards(manager: type, pool: ShardedPool) -> type:
+    """A prefill's KV manager class, with this plugin's pairing, as one shard's transfer rank.
+
+    Its senders take a replicated pool's page ids. To decode, the shards are CP ranks.
+    """
+    shards, pairing = pool.shards, getattr(manager, "pairing", None)
+    if shards.block != PAGE_KEYS:
+        raise ConfigError(
+            f"a handoff moves whole pages, and blocks of {shards.block} records split them. "
+            f"Use Shards({shards.world}, {PAGE_KEYS})."
+        )
+    if pairing is None:
+        raise ConfigError("a sharded handoff needs the pairing feature. Do not disable it.")
+    description = Description({**pairing.description.fields, "cp_shards": shards.world > 1})
+
+    class ShardManager(manager):
+        kv_shard_size, kv_shard_rank = shards.world, pool.shard_rank  # SGLang's sender filters
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            as_cp = {"attn_cp_size": shards.world, "attn_cp_rank": pool.shard_rank}
+            with get_parallel().override(attn_tp_size=1, attn_tp_rank=0, **as_cp):
+                super().__init__(*args, **kwargs)
+
+        def _should_skip_cp_replicated_state_transfer(self) -> bool:
+            return pool.shard_rank != 0
+
+    ShardManager.pairing = replace(pairing, description=description)
+    return ShardManager

@@ -1,0 +1,99 @@
+"""Each rank's bounded indexer on its own keys, merged into the top k of all keys."""
+
+from typing import NamedTuple
+
+import torch
+
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.pages import ceil_div
+from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, plan_fold
+from sgl_dsv4_pools.indexer import scorers
+from sgl_dsv4_pools.indexer.fold import select_keys
+from sgl_dsv4_pools.kernels.scores import Queries
+from sgl_dsv4_pools.kernels.top_k import Selection, slots_reference
+from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing
+
+_NO_KEY = (1 << 31) - 1
+
+
+class Selected(NamedTuple):
+    """[rows, k] int32 each, in order of position and padded with -1."""
+
+    slots: torch.Tensor  # as in a replicated pool
+    keys: torch.Tensor  # positions in the row
+
+
+def select(
+    group: ShardGroup,
+    queries: Queries,
+    index_pages: torch.Tensor,
+    k: int,
+    *,
+    stride: int = 1,
+    recent_keys: int = 2048,
+    scratch_mb: int = 256,
+) -> Selected:
+    """Every rank passes the same `queries`, with a replicated pool's lengths and page table.
+
+    `index_pages` are this rank's keys. With `stride` above 1, of its pages before the last
+    `recent_keys` keys only every `stride`th is scored.
+    """
+    if stride < 1 or recent_keys < 0:
+        raise ConfigError(
+            f"stride must be 1 or more and recent_keys 0 or more, got {stride} and {recent_keys}"
+        )
+    shards, rows = group.shards, len(queries.lengths)
+    if not is_capturing(index_pages):
+        _require_stripes(queries, shards.world, len(index_pages))
+    table = queries.page_table[:, :: shards.world] // shards.world
+    lengths = shards.visible(group.rank, queries.lengths)
+    if stride > 1:
+        columns, skipped = _strided(queries, table.shape[1], shards.world, stride, recent_keys)
+        table, lengths = table.gather(1, columns.long()), lengths - skipped * PAGE_KEYS
+
+    keys, ranks = torch.empty((2, rows, k), dtype=torch.int32, device=index_pages.device)
+    if rows:
+        fold = plan_fold(rows, table.shape[1] * PAGE_KEYS, k, scratch_mb << 20, group=queries.group)
+        scorer = scorers.deep_gemm_paged if isinstance(queries.q, tuple) else scorers.triton_paged
+        ours = queries._replace(lengths=lengths, page_table=table)
+        select_keys(fold, scorer, ours, index_pages, Selection(None, keys, ranks))
+    if stride > 1:
+        keys = slots_reference(keys, columns)
+    keys = torch.where(keys < 0, _NO_KEY, shards.record(group.rank, keys))
+
+    # One int64 orders candidates as the indexer does: by score, then the earlier key first.
+    every = group.gather((ranks.long() << 32) + (_NO_KEY - keys))
+    best = every.transpose(0, 1).flatten(1).topk(k, sorted=False).values
+    keys = (_NO_KEY - (best & _NO_KEY)).int().sort().values
+    keys = keys.masked_fill(keys == _NO_KEY, -1)
+    return Selected(slots_reference(keys, queries.page_table), keys)
+
+
+def _strided(
+    queries: Queries, width: int, world: int, stride: int, recent_keys: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row, which of a rank's `width` pages to score, and how many that leaves out."""
+    stripe_keys = world * PAGE_KEYS
+    # One request's rows share a page table, so its shortest decides.
+    shortest = queries.lengths.view(-1, queries.group, 1).amin(1, keepdim=True)
+    lengths = shortest.expand(-1, queries.group, 1).reshape(-1, 1)
+    old = (lengths - recent_keys).clamp(min=0) // stripe_keys
+    sampled = (old + stride - 1) // stride
+    most = min(ceil_div(width, stride) + ceil_div(recent_keys, stripe_keys) + 2, width)
+    at = torch.arange(most, dtype=torch.int32, device=lengths.device)
+    columns = torch.where(at < sampled, at * stride, at + old - sampled)
+    return columns.clamp(max=width - 1), (old - sampled)[:, 0]
+
+
+def _require_stripes(queries: Queries, world: int, num_pages: int) -> None:
+    table = queries.page_table
+    at = torch.arange(table.shape[1], device=table.device)
+    stripes = table[:, at - at % world] // world
+    wrong = (table != stripes * world + at % world) | (stripes < 0) | (stripes >= num_pages)
+    wrong &= at * PAGE_KEYS < queries.lengths[:, None]
+    if wrong.any() | (queries.lengths > table.shape[1] * PAGE_KEYS).any():
+        raise ConfigError(
+            f"the page table must cover each row with whole stripes of the pool's {num_pages:,}: "
+            f"runs of {world} pages that start at a multiple of {world}. "
+            f"Allocate {world * 256:,} tokens at a time."
+        )
