@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-import deep_gemm
 import torch
 from sglang.kernels.ops.attention.dsv4 import attn_metadata_kernels
 from sglang.srt.model_executor.forward_mode import ForwardMode
@@ -13,7 +12,7 @@ from sgl_dsv4_pools.bench.peer import PeerSpec
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.bench.timing import gpu_ms, graph_ms
 from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS
-from sgl_dsv4_pools.kernels.scores import score_pages
+from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.plugin.indexer import hook_forward
 from sgl_dsv4_pools.plugin.settings import DEFAULT_SCRATCH_MB
 
@@ -114,22 +113,15 @@ def _step(backend: StubBackend) -> None:
 
 
 def _scorers_ms(backend: StubBackend) -> tuple[float, float]:
-    """DeepGEMM's grouped form, which on Hopper takes two rows at a time, and our scorer."""
+    """DeepGEMM's grouped form, and our scorer."""
     queries = backend.queries()._replace(group=_VERIFY_ROWS)
-    q, lengths = queries.q.view(-1, 2, HEADS, HEAD_DIM), queries.lengths.view(-1, 2)
-    table, keys = queries.page_table[::2].contiguous(), queries.page_table.shape[1] * PAGE_KEYS
-    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_KEYS, deep_gemm.get_num_sms())
-    out = torch.empty((len(queries.q), keys), device="cuda")
+    keys = range(queries.page_table.shape[1] * PAGE_KEYS)
+    out = torch.empty((len(queries.q), len(keys)), device="cuda")
 
-    def in_pairs(layer: int) -> None:
-        pages = backend.pages[layer].view(-1, PAGE_KEYS, 1, HEAD_DIM + 4)
-        deep_gemm.fp8_paged_mqa_logits(
-            q, pages, queries.weights, lengths, table, schedule, keys, False
-        )
+    def timed(scorer: scorers.Scorer) -> float:
+        return _graph_ms(lambda layer: scorer(queries, backend.pages[layer], keys, out))
 
-    return _graph_ms(in_pairs), _graph_ms(
-        lambda at: score_pages(queries, backend.pages[at], 0, out)
-    )
+    return timed(scorers.DeepGemmPairs(queries.lengths)), timed(scorers.triton_paged)
 
 
 def _card_limits() -> tuple[float, float]:
@@ -153,5 +145,5 @@ def _peak_mib(run: Callable[[], None]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / (1 << 20)
 
 
-def _graph_ms(run_layer: Callable[[int], None]) -> float:
+def _graph_ms(run_layer: Callable[[int], object]) -> float:
     return graph_ms(lambda call: run_layer(call % _BUFFERS), 2 * _BUFFERS)

@@ -20,7 +20,7 @@ from sgl_dsv4_pools.indexer.fold import select_keys
 from sgl_dsv4_pools.kernels.scores import Queries, multiprocessors
 from sgl_dsv4_pools.kernels.top_k import Selection
 
-_PLAN = "_dsv4_pools_plan"  # on SGLang's indexer metadata
+_PLAN, _PAIRS = "_dsv4_pools_plan", "_dsv4_pools_pairs"  # on SGLang's indexer metadata
 _DENSE_MIN_CAP_BYTES = 8 << 20
 
 
@@ -52,6 +52,7 @@ class BoundedIndexer:
         is_ours = not fp4 and (is_hopper or not has_deep_gemm)
         self._paged: scorers.Scorer = scorers.triton_paged if is_ours else scorers.deep_gemm_paged
         self._fuses = is_ours and is_hopper and self._by_rows
+        self._pairs = self._fuses and has_deep_gemm and scorers.prefers_pairs(device)
         self._has_dense = has_deep_gemm and not fp4 and cap_bytes >= _DENSE_MIN_CAP_BYTES
         groups = [
             group
@@ -71,6 +72,8 @@ class BoundedIndexer:
         in_one_call = plan.fold.route == "rows" and rows <= plan.fold.rows
         if self._passes_cap(rows, keys) or (self._fuses and group > 1 and in_one_call):
             setattr(metadata, _PLAN, plan)
+            if self._pairs and in_one_call and group % 2 == 0:
+                setattr(metadata, _PAIRS, scorers.DeepGemmPairs(metadata.compressed_seq_lens))
 
     def forward(self, stock: Callable[..., None], backend: Any, *args: Any, **kwargs: Any) -> None:
         """Around `forward_c4_indexer`."""
@@ -96,7 +99,9 @@ class BoundedIndexer:
         top_k = partial(_sglang_top_k, metadata)
         if plan is not None and rows % plan.group == 0:
             queries = queries._replace(group=plan.group)
-            select_keys(plan.fold, self._paged, queries, pages, out, self.bank.scratch, top_k)
+            is_whole_batch = rows == len(metadata.compressed_seq_lens)
+            scorer = getattr(metadata, _PAIRS, self._paged) if is_whole_batch else self._paged
+            select_keys(plan.fold, scorer, queries, pages, out, self.bank.scratch, top_k)
         else:
             for some, width, is_dense in self._runs(call.batch, metadata, rows):
                 part = queries.rows(some)

@@ -50,6 +50,43 @@ def deep_gemm_paged(
     )
 
 
+class DeepGemmPairs:
+    """DeepGEMM's grouped form, which on Hopper takes two of a request's rows at a time.
+
+    It is scheduled for one batch's whole rows, and serves all of that batch's layers.
+    """
+
+    def __init__(self, lengths: torch.Tensor) -> None:
+        import deep_gemm
+
+        self._score, self._lengths = deep_gemm.fp8_paged_mqa_logits, lengths.view(-1, 2)
+        self._schedule = deep_gemm.get_paged_mqa_logits_metadata(
+            self._lengths, PAGE_KEYS, deep_gemm.get_num_sms()
+        )
+
+    def __call__(
+        self, queries: Queries, pages: torch.Tensor, keys: range, spare: torch.Tensor | None
+    ) -> torch.Tensor:
+        return self._score(
+            queries.q.unflatten(0, (-1, 2)),
+            pages.view(len(pages), PAGE_KEYS, 1, -1),
+            queries.weights,
+            self._lengths,
+            queries.page_table[::2],
+            self._schedule,
+            len(keys),
+            False,
+        )
+
+
+def prefers_pairs(device: torch.device) -> bool:
+    """Pairs read each key twice, which costs less than our slower arithmetic where memory is
+    fast: on an H200 (36 GB/s for each SM), but not on an H100 (25)."""
+    card = torch.cuda.get_device_properties(device)
+    gb_per_s = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / 1e6
+    return gb_per_s / card.multi_processor_count > 30
+
+
 def deep_gemm_dense(
     queries: Queries, pages: torch.Tensor, keys: range, spare: torch.Tensor | None
 ) -> torch.Tensor:

@@ -16,7 +16,7 @@ from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, MAX_ROWS, PAGE_KEYS
 PAGE_BYTES = PAGE_KEYS * (HEAD_DIM + 4)
 _PAGE, _DIM = tl.constexpr(PAGE_KEYS), tl.constexpr(HEAD_DIM)
 _ROWS_A_PASS = 4  # 256 columns: the widest product of Hopper's matrix units
-_STAGES = 8
+_STAGES = 6
 
 
 class Queries(NamedTuple):

@@ -32,10 +32,11 @@ def routes(monkeypatch):
     taken, select_keys = [], ours.select_keys
 
     def spy(fold, scorer, queries, *args, **kwargs):
-        taken.append(f"{fold.route} {scorer.__name__} {queries.group}")
+        taken.append(f"{fold.route} {getattr(scorer, '__name__', 'pairs')} {queries.group}")
         select_keys(fold, scorer, queries, *args, **kwargs)
 
     monkeypatch.setattr(ours, "select_keys", spy)
+    monkeypatch.setattr(ours.scorers, "prefers_pairs", lambda _: False)
     return taken
 
 
@@ -122,11 +123,14 @@ def test_the_flag_changes_no_selection(routes, mode, seq_lens, new, cap_mib, tak
 
 
 @pytest.mark.gpu
-def test_a_captured_verify_step_follows_new_lengths_and_pages():
+@pytest.mark.parametrize("pairs", [False, True])
+def test_a_captured_verify_step_follows_new_lengths_and_pages(routes, monkeypatch, pairs):
     pytest.importorskip("deep_gemm")
+    monkeypatch.setattr(ours.scorers, "prefers_pairs", lambda _: pairs)
     backend = StubBackend(DEVICE, 9, 300000, 1 << 20, verify_rows=4)
-    backend.set_batch(VERIFY, [1000] * 9, [4] * 9)
-    selection(backend, 256 * MIB)
+    backend.set_batch(VERIFY, [4, 5, 257, 1025, 2050, 2052, 70001, 131073, 300000], [4] * 9)
+    assert_same_with_the_flag_on(backend, 256 * MIB, 0.9999)
+    assert routes == [f"rows {'pairs' if pairs else 'triton_paged'} 4"]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         backend.build_metadata()
