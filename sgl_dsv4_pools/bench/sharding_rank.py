@@ -63,7 +63,7 @@ class ShardRank:
             ShardedPool, shape, tokens, self.device, shards=Shards(world), shard_rank=0
         )
         for name, transport in TRANSPORTS.items():
-            slabs = transport(pool.planes, _SLAB_REQUESTS * _ROWS * _K, world, 0).nbytes
+            slabs = transport(pool.planes, _SLAB_REQUESTS * _ROWS * _K, pool.shards, 0).nbytes
             ours = tokens * GB / (allocated_bytes(pool) + slabs)
             yield Case(_named(f"tokens-per-gpu/w{world}", name), "tokens/GB", baseline, ours, True)
 

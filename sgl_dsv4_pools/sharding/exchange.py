@@ -53,10 +53,7 @@ class Exchange:
             raise ConfigError(f"capacity must be from 1 to {MAX_CAPACITY:,}, got {capacity:,}")
         _require_usable(layers)
         self._group, self._layers, self.capacity = group, dict(sorted(layers.items())), capacity
-        planes = next(iter(layers.values()))
-        self._slots = min(len(plane.pages) for plane in planes) * PAGE_KEYS * group.shards.world
-        self._out_of_range = torch.zeros((), dtype=torch.bool, device=planes[0].pages.device)
-        fallback = "direct" if self._out_of_range.is_cuda else "distributed"
+        fallback = "direct" if next(iter(layers.values()))[0].pages.is_cuda else "distributed"
         try:
             self._connect(fallback if transport == "auto" else transport)
         except NoPeerAccess as error:
@@ -68,7 +65,7 @@ class Exchange:
 
     def _connect(self, name: str) -> None:
         self.transport, group = name, self._group
-        transport = TRANSPORTS[name](self._layers, self.capacity, group.shards.world, group.rank)
+        transport = TRANSPORTS[name](self._layers, self.capacity, group.shards, group.rank)
         transport.connect(group)
         self._transport: Transport | None = transport
         self.slab_bytes = transport.nbytes
@@ -82,8 +79,11 @@ class Exchange:
         transport = self._open()
         if layer not in self._layers:
             raise ConfigError(f"layer {layer} is not among the exchange's {list(self._layers)}")
-        if slots.dtype not in (torch.int32, torch.int64):
-            raise ConfigError(f"slots must be int32 or int64, got {slots.dtype}")
+        device = transport.slab[0].pages.device
+        if slots.dtype not in (torch.int32, torch.int64) or slots.device != device:
+            raise ConfigError(
+                f"slots must be int32 or int64 on {device}, got {slots.dtype} on {slots.device}"
+            )
         if slots.numel() > self.capacity:
             raise ConfigError(
                 f"a selection of {slots.numel():,} entries is past the capacity of "
@@ -91,10 +91,7 @@ class Exchange:
             )
         if is_capturing(slots) and isinstance(transport, Distributed):
             raise ConfigError('a CUDA graph needs the "direct" or the "copy-engine" transport')
-        flat, shards = slots.flatten().long(), self._group.shards
-        held = (flat >= 0) & (flat < self._slots)
-        self._out_of_range |= (~held & (flat != -1)).any()  # raised below, once peers are served
-        indices = transport.fetch(layer, shards.owner(flat), shards.local(flat), held)
+        indices = transport.fetch(layer, slots.contiguous().view(-1))
         if not is_capturing(slots):
             self.check()
         return Fetched(transport.slab, indices.view(slots.shape))
@@ -102,9 +99,6 @@ class Exchange:
     def check(self) -> None:
         """Wait for the fetches so far, and raise if one of them failed."""
         self._open().check()
-        if self._out_of_range:
-            self._out_of_range.zero_()
-            raise ConfigError(f"a selection named a slot outside the pool's {self._slots:,}")
 
     def received_bytes(self) -> int:
         """What the last fetch brought from other ranks, with the lists that asked for it."""

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.shards import Shards
+from sgl_dsv4_pools.kernels.picks import Listing, list_picks, list_picks_reference, scratch_words
 from sgl_dsv4_pools.kernels.records import SLOT_BITS, Job, Plane, RecordMove, move_records_reference
 from sgl_dsv4_pools.sharding.group import ShardGroup
 from sgl_dsv4_pools.sharding.ipc import PeerMemory
@@ -19,21 +22,19 @@ _ALIGN_BYTES = 256
 class Transport:
     """Allocates when built; `connect` then meets the peers.
 
-    A rank's picks are listed once each, by their owner's turn: its own first, then its next
-    neighbour's, and so round. So the ranks do not all start on the same peer.
+    Picks are listed by turn, so the ranks do not all start on the same peer.
     """
 
     def __init__(
-        self, layers: Mapping[int, Sequence[Plane]], capacity: int, world: int, rank: int
+        self, layers: Mapping[int, Sequence[Plane]], capacity: int, shards: Shards, rank: int
     ) -> None:
-        self._layers, self._capacity, self._world, self._rank = layers, capacity, world, rank
+        self._layers, self._capacity, self._shards, self._rank = layers, capacity, shards, rank
+        self._world = world = shards.world
         self._planes = planes = next(iter(layers.values()))
         self._device, self.nbytes = planes[0].pages.device, 0
         self._record_bytes = sum(plane.width for plane in planes)
-        self._turns = [(rank + turn) % world for turn in range(world)]
-        self._turn_keys = torch.arange(world + 1, device=self._device) << SLOT_BITS
-        self._picks = self._allocate(capacity + 1, torch.int64)  # the last takes what is not held
-        self._starts = self._allocate(world + 1, torch.int64)  # of each turn's picks
+        self._num_slots = min(len(plane.pages) for plane in planes) * PAGE_KEYS * world
+        self._listing = Listing(*(self._allocate(n, torch.int64) for n in (capacity, world + 1, 1)))
 
         self._num_pages = ceil_div(capacity, PAGE_KEYS)
         sizes = {plane.pages.data_ptr(): plane.pages.shape[1] for plane in planes}
@@ -48,25 +49,15 @@ class Transport:
     def connect(self, group: ShardGroup) -> None:
         self._group = group
 
-    def fetch(
-        self, layer: int, owners: torch.Tensor, slots: torch.Tensor, held: torch.Tensor
-    ) -> torch.Tensor:
-        """Returns each entry's slot in the slab. No size here depends on the data."""
-        world, nowhere = self._world, self._world << SLOT_BITS
-        keys = torch.where(held, ((owners - self._rank) % world << SLOT_BITS) + slots, nowhere)
-        keys, order = keys.sort()
-        is_new = torch.ones_like(held)
-        torch.ne(keys[1:], keys[:-1], out=is_new[1:])
-        places = is_new.cumsum(0) - 1
-        listed = torch.full((len(keys) + 1,), nowhere, device=self._device)
-        listed.scatter_(0, places, keys)
-        torch.searchsorted(listed, self._turn_keys, out=self._starts)
-        torch.remainder(listed + (self._rank << SLOT_BITS), nowhere, out=self._picks[: len(listed)])
-        self._move(layer, listed)
-        return torch.empty_like(places).scatter_(0, order, places).int().masked_fill_(~held, -1)
+    def fetch(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
+        """`slots` is flat. Returns each one's slot in the slab."""
+        raise NotImplementedError
 
     def check(self) -> None:
-        """Raise for a fault that the device has seen."""
+        """Raise for what the device has seen. A stray slot waits till now, to stall no peer."""
+        if self._listing.strays.item():
+            self._listing.strays.zero_()
+            raise ConfigError(f"a selection named a slot outside the pool's {self._num_slots:,}")
 
     def received_bytes(self) -> int:
         return sum(self._counts()[1:]) * (self._record_bytes + _WORD)
@@ -74,12 +65,8 @@ class Transport:
     def close(self) -> None:
         """Let go of the peers."""
 
-    def _move(self, layer: int, listed: torch.Tensor) -> None:
-        """`listed` are the picks by turn in place of owner, padded with the turn past the last."""
-        raise NotImplementedError
-
     def _counts(self) -> list[int]:
-        return self._starts.diff().tolist()
+        return self._listing.starts.diff().tolist()
 
     def _allocate(self, count: int, dtype: Any = torch.uint8) -> torch.Tensor:
         self.nbytes += count * dtype.itemsize
@@ -97,14 +84,16 @@ class Transport:
 class Distributed(Transport):
     """Three all-to-alls: how many, which, and the records."""
 
-    def _move(self, layer: int, listed: torch.Tensor) -> None:
+    def fetch(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
+        listing = self._listing
+        indices = list_picks_reference(slots, self._shards, self._rank, self._num_slots, listing)
         group, by_turn = self._group, self._counts()
         wanted = [by_turn[(owner - self._rank) % self._world] for owner in range(self._world)]
         asked, layers = group.swap(torch.tensor([[n, layer] for n in wanted])).T.tolist()
         if set(layers) != {layer}:
             raise group.fail(f"the ranks fetched different layers: {layers}")
         before_us = sum(wanted[: self._rank])  # a collective's parts are in order of rank
-        slots = group.swap((listed[: sum(wanted)] & _SLOT).roll(before_us), wanted, asked)
+        slots = group.swap((listing.picks[: sum(wanted)] & _SLOT).roll(before_us), wanted, asked)
         at = slots // PAGE_KEYS, slots % PAGE_KEYS
         ours = torch.cat([plane.records[at] for plane in self._layers[layer]], 1)
         records = group.swap(ours, asked, wanted).roll(-before_us, 0)
@@ -113,15 +102,21 @@ class Distributed(Transport):
         places = torch.arange(len(records), device=self._device)
         for source, target in zip(packed, self.slab, strict=True) if len(records) else ():
             move_records_reference(source, places, target)
+        return indices
 
 
 class _OverPeerMemory(Transport):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._scratch = self._allocate(scratch_words(self._capacity, self._world), torch.int64)
+
     def connect(self, group: ShardGroup) -> None:
         super().connect(group)
         self._peers = PeerMemory(group, self._device, self._shown())
 
     def check(self) -> None:
         self._peers.check()
+        super().check()
 
     def close(self) -> None:
         self._peers.close()
@@ -130,8 +125,12 @@ class _OverPeerMemory(Transport):
         """What the peers may read."""
         raise NotImplementedError
 
+    def _list(self, slots: torch.Tensor, *boxed: Any) -> torch.Tensor:
+        sizes = (self._shards, self._rank, self._num_slots)
+        return list_picks(slots, *sizes, self._listing, self._scratch, *boxed)
+
     def _into_slab(self, source: Sequence[Plane], picks: torch.Tensor) -> RecordMove:
-        bounds = self._starts[0].data_ptr(), self._starts[-1].data_ptr()
+        bounds = self._listing.starts[0].data_ptr(), self._listing.starts[-1].data_ptr()
         job = Job(picks.data_ptr(), *bounds, self._slab.data_ptr())
         return RecordMove(source, self.slab, [job], self._peers.fault_address)
 
@@ -144,7 +143,7 @@ class Direct(_OverPeerMemory):
 
     def connect(self, group: ShardGroup) -> None:
         super().connect(group)
-        self._gather = self._into_slab(self._planes, self._picks)
+        self._gather = self._into_slab(self._planes, self._listing.picks)
         by_rank = self._table(self._peers.addresses).view(self._world, len(self._layers), -1)
         self._sources = dict(zip(self._layers, by_rank.transpose(0, 1).contiguous(), strict=True))
 
@@ -154,10 +153,12 @@ class Direct(_OverPeerMemory):
     def _shown(self) -> list[torch.Tensor]:
         return [plane.records for planes in self._layers.values() for plane in planes]
 
-    def _move(self, layer: int, listed: torch.Tensor) -> None:
+    def fetch(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
+        indices = self._list(slots)
         self._peers.meet(layer)  # their records are written
         self._gather(self._sources[layer])
         self._peers.meet(layer)  # ours are read
+        return indices
 
 
 class CopyEngine(_OverPeerMemory):
@@ -174,13 +175,13 @@ class CopyEngine(_OverPeerMemory):
         self._outboxes = self._allocate(world * self._box_bytes).view(world, -1)
         share_bytes = ceil_div(self._share(self._capacity) * size, _WORD) * _WORD
         self._inboxes = self._allocate(world * share_bytes).view(world, -1)
-        self._packed_picks = self._allocate(self._capacity + 1, torch.int64)
+        self._packed_picks = self._allocate(self._capacity, torch.int64)
         self._copied = 0
 
     def connect(self, group: ShardGroup) -> None:
         super().connect(group)
         jobs, self._their_boxes = [], []
-        for peer in self._turns:
+        for peer in ((self._rank + turn) % self._world for turn in range(self._world)):
             picks, starts, outboxes = self._peers.addresses[peer]
             ours = starts + (self._rank - peer) % self._world * _WORD
             jobs.append(Job(picks, ours, ours + _WORD, self._outboxes[peer].data_ptr()))
@@ -202,16 +203,14 @@ class CopyEngine(_OverPeerMemory):
         return sum(max(n, self._copied) * self._record_bytes + n * _WORD for n in counts)
 
     def _shown(self) -> list[torch.Tensor]:
-        return [self._picks, self._starts, self._outboxes]
+        return [self._listing.picks, self._listing.starts, self._outboxes]
 
     def _share(self, entries: int) -> int:
         return min(ceil_div(entries * 5, self._world * 4), entries)
 
-    def _move(self, layer: int, listed: torch.Tensor) -> None:
-        turns, self._copied = listed >> SLOT_BITS, self._share(len(listed) - 1)
-        in_box = torch.arange(len(listed), device=self._device) - self._starts[turns]
-        boxes = turns + (in_box >= self._copied) * self._world
-        torch.add(boxes << SLOT_BITS, in_box, out=self._packed_picks[: len(listed)])
+    def fetch(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
+        self._copied = self._share(len(slots))
+        indices = self._list(slots, (self._packed_picks, self._copied))
         # Passing this also says that every rank has emptied its outboxes of the last fetch.
         self._peers.meet(layer)
         self._pack(self._pools[layer])
@@ -219,6 +218,7 @@ class CopyEngine(_OverPeerMemory):
         for inbox, box in zip(self._inboxes[1:], self._their_boxes[1:], strict=True):
             self._peers.copy(inbox[: self._copied * self._record_bytes], box)
         self._unpack(self._boxes)
+        return indices
 
 
 TRANSPORTS: dict[str, type[Transport]] = {
