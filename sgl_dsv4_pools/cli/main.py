@@ -1,43 +1,53 @@
 """Exit codes: 0 for good, 1 for a finding or a failed run, 2 for bad input."""
 
 import argparse
+import re
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from sgl_dsv4_pools import __version__
-from sgl_dsv4_pools.cli import bench, pair
+from sgl_dsv4_pools.cli import bench, check, pair, plan
+from sgl_dsv4_pools.cli.output import one_line
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.weightless.process import RunFailed
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {one_line(message)}. See {self.prog} --help.\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="dsv4-pools", description="Tools for serving DeepSeek-V4 with sgl-dsv4-pools."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    pair.add_parser(commands)
-    bench.add_parser(commands)
+    for command in (plan, check, pair, bench):
+        command.add_parser(commands)
     args = parser.parse_args(_attach_values(sys.argv[1:] if argv is None else argv))
     handlers = {number: signal.signal(number, _stop) for number in _STOP_SIGNALS}
     try:
         return args.run(args)
     except (ConfigError, RunFailed) as error:
-        print(f"dsv4-pools: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError) else 1
+        is_input = isinstance(error, ConfigError)
+        print(f"dsv4-pools: {one_line(str(error)) if is_input else error}", file=sys.stderr)
+        return 2 if is_input else 1
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
 def _attach_values(words: Sequence[str]) -> list[str]:
-    """Join `--prefill-args --flag`, which argparse would read as two options."""
+    """Join `--prefill --flag` and `--size -1GB`, which argparse would read as two options."""
     joined: list[str] = []
     for word in words:
-        if joined and joined[-1] in pair.WORD_OPTIONS:
+        takes_words = joined and joined[-1] in (*pair.WORD_OPTIONS, *check.WORD_OPTIONS)
+        if takes_words or (joined and joined[-1][:2] == "--" and re.match(r"-\.?\d", word)):
             joined[-1] += f"={word}"
         else:
             joined.append(word)

@@ -1,7 +1,26 @@
 """Tables on stdout, progress on stderr."""
 
+import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
+
+
+def add_command(commands: Any, name: str, summary: str, examples: str) -> Any:
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        epilog=examples,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def one_line(text: str) -> str:
+    """A user's text cannot break the line or steer the terminal."""
+    return "".join(c if c.isprintable() else " " for c in text)
 
 
 def progress(message: str) -> None:

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.cli.output import progress, table
+from sgl_dsv4_pools.cli.output import add_command, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, load_paged_model, workspace
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Layout
@@ -30,14 +30,8 @@ WORD_OPTIONS = ("--prefill-args", "--decode-args")
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "pair",
-        help="run real prefill and decode servers with no weights, and check their answers",
-        description="Start real SGLang prefill and decode servers on a weightless V4, send "
-        "multi-turn prompts, and check every answer against a cold single server.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    summary = "run real prefill and decode servers with no weights, and check their answers"
+    parser = add_command(commands, "pair", summary, EXAMPLES)
     parser.add_argument("--backend", choices=BACKENDS, default="nixl", help="default: nixl")
     parser.add_argument("--model", default="flash", help=MODEL_HELP)
     parser.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
@@ -47,7 +41,6 @@ def add_parser(commands: Any) -> None:
         )
     parser.add_argument("--stock", action="store_true", help="leave the plugin off")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(run=run)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ from sgl_dsv4_pools.geometry.layout import Layout
 VERSION = 1
 LIMIT_BYTES = 16 << 10
 NO_SPECULATION = "none"
+STATE_KEY = (
+    "dsv4_pools"  # under which a scheduler's state, in `/server_info`, holds its description
+)
 # These drafts read KV that their prefill wrote, so decode cannot run them alone.
 _NEEDS_PREFILL_DRAFT = ("DSPARK", "DFLASH")
 
@@ -64,6 +67,7 @@ MUST_MATCH = {
     "ring_rows": Field("the state rings", _SAME_SPECULATION),
 }
 _SPECULATION_FIELDS = ("speculation", "ring_rows")
+_EFFECTS = {"kv_layout": "compressed_kv_layout", "online_c128": "ring_rows"}
 
 
 @dataclass(frozen=True)
@@ -154,19 +158,28 @@ def speculates_on_decode_only(prefill: Description, decode: Description) -> bool
 
 def mismatch(prefill: Description, decode: Description) -> str | None:
     """Why these two may not pair, if they may not."""
-    translated = _SPECULATION_FIELDS if speculates_on_decode_only(prefill, decode) else ()
+    return next((message for _, message in mismatches(prefill, decode)), None)
+
+
+def mismatches(prefill: Description, decode: Description) -> Iterator[tuple[str, str]]:
+    """Each field that differs, and why it may not; but not one that follows from another."""
+    passed = set(_SPECULATION_FIELDS if speculates_on_decode_only(prefill, decode) else ())
     for name, field in MUST_MATCH.items():
         ours, theirs = prefill.fields.get(name), decode.fields.get(name)
-        if name not in translated and None not in (ours, theirs) and ours != theirs:
-            return (
-                f"prefill and decode disagree on {field.label}: {shown(ours)} on prefill, "
-                f"{shown(theirs)} on decode. {field.cure}"
+        if name not in passed and None not in (ours, theirs) and ours != theirs:
+            passed |= {other for other in MUST_MATCH if MUST_MATCH[other].cure == field.cure}
+            passed.add(_EFFECTS.get(name, name))
+            yield (
+                name,
+                (
+                    f"prefill and decode disagree on {field.label}: {shown(ours)} on prefill, "
+                    f"{shown(theirs)} on decode. {field.cure}"
+                ),
             )
-    return None
 
 
 def shown(value: object, limit: int = 400) -> str:
     """A peer's value as one line of a log."""
     if isinstance(value, bool):
-        return "on" if value else "off"
+        return "enabled" if value else "disabled"
     return "".join(c if c.isprintable() else "?" for c in str(value)[:limit])

@@ -65,7 +65,14 @@ def fraction(value: object, what: str, high: float = 1.0) -> float:
     except ValueError:
         share = float("nan")
     if not 0 < share <= high:
-        raise ConfigError(
-            f"{what} must be above 0 and at most {high:g} ({high:.0%}), got {text[:40]!r}"
-        )
+        most = f"{high:g} ({high:.0%})" if high <= 1 else f"{high:g}"
+        raise ConfigError(f"{what} must be above 0 and at most {most}, got {text[:40]!r}")
     return share
+
+
+def boolean(text: str, what: str) -> bool:
+    """In every spelling that SGLang takes."""
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "y", "on", "0", "false", "no", "n", "off"):
+        raise ConfigError(f"{what} must be 1 or 0, got {text[:40]!r}")
+    return word in ("1", "true", "yes", "y", "on")

@@ -1,5 +1,6 @@
 """Turning the features on inside one scheduler."""
 
+import json
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from sglang.srt.runtime_context import get_device, get_disagg, get_memory, get_p
 from sglang.srt.utils import is_hip
 
 from sgl_dsv4_pools import __version__
+from sgl_dsv4_pools.geometry.description import STATE_KEY
 from sgl_dsv4_pools.plugin import seams
 from sgl_dsv4_pools.plugin.features import TESTED_RELEASES, Server, reasons_off
 from sgl_dsv4_pools.plugin.seams import StartupError
@@ -68,6 +70,7 @@ class Rank:
             (HANDOFF, seams.KV_CLASS, HookType.AFTER, self._with_handoff),
             (PAIRING, seams.KV_CLASS, HookType.AFTER, self._with_pairing),
             (PAIRING, seams.DECODE_QUEUE, HookType.AFTER, _hold_pages_until_acknowledged),
+            (PAIRING, seams.SCHEDULER_STATE, HookType.AFTER, self._publish_description),
             (GATHER, seams.KV_BUDGET, HookType.AFTER, self._budget_less_staging),
             (BEST_FIT, seams.DECODE_PREALLOC, HookType.BEFORE, self._order_free_pages),
         ]
@@ -124,6 +127,12 @@ class Rank:
         if transfer_backend.value == backend and class_type.name == "RECEIVER":
             return paired_receiver(found)
         return found
+
+    def _publish_description(self, reply: Any, *_: Any, **__: Any) -> None:
+        from sgl_dsv4_pools.plugin.connectors import describe
+
+        pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
+        reply.internal_state[STATE_KEY] = json.loads(describe(pool, self._server.backend).encode())
 
     def _budget_less_staging(self, available_bytes: int, *_: Any, **__: Any) -> int:
         if available_bytes <= self._staging_bytes:

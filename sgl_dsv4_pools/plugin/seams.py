@@ -12,6 +12,7 @@ from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, HOST, INDE
 POOL_MODULE = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
 TOKEN_POOL = f"{POOL_MODULE}.DeepSeekV4TokenToKVPool"
 SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+SCHEDULER_STATE = f"{SCHEDULER}.get_internal_state"
 KV_CLASS = "sglang.srt.disaggregation.utils.get_kv_class"
 KV_BUDGET = (
     "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes"
@@ -96,6 +97,7 @@ SIGNATURES: dict[str, list[tuple[str, ...]]] = {
     PAIRING: [
         (KV_CLASS, "transfer_backend class_type"),
         (BOOTSTRAP_ROUTES, "self"),
+        (SCHEDULER_STATE, "self recv_req"),
         (f"{_COMMON}._register_topology_row", "self url payload"),
         (f"{_COMMON}._serve_control_messages", "self recv parse handle"),
         (f"{_COMMON}.try_ensure_parallel_info", "self bootstrap_addr"),

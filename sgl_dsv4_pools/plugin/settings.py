@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.files import fraction, whole_number
+from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.host import DEFAULT_WINDOW_FRACTION, MAX_WINDOW_FRACTION
 
 POOLS, HANDOFF, GATHER, BEST_FIT, PAIRING = "pools", "handoff", "gather", "best-fit", "pairing"
@@ -36,13 +36,6 @@ class Settings:
     @property
     def staging_bytes(self) -> int:
         return (DEFAULT_STAGING_MB if self.staging_mb is None else self.staging_mb) << 20
-
-
-def _boolean(text: str, source: str) -> bool:
-    word = text.strip().lower()
-    if word not in ("1", "true", "yes", "y", "on", "0", "false", "no", "n", "off"):
-        raise ConfigError(f"{source} must be 1 or 0, got {text!r}")
-    return word in ("1", "true", "yes", "y", "on")
 
 
 def _features(text: str, source: str) -> frozenset[str]:
@@ -83,7 +76,7 @@ class Option(NamedTuple):
 OPTIONS = {
     "enabled": Option(
         "--enable-dsv4-pools",
-        _boolean,
+        boolean,
         {"action": "store_true", "help": "Serve DeepSeek-V4 on sgl-dsv4-pools."},
     ),
     "disabled": Option(
@@ -113,7 +106,7 @@ OPTIONS = {
     ),
     "indexer": Option(
         "--dsv4-pools-indexer",
-        _boolean,
+        boolean,
         {"action": "store_true", "help": "Use the bounded c4 indexer, with fused verify."},
     ),
     "indexer_scratch_mb": Option(

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.commands import run
 from support.connectors import DEVICE
 from support.host import shared_bytes
 from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
@@ -43,6 +44,13 @@ def test_two_ranks_answer_from_one_copy(cleanup, folder, cold):
     server = serve(cleanup, folder, [*words, "--hicache-write-policy=write_back"])
     assert_hits_as_cold(server, cold)
     assert "shared by 2 ranks" in server.log
+    sizes = ("--tp=2", "--tokens=4096", "--host-gb=1", EVICTING[1], "--max-running-requests=4")
+    plan = run("plan", "--json", "--model", folder / "model", *sizes).json
+    assert f" {plan['host_tokens']:,} tokens" in server.log
+    assert f" {plan['host_windows']:,} windows" in server.log
+    assert shared_bytes(group_members(server.pid)) == plan["host_bytes_per_node"]
+    allocated = server.metric("sglang:kv_cache_memory_usage_gb", 'tp_rank="0"') * (1 << 30)
+    assert allocated == plan["device_bytes"]
     assert 1.98e9 <= shared_bytes(group_members(server.pid)) <= 2e9
     assert 1.98e9 <= server.metric("sglang:dsv4_pools_host_bytes") <= 2e9
     for name in ("load_back", "hicache_backup"):

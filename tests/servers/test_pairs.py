@@ -1,6 +1,6 @@
 import pytest
 from support import SMALL
-from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
+from support.servers import ON, TWO_RANKS, assert_answers_as_cold, check_live, start
 
 from sgl_dsv4_pools import Layout
 from sgl_dsv4_pools.weightless.setup import FLIP_FILE_VARIABLE
@@ -26,6 +26,9 @@ def test_a_stock_decode_gets_gathered_pages_and_any_flipped_bit_shows(cleanup, f
     assert "dsv4_pools" not in pair.decode.request("GET", "/metrics")
     assert "] dsv4-pools" not in pair.decode.log + cold[1]
 
+    (warning,) = check_live(pair).json["findings"]
+    assert "decode publishes no cache layout" in warning["message"]
+
     layout = Layout(SMALL)
     prompt, answer = next(case for case in cold[0] if len(case[0]) == 255)  # too short to be cached
     for kind in sorted({entry.name for entry in (*layout.kv_entries, *layout.state_entries)}):
@@ -45,6 +48,7 @@ def test_tp2_prefill_to_dp_attention_decode(cleanup, folder, cold):
     for rank in (0, 1):
         assert pair.prefill.metric(ACTIVE, 'feature="gather"', f'tp_rank="{rank}"') == 1
         assert pair.decode.metric(ACTIVE, 'feature="best-fit"', f'dp_rank="{rank}"') == 1
+    assert check_live(pair).json["findings"] == []
     assert pair.prefill.log.count("active: pools, handoff, gather") == 2
     assert gathered_bytes(pair) > 0
 

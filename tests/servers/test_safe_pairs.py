@@ -1,7 +1,7 @@
 """Pairing through real servers."""
 
 import pytest
-from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
+from support.servers import ON, TWO_RANKS, assert_answers_as_cold, check_live, start
 
 from sgl_dsv4_pools.weightless.pair import generate_body
 from sgl_dsv4_pools.weightless.process import RunFailed
@@ -19,6 +19,8 @@ pytestmark = pytest.mark.servers
 )
 def test_a_mismatch_is_an_error_twice_in_a_row(cleanup, folder, backend, setting, word):
     pair = start(cleanup, folder, backend, [ON, setting], [ON])
+    (error,) = check_live(pair).findings("error")
+    assert word in error["message"]
     for _ in range(2):
         for reply in pair.submit(generate_body([5] * 300), timeout_s=5):
             with pytest.raises(RunFailed, match=f"HTTP 500.*{word}.*{setting.partition('=')[0]}"):
@@ -36,5 +38,6 @@ def test_cp_shards_send_pages_just_loaded_from_hicache(cleanup, folder, cold):
     pair = start(cleanup, folder, "mooncake", [ON, TWO_RANKS, *sharded, *hicache], [ON])
     assert_answers_as_cold(pair, cold)
     assert pair.prefill.metric("sglang:cached_tokens_total", 'cache_source="host"') > 0
+    assert check_live(pair).json["findings"] == []
     for rank in (0, 1):
         assert pair.prefill.metric("sglang:dsv4_pools_handoff_bytes_total", f'tp_rank="{rank}"') > 0

@@ -1,0 +1,276 @@
+"""`dsv4-pools plan`: what a server would hold, and the flags that give it."""
+
+import argparse
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from sgl_dsv4_pools.cli.output import add_command, progress
+from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan, require_plottable
+from sgl_dsv4_pools.geometry.description import NO_SPECULATION
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.files import fraction, whole_number
+from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION, GB, HostPlan, HostRequest
+from sgl_dsv4_pools.geometry.pages import ceil_div
+from sgl_dsv4_pools.planning.capacity import HOST_COPY_BYTES, MAX_RANKS, Capacity
+from sgl_dsv4_pools.planning.commands import typed_words
+from sgl_dsv4_pools.planning.curve import hit_curve
+from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
+from sgl_dsv4_pools.planning.models import find_model
+from sgl_dsv4_pools.planning.quantities import parse_bytes, parse_tokens, show_bytes
+from sgl_dsv4_pools.planning.server_rules import server_findings
+from sgl_dsv4_pools.planning.traces import read_conversations
+from sgl_dsv4_pools.plugin.features import FULL_RELEASE
+from sgl_dsv4_pools.plugin.options import SETTINGS, SWITCH
+
+EXAMPLES = """sizes: 160 (GB), 160GB, 1.83TiB
+tokens: 131072, 128k, 1M (powers of two)
+shares: 0.8, 80%
+
+examples:
+  dsv4-pools plan --model pro --tp 8 --gpu-kv-gb 20 --node-dram 1.83TiB --dram-utilization 80%
+  dsv4-pools plan --model ./config.json --tp 8 --attn-dp-size 8 --tokens 2M --host-gb 160
+  dsv4-pools plan --model flash --tp 4 --tokens 1M --trace traces/ --concurrency 32 --plot hits.png
+
+exit status: 0 if it fits, 1 if it does not, 2 for bad input
+"""
+_PASSED_ON = (
+    *("--tp-size", "--pp-size", "--dp-size", "--attn-dp-size", "--attn-cp-size", "--nnodes"),
+    *("--enable-dp-attention", "--disaggregation-mode", "--disaggregation-decode-extra-slots"),
+    *("--max-running-requests", "--chunked-prefill-size", "--swa-full-tokens-ratio"),
+    *("--speculative-algorithm", "--speculative-num-steps", "--speculative-eagle-topk"),
+    *("--speculative-num-draft-tokens", "--enable-deepseek-v4-fp4-indexer", "--dsv4-attn-backend"),
+    *("--hicache-ratio", "--hicache-write-policy", "--hicache-io-backend", "--hicache-mem-layout"),
+    *("--hicache-storage-backend", "--dsv4-pools-host-window-fraction", "--dsv4-pools-disable"),
+    *("--dsv4-pools-staging-mb", "--dsv4-pools-indexer", "--dsv4-pools-indexer-scratch-mb"),
+)
+_GPUS_A_NODE = 8
+
+
+def add_parser(commands: Any) -> None:
+    summary = "work out a server's GPU and host capacity, and its launch flags"
+    parser = add_command(commands, "plan", summary, EXAMPLES)
+    parser.usage = "%(prog)s --model MODEL (--gpu-kv-gb SIZE | --tokens TOKENS) [options]"
+    add = parser.add_argument
+    add(
+        "--model",
+        "--model-path",
+        required=True,
+        help="a config.json, its folder, a Hugging Face name, flash or pro",
+    )
+    add("--gpu-kv-gb", metavar="SIZE", help="what each GPU has left for the cache")
+    add("--tokens", "--max-total-tokens", help="or the tokens that it is to hold")
+    add("--host-gb", "--hicache-size", metavar="SIZE", help="host tier for each rank")
+    add("--node-dram", metavar="SIZE", help="a node's memory; alone, the largest tier that fits")
+    add("--dram-utilization", metavar="SHARE", help="of --node-dram (default: 80%%)")
+    add("--gpu-headroom", metavar="SIZE", default="1GB", help="for staging (default: %(default)s)")
+    add("--prompt-tokens", metavar="TOKENS", default="128k", help="of the handoff (default: 128k)")
+    add("--trace", type=Path, metavar="PATH", help="conversations to replay: a file, folder or tar")
+    add("--concurrency", metavar="N", help="conversations at a time (default: 32)")
+    add("--plot", type=Path, metavar="FILE", help="draw the hit rates, as .png, .svg or .pdf")
+    server = parser.add_argument_group("server settings", "as for sglang.launch_server")
+    for flag in _PASSED_ON:
+        known = SETTINGS[flag]
+        form: Any = (
+            {"action": "store_const", "const": "1"} if known.kind == SWITCH else {"metavar": "X"}
+        )
+        server.add_argument(flag, *known.aliases, dest=flag, **form)
+    server.add_argument(
+        "--env", action="append", default=[], metavar="NAME=VALUE", help="a variable; repeatable"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.gpu_kv_gb is None and args.tokens is None:
+        raise ConfigError("say what a GPU holds: --gpu-kv-gb SIZE or --tokens TOKENS")
+    for option, needed in (
+        ("plot", "trace"),
+        ("concurrency", "trace"),
+        ("dram_utilization", "node_dram"),
+    ):
+        if getattr(args, option) is not None and getattr(args, needed) is None:
+            raise ConfigError(f"--{option} needs --{needed}".replace("_", "-"))
+    if args.plot:
+        require_plottable(args.plot)
+    headroom = parse_bytes(args.gpu_headroom, "--gpu-headroom", least=0)
+    prompt = parse_tokens(args.prompt_tokens, "--prompt-tokens")
+    model, settings = find_model(args.model), _settings(args)
+    launch = _launch(settings)
+    for finding in server_findings(launch, model.shape, FULL_RELEASE):
+        if finding.severity == "error":
+            raise ConfigError(finding.message)
+    if model.shape.kv_source_layers and launch["--pp-size"] > 1:
+        raise ConfigError("plan cannot split V4.1's shared layers over stages. Drop --pp-size.")
+    capacity = Capacity(
+        launch,
+        model.shape,
+        None if args.tokens is None else parse_tokens(args.tokens, "--tokens"),
+        None if args.gpu_kv_gb is None else parse_bytes(args.gpu_kv_gb, "--gpu-kv-gb"),
+    )
+    report, problems = _device_report(capacity, prompt), []
+    request, node_bytes = _host_request(args, capacity)
+    try:
+        report |= _host_report(capacity, request, node_bytes)
+    except ConfigError as error:
+        problems.append(str(error))
+        report |= _host_report(capacity, None, None)
+    report |= _staging_report(capacity, report["host_tokens"] > 0, headroom)
+    if report["gpu_staging_bytes"] > headroom:
+        problems.append(
+            f"{show_bytes(report['gpu_staging_bytes'])} of GPU staging is over the headroom of "
+            f"{show_bytes(headroom)}. Leave more, or lower --dsv4-pools-staging-mb or the scratch."
+        )
+    report |= _flags(model.path, settings, capacity, request)
+    if args.trace:
+        concurrency = whole_number(args.concurrency or 32, "--concurrency", 1, 1 << 20)
+        progress(f"Replaying {args.trace}")
+        planned = int(report["host_gb_per_rank"])
+        curve = hit_curve(capacity, read_conversations(args.trace), concurrency, planned)
+        report["trace"] = curve._asdict() | {"curve": [row._asdict() for row in curve.curve]}
+        if args.plot:
+            draw_curve(curve, args.plot)
+    report |= {"ok": not problems, "problems": problems}
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_plan(report)
+    return int(bool(problems))
+
+
+def _settings(args: argparse.Namespace) -> dict[str, str]:
+    """What was typed, completed and spelled as the newest SGLang takes it."""
+    settings = {flag: text for flag in _PASSED_ON if (text := getattr(args, flag)) is not None}
+    for word in args.env:
+        typed = typed_words([word], "")
+        if not typed or typed[0].name.startswith("-") or not setting_for(typed[0].name):
+            raise ConfigError(f"--env takes NAME=value for a cache variable, got {word[:60]!r}")
+        settings[typed[0].name] = typed[0].text or ""
+    typed_in = _launch(settings)
+    ranks = typed_in["--tp-size"] * typed_in["--pp-size"]
+    if ranks > MAX_RANKS:
+        raise ConfigError(f"{ranks:,} ranks are over the limit of {MAX_RANKS:,}")
+    if settings.pop("--enable-dp-attention", None) and typed_in.replicas == 1:
+        settings.pop("--dp-size", None)
+        settings["--attn-dp-size"] = str(typed_in.attn_dp)
+    if ranks > _GPUS_A_NODE:
+        nodes = next(n for n in range(ceil_div(ranks, _GPUS_A_NODE), ranks + 1) if ranks % n == 0)
+        settings.setdefault("--nnodes", str(nodes))
+    if typed_in.speculation != NO_SPECULATION:
+        settings["--speculative-algorithm"] = typed_in.speculation
+        settings["--speculative-num-draft-tokens"] = str(typed_in.draft_tokens)
+    elif any(flag.startswith("--speculative") for flag in settings):
+        raise ConfigError("speculation needs --speculative-algorithm; for MTP, EAGLE")
+    if typed_in.speculation == "EAGLE":
+        settings.setdefault("--speculative-num-steps", str(typed_in.draft_tokens - 1))
+        settings.setdefault("--speculative-eagle-topk", "1")
+    return settings
+
+
+def _launch(settings: dict[str, str]) -> Launch:
+    typed = (Typed(name, text, "") for name, text in settings.items())
+    return Launch([*typed, Typed("--enable-dsv4-pools", None, "")], "")
+
+
+def _host_request(
+    args: argparse.Namespace, capacity: Capacity
+) -> tuple[HostRequest | None, int | None]:
+    launch, size_gb, node_bytes, share = capacity.launch, 0, None, None
+    ratio = launch["--hicache-ratio"]
+    if args.host_gb is not None:
+        size_gb = parse_bytes(args.host_gb, "--host-gb") // GB
+        if not size_gb or ratio:
+            raise ConfigError("give --host-gb of 1 GB or more, or --hicache-ratio, but not both")
+    if args.node_dram is not None:
+        node_bytes = parse_bytes(args.node_dram, "--node-dram")
+        typed = DEFAULT_MEMORY_FRACTION if args.dram_utilization is None else args.dram_utilization
+        share = fraction(typed, "--dram-utilization")
+        if not (size_gb or ratio):
+            ranks = capacity.ranks_a_node * launch.replicas
+            size_gb = max(int(node_bytes * share) // ranks // GB, 1)
+    if not (size_gb or ratio):
+        return None, None
+    if launch.role == "decode" or "host" in launch.plugin.disabled:
+        raise ConfigError("this server would have no host tier of ours. Plan one for prefill.")
+    return HostRequest(size_gb=size_gb, ratio=ratio, memory_fraction=share), node_bytes
+
+
+def _device_report(capacity: Capacity, prompt_tokens: int) -> dict[str, Any]:
+    layout, device = capacity.launch.layout(capacity.shape), capacity.device
+    return {
+        "kv_entries": len(layout.kv_entries),
+        "page_bytes": layout.page_bytes,
+        "token_bytes": layout.page_bytes / 256,
+        "pages_per_entry": device.pages + 1,
+        "pools": [pool._asdict() for pool in capacity.pools()],
+        "dp_groups": capacity.launch.attn_dp * capacity.launch.replicas,
+        "device_tokens": device.tokens,
+        "device_windows": device.windows,
+        "device_bytes": max(stage.allocated_bytes(device) for stage in capacity.stages),
+        "stock_device_tokens": capacity.stock_device.tokens,
+        "handoff_tokens": prompt_tokens,
+        "handoff_bytes": capacity.handoff_bytes(prompt_tokens),
+    }
+
+
+def _host_report(
+    capacity: Capacity, request: HostRequest | None, node_bytes: int | None
+) -> dict[str, Any]:
+    plan = capacity.host(request, node_bytes) if request else HostPlan(0, 0)
+    ranks = capacity.host_ranks(ours=True)
+    each = [rank.region_bytes(plan) // rank.sharers if request else 0 for rank in ranks]
+    size_gb = (request and request.size_gb) or round(max(each) / GB, 3)
+    stock, per_node = capacity.stock_host(size_gb), capacity.ranks_a_node
+    by_node = (sum(each[at : at + per_node]) for at in range(0, len(each), per_node))
+    return {
+        "host_gb_per_rank": size_gb,
+        "host_tokens": plan.tokens,
+        "host_windows": plan.windows,
+        "host_sharers": min(rank.sharers for rank in ranks),
+        "host_bytes_per_node": max(by_node) * capacity.launch.replicas,
+        "stock_host_tokens": stock.tokens,
+        "stock_host_windows": stock.windows,
+        "stock_gpu_staging_bytes": capacity.stock_staging_bytes(stock),
+    }
+
+
+def _staging_report(capacity: Capacity, has_host_tier: bool, headroom: int) -> dict[str, Any]:
+    launch = capacity.launch
+    may_send = launch.role == "prefill" or "--disaggregation-mode" not in launch.given
+    parts = {
+        "handoff": capacity.gather_bytes * may_send,
+        "host copies": HOST_COPY_BYTES * has_host_tier,
+        "indexer": 2 * launch.plugin.scratch_bytes * launch.plugin.indexer,  # the bank, and a call
+    }
+    return {
+        "gpu_staging": {name: size for name, size in parts.items() if size},
+        "gpu_staging_bytes": sum(parts.values()),
+        "gpu_headroom_bytes": headroom,
+    }
+
+
+def _flags(
+    model_path: str, settings: dict[str, str], capacity: Capacity, request: HostRequest | None
+) -> dict[str, Any]:
+    launch = capacity.launch
+    values = {
+        "--model-path": model_path,
+        **{name: launch[name] for name in settings if name in launch.given},
+    }
+    values["--max-total-tokens"] = capacity.device.tokens
+    if capacity.shape.kv_source_layers:  # or SGLang sizes V4.1's windows by its requests
+        values["--swa-full-tokens-ratio"] = capacity.stages[0].window_ratio
+    values["--enable-dsv4-pools"] = True
+    if request:
+        values["--enable-hierarchical-cache"] = True
+        values["--hicache-size"] = request.size_gb or None
+        values["--hicache-host-memory-fraction"] = request.memory_fraction
+    flags = [
+        word
+        for name, value in values.items()
+        if name.startswith("--") and value is not None
+        for word in ([name] if value is True else [name, str(value)])
+    ]
+    variables = {name: text for name, text in settings.items() if not name.startswith("--")}
+    return {"flags": shlex.join(flags), "environment": variables}

@@ -1,0 +1,126 @@
+"""A plan as text, and its hit rates as a plot."""
+
+import importlib.util
+import shlex
+from pathlib import Path
+from typing import Any
+
+from sgl_dsv4_pools.cli.output import one_line, table
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.planning.curve import KNEE_POINTS, Curve
+from sgl_dsv4_pools.planning.quantities import show_bytes
+
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    sections = [_pools(plan), _capacity(plan), _summary(plan)]
+    if "trace" in plan:
+        sections.append(_hit_rates(plan["trace"]))
+    if plan["problems"]:
+        sections += [f"Does not fit: {problem}" for problem in plan["problems"]]
+    else:
+        variables = [f"{name}={shlex.quote(text)}" for name, text in plan["environment"].items()]
+        command = [*variables, "python -m sglang.launch_server", plan["flags"]]
+        sections.append(" ".join(command))
+    print("\n\n".join(sections))
+
+
+def _pools(plan: dict[str, Any]) -> str:
+    def row(pool: dict[str, Any]) -> tuple[object, ...]:
+        size = pool["entries"] * pool["entry_page_bytes"]
+        a_token = f"{size / LOGICAL_PAGE_TOKENS:,.1f}" if pool["per"] == "page" else ""
+        held = f"{pool['pages']:,} {pool['per']}s"
+        return (
+            pool["name"],
+            pool["entries"],
+            a_token,
+            size,
+            held,
+            show_bytes(pool["allocated_bytes"]),
+        )
+
+    header = ("pool", "entries", "B a token", "B a page", "an entry holds", "on GPU")
+    return table(header, [row(pool) for pool in plan["pools"]])
+
+
+def _capacity(plan: dict[str, Any]) -> str:
+    rows: list[tuple[object, ...]]
+    rows = [("tokens on GPU", plan["stock_device_tokens"], plan["device_tokens"])]
+    if plan["host_tokens"]:
+        size = f"{plan['host_gb_per_rank']:g} GB a rank"
+        rows.append((f"tokens on host, in {size}", plan["stock_host_tokens"], plan["host_tokens"]))
+        rows.append(("windows on host", plan["stock_host_windows"], plan["host_windows"]))
+    rows.append(
+        ("GPU staging", *(show_bytes(plan[f"{s}gpu_staging_bytes"]) for s in ("stock_", "")))
+    )
+    title = f"for each of {plan['dp_groups']} DP groups" if plan["dp_groups"] > 1 else ""
+    return table((title, "stock", "ours"), rows)
+
+
+def _summary(plan: dict[str, Any]) -> str:
+    staging = ", ".join(f"{name} {show_bytes(n)}" for name, n in plan["gpu_staging"].items())
+    lines = [
+        f"KV: {plan['kv_entries']} entries, {plan['page_bytes']:,} B a page, "
+        f"{plan['token_bytes']:,.1f} B a token. "
+        f"The pools take {show_bytes(plan['device_bytes'])} a GPU.",
+        f"Staging: {staging or 'none'}; the headroom is {show_bytes(plan['gpu_headroom_bytes'])}.",
+        f"Handoff: {show_bytes(plan['handoff_bytes'])} to each decode rank, for "
+        f"{plan['handoff_tokens']:,} tokens.",
+    ]
+    if plan["host_tokens"]:
+        copies = "a rank" if plan["host_sharers"] == 1 else f"for {plan['host_sharers']} ranks"
+        lines.append(f"Host: {show_bytes(plan['host_bytes_per_node'])} a node, one copy {copies}.")
+    return "\n".join(lines)
+
+
+def _hit_rates(trace: dict[str, Any]) -> str:
+    rows = [
+        (
+            f"{row['host_gb']:,}" + " (knee)" * (row["host_gb"] == trace["knee_gb"]),
+            *(f"{row[f'{side}hit_percent']:.1f}%" for side in ("stock_", "")),
+            *(row[f"{side}recomputed_tokens"] for side in ("stock_", "")),
+        )
+        for row in trace["curve"]
+    ]
+    header = ("host GB a rank", "hits, stock", "ours", "tokens recomputed, stock", "ours")
+    return (
+        f"{trace['requests']:,} requests of {trace['prompt_tokens']:,} prompt tokens, "
+        f"{trace['concurrency']:,} conversations at a time:\n{table(header, rows)}\n"
+        f"No size gives over {trace['best_hit_percent']:.1f}%. The knee, {KNEE_POINTS:g} point "
+        f"below that, is at {trace['knee_gb']:,} GB a rank; "
+        f"stock's is at {trace['stock_knee_gb']:,}."
+    )
+
+
+def require_plottable(path: Path) -> None:
+    if path.suffix.lower() not in _PLOT_FORMATS:
+        raise ConfigError(
+            f"--plot writes {', '.join(_PLOT_FORMATS)} files, not {one_line(path.name)}"
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--plot needs matplotlib. Run: pip install matplotlib")
+
+
+def draw_curve(curve: Curve, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes, sizes = figure.subplots(), [row.host_gb for row in curve.curve]
+    for label, colour, rates, knee in (
+        ("stock", "#9aa0a6", [row.stock_hit_percent for row in curve.curve], curve.stock_knee_gb),
+        ("sgl-dsv4-pools", "#1a73e8", [row.hit_percent for row in curve.curve], curve.knee_gb),
+    ):
+        axes.plot(sizes, rates, "o-", color=colour, label=f"{label} (knee: {knee:,} GB)")
+        axes.axvline(knee, color=colour, linestyle=":")
+    axes.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
+    ticks = [size for size in sizes if size & (size - 1) == 0]
+    axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
+    title = f"{curve.requests:,} requests, {curve.concurrency:,} conversations at a time"
+    axes.set(title=title, xlabel="host GB a rank", ylabel="prompt tokens from the cache, %")
+    axes.legend(loc="lower right")
+    try:
+        figure.savefig(path, dpi=100)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}. Check the path.") from None

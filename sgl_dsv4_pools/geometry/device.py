@@ -1,0 +1,84 @@
+"""How many tokens SGLang gives a KV budget, and what its pools then allocate."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.layout import Entry, Layout
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, physical_page_count
+
+DEFAULT_WINDOW_RATIO = 0.1  # SGLang's for V4
+MIN_WINDOWS = 2  # SGLang admits no request with fewer
+
+
+class DevicePlan(NamedTuple):
+    pages: int
+    windows: int
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * LOGICAL_PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class DeviceRank:
+    layout: Layout
+    request_slots: int
+    window_ratio: float = DEFAULT_WINDOW_RATIO
+
+    def plan(self, tokens: int) -> DevicePlan:
+        pages = tokens // LOGICAL_PAGE_TOKENS
+        windows = int(pages * LOGICAL_PAGE_TOKENS * self.window_ratio) // LOGICAL_PAGE_TOKENS
+        if windows < MIN_WINDOWS:
+            raise ConfigError(
+                f"{tokens:,} tokens at --swa-full-tokens-ratio {self.window_ratio:g} leave fewer "
+                f"than the {MIN_WINDOWS} window pages that one request needs. Raise either."
+            )
+        return DevicePlan(pages, windows)
+
+    def tokens_in(self, budget_bytes: int) -> int:
+        """SGLang's estimate. It prices fp4 keys as fp8, and a draft as one average layer."""
+        layout = self.layout
+        options = replace(layout.options, indexer_format="fp8", window_page_size=256)
+        priced = Layout(layout.model, options)
+        window_bytes = sum(e.page_bytes for e in priced.state_entries if e.component == "window")
+        token_bytes = (self.window_ratio * window_bytes + priced.page_bytes) / LOGICAL_PAGE_TOKENS
+        if options.draft_tokens:
+            token_bytes *= (len(layout.layers) + 1) / len(layout.layers)
+        empty = DevicePlan(0, 0)
+        set_aside = [e for e in layout.state_entries if e.component == "request"]
+        set_aside += [e for e in layout.kv_entries if _ratio(e) in (1, 2)]  # their spare rows
+        room = max(budget_bytes - sum(self.entry_bytes(entry, empty) for entry in set_aside), 0)
+        return int(room / token_bytes) // LOGICAL_PAGE_TOKENS * LOGICAL_PAGE_TOKENS
+
+    def allocated_bytes(self, plan: DevicePlan) -> int:
+        entries = (*self.layout.kv_entries, *self.layout.state_entries)
+        return sum(self.entry_bytes(entry, plan) for entry in entries)
+
+    def entry_bytes(self, entry: Entry, plan: DevicePlan) -> int:
+        """With the reserved page and spare rows."""
+        if entry.name.endswith("window"):
+            return (plan.windows + 1) * entry.page_bytes
+        ratio, options = _ratio(entry), self.layout.options
+        if entry.component == "kv":
+            slots = LOGICAL_PAGE_TOKENS // ratio
+            if ratio in (1, 2) and entry.name.endswith("indexer"):  # in pages of 64 keys
+                return ((plan.pages + 1) * slots + 64) * entry.page_bytes // slots
+            rows = physical_page_count(plan.pages * slots, slots, LOGICAL_PAGE_TOKENS)
+            return rows * entry.page_bytes
+        ring = self.layout.ring_rows(ratio)
+        rows = ((plan.windows if ratio == 4 else self.request_slots) + 1) * ring + 1
+        if ratio == 128 and options.online_c128:
+            return rows * (1 + options.draft_tokens) * entry.page_bytes
+        return ceil_div(rows, ratio) * ratio * entry.page_bytes // (128 if ratio == 128 else ring)
+
+
+def stage_layers(num_layers: int, stages: int) -> list[range]:
+    """SGLang's even split over pipeline stages, in which the last ones take the remainder."""
+    size, extra = divmod(num_layers, stages)
+    starts = [at * size + max(at - (stages - extra), 0) for at in range(stages + 1)]
+    return [range(starts[at], starts[at + 1]) for at in range(stages)]
+
+
+def _ratio(entry: Entry) -> int:
+    return int(entry.name[1:].partition("_")[0])

@@ -1,0 +1,140 @@
+"""What a launch would hold on its GPUs and hosts, beside stock SGLang."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from sgl_dsv4_pools.geometry.device import DevicePlan, DeviceRank
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.planning.launch import Launch
+from sgl_dsv4_pools.planning.quantities import show_bytes
+from sgl_dsv4_pools.plugin.settings import GATHER, HANDOFF, HOST_SHARING
+
+MAX_RANKS = 1024
+HOST_COPY_BYTES = 1 << 20  # a bound: our copies keep only a table of addresses on the GPU
+_STOCK_STAGING_PAGES = 64
+_WINDOW_TOKENS = 128
+
+
+class Pool(NamedTuple):
+    name: str
+    entries: int
+    entry_page_bytes: int
+    pages: int  # that one entry addresses: pages, windows or request slots
+    per: str  # what one of those is
+    allocated_bytes: int  # over all pipeline stages
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """For one attention-DP group. Give `tokens`, a KV budget for each GPU, or both."""
+
+    launch: Launch
+    shape: ModelShape
+    tokens: int | None = None
+    budget_bytes: int | None = None
+
+    @cached_property
+    def stages(self) -> list[DeviceRank]:
+        return self.launch.stages(self.shape)
+
+    @cached_property
+    def device(self) -> DevicePlan:
+        return self._device(self.gather_bytes * (self.launch.role == "prefill"))
+
+    @cached_property
+    def stock_device(self) -> DevicePlan:
+        return self._device(0)
+
+    @property
+    def gather_bytes(self) -> int:
+        plugin = self.launch.plugin
+        return 0 if {GATHER, HANDOFF} & plugin.disabled else plugin.staging_bytes
+
+    @property
+    def ranks_a_node(self) -> int:
+        """Of one data-parallel replica."""
+        return self.launch["--tp-size"] * self.launch["--pp-size"] // self.launch["--nnodes"]
+
+    def pools(self) -> list[Pool]:
+        counts: Counter[tuple[str, int, str]] = Counter()
+        sizes: Counter[str] = Counter()
+        for stage in self.stages:
+            for entry in (*stage.layout.kv_entries, *stage.layout.state_entries):
+                counts[entry.name, entry.page_bytes, entry.component] += 1
+                sizes[entry.name] += stage.entry_bytes(entry, self.device)
+        windows = (self.device.windows + 1, "window")
+        held = {
+            "kv": (self.device.pages + 1, "page"),
+            "window": windows,
+            "draft": windows,
+            "request": (self.stages[0].request_slots, "request"),
+        }
+        rows = sorted(counts.items(), key=lambda item: list(held).index(item[0][2]))
+        return [Pool(name, n, size, *held[part], sizes[name]) for (name, size, part), n in rows]
+
+    def host_ranks(self, ours: bool, node_bytes: int | None = None) -> list[HostRank]:
+        launch, device = self.launch, self.device if ours else self.stock_device
+        shares = ours and not self._keeps_stock_pools and HOST_SHARING not in launch.plugin.disabled
+        width, tp = launch.attn_tp if shares else 1, launch["--tp-size"]
+        places = [(n // self.ranks_a_node, n // width) for n in range(tp * len(self.stages))]
+        sharers = Counter(places)
+        sizes = [
+            HostRank.of(stage.layout, device_pages=device.pages, device_windows=device.windows)
+            for stage in self.stages
+        ]
+        common = {"replicas": launch.replicas, "limit_bytes": node_bytes}
+        return [
+            replace(sizes[rank // tp], node=place[0], sharers=sharers[place], **common)
+            for rank, place in enumerate(places)
+        ]
+
+    def host(self, request: HostRequest, node_bytes: int | None = None) -> HostPlan:
+        share, stock_pools = self.launch.plugin.host_window_fraction, self._keeps_stock_pools
+        request = replace(request, window_fraction=share, stock_pools=stock_pools)
+        return plan_host(request, self.host_ranks(True, node_bytes))
+
+    def stock_host(self, size_gb: float) -> HostPlan:
+        """What stock holds in as many bytes, with the ratio found by trial."""
+        try:
+            return plan_host(HostRequest(size_gb=size_gb, stock_pools=True), self.host_ranks(False))
+        except ConfigError:
+            return HostPlan(0, 0)
+
+    def stock_staging_bytes(self, plan: HostPlan) -> int:
+        launch = self.launch
+        if (launch["--hicache-io-backend"], launch["--hicache-mem-layout"]) != (
+            "kernel",
+            "page_first",
+        ):
+            return 0
+        staged = HostPlan(*(min(count, _STOCK_STAGING_PAGES) for count in plan))
+        return max(rank.pool_bytes(staged) for rank in self.host_ranks(False))
+
+    def handoff_bytes(self, tokens: int) -> int:
+        """What one decode rank receives for a prompt, besides a row of metadata."""
+        layout, pages = self.launch.layout(self.shape), ceil_div(tokens, LOGICAL_PAGE_TOKENS)
+        windows = pages - max(tokens - _WINDOW_TOKENS, 0) // LOGICAL_PAGE_TOKENS
+        open_blocks = {"c128_state": tokens % 128 > 0, "c2_state": tokens % 2 > 0}
+        state = (open_blocks.get(e.name, windows) * e.page_bytes for e in layout.state_entries)
+        return pages * layout.page_bytes + sum(state)
+
+    @property
+    def _keeps_stock_pools(self) -> bool:
+        return bool(self.launch["--hicache-storage-backend"])
+
+    def _device(self, staging_bytes: int) -> DevicePlan:
+        if self.budget_bytes is None:
+            return self.stages[0].plan(self.tokens or 0)
+        fit = min(stage.tokens_in(self.budget_bytes - staging_bytes) for stage in self.stages)
+        if not fit:
+            state = max(stage.allocated_bytes(DevicePlan(0, 0)) for stage in self.stages)
+            raise ConfigError(
+                f"{show_bytes(self.budget_bytes)} holds no token beside {show_bytes(state)} of "
+                "state for the running requests. Raise it, or lower --max-running-requests."
+            )
+        return self.stages[0].plan(min(fit, self.tokens or fit))

@@ -1,0 +1,97 @@
+"""Hit rate against host memory, ours beside stock."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
+from sgl_dsv4_pools.planning.capacity import Capacity
+from sgl_dsv4_pools.planning.replay import Replay
+from sgl_dsv4_pools.planning.traces import Turn, interleave
+
+KNEE_POINTS = 1.0  # of hit rate, below the best that any size gives
+DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200
+_MAX_SIZES = 12
+_UNLIMITED = HostPlan(1 << 40, 1 << 40)
+
+
+class Sample(NamedTuple):
+    host_gb: int  # a rank
+    hit_percent: float
+    recomputed_tokens: int
+    stock_hit_percent: float
+    stock_recomputed_tokens: int
+
+
+class Curve(NamedTuple):
+    requests: int
+    prompt_tokens: int
+    concurrency: int
+    best_hit_percent: float
+    knee_gb: int  # the least that comes within `KNEE_POINTS` of the best
+    stock_knee_gb: int
+    curve: list[Sample]
+
+
+def hit_curve(
+    capacity: Capacity, conversations: list[list[Turn]], concurrency: int, planned_gb: int
+) -> Curve:
+    """Conversations are dealt out to the data-parallel groups, and each stays with its own."""
+    launch = capacity.launch
+    groups = launch.attn_dp * launch.replicas
+    chunk = (launch["--chunked-prefill-size"] or DEFAULT_CHUNK_TOKENS) // launch.attn_dp
+    turns = _dealt(conversations, concurrency, groups)
+    replays = [Replay(some, chunk if chunk > 0 else 1 << 30) for some in turns]
+    tokens = sum(replay.tokens for replay in replays)
+    write_back = launch["--hicache-write-policy"] == "write_back"
+    if not tokens:
+        raise ConfigError("the trace's prompts are all empty")
+    known: dict[tuple[HostPlan, bool], int] = {}
+
+    def hits(size_gb: int | None, ours: bool) -> int:
+        host = _UNLIMITED if size_gb is None else _host(capacity, size_gb, ours)
+        if (host, ours) not in known:
+            device = capacity.device if ours else capacity.stock_device
+            known[host, ours] = sum(r.hit_tokens(device, host, ours, write_back) for r in replays)
+        return known[host, ours]
+
+    def knee(ours: bool) -> int:
+        enough = min(best - tokens * KNEE_POINTS / 100, hits(None, ours))
+        high = next(size for size in (1 << n >> 1 for n in count()) if hits(size, ours) >= enough)
+        low = high // 2
+        while high - low > max(high // 16, 1):
+            middle = (low + high) // 2
+            low, high = (low, middle) if hits(middle, ours) >= enough else (middle, high)
+        return high
+
+    def sample(size_gb: int) -> Sample:
+        ours, stock = hits(size_gb, True), hits(size_gb, False)
+        return Sample(size_gb, percent(ours), tokens - ours, percent(stock), tokens - stock)
+
+    def percent(part: int) -> float:
+        return round(100 * part / tokens, 2)
+
+    best = max(hits(None, True), hits(None, False))
+    knees = knee(True), knee(False)
+    doublings = [1 << n for n in range(max(*knees, 4).bit_length() + 1)][-_MAX_SIZES:]
+    samples = [sample(size) for size in sorted({0, *doublings, *knees, planned_gb})]
+    requests = sum(map(len, turns))
+    return Curve(requests, tokens, concurrency, percent(best), *knees, samples)
+
+
+def _host(capacity: Capacity, size_gb: int, ours: bool) -> HostPlan:
+    if not ours:
+        return capacity.stock_host(size_gb) if size_gb else HostPlan(0, 0)
+    try:
+        return capacity.host(HostRequest(size_gb=size_gb)) if size_gb else HostPlan(0, 0)
+    except ConfigError:  # too small to be of use
+        return HostPlan(0, 0)
+
+
+def _dealt(conversations: Sequence[list[Turn]], concurrency: int, groups: int) -> list[list[Turn]]:
+    busy = min(groups, concurrency, len(conversations))
+    return [
+        interleave(list(conversations[at::busy]), len(range(at, concurrency, busy)))
+        for at in range(busy)
+    ]

@@ -1,0 +1,158 @@
+"""One server's flags and variables as typed, and what SGLang makes of them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from sgl_dsv4_pools.geometry.description import NO_SPECULATION, Description
+from sgl_dsv4_pools.geometry.device import DEFAULT_WINDOW_RATIO, DeviceRank, stage_layers
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
+from sgl_dsv4_pools.geometry.layout import CacheOptions, Layout
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.plugin import options
+from sgl_dsv4_pools.plugin.settings import OPTIONS, Settings, read_settings
+
+HOPPER, SM100, SM120 = "Hopper", "SM100", "SM120"
+NAMES = {name: key for key, known in options.SETTINGS.items() for name in (key, *known.aliases)}
+_SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
+_DEFAULT_REQUESTS, _DSPARK_BLOCK = 256, 7
+
+
+class Typed(NamedTuple):
+    name: str  # "--flag" or "VARIABLE"
+    text: str | None  # None for a bare flag
+    place: str
+
+
+def setting_for(name: str) -> str | None:
+    """The setting that `name` spells, abbreviates or aliases, if it bears on the cache."""
+    if not name.startswith("--"):
+        return NAMES.get(name)
+    name = name.replace("_", "-")
+    if name in NAMES or name in options.LOOKALIKES:
+        return NAMES.get(name)
+    completions = {key for spelling, key in NAMES.items() if spelling.startswith(name)}
+    return completions.pop() if len(completions) == 1 else None
+
+
+class Launch:
+    """Index it by a setting's name for its value, or SGLang's default."""
+
+    def __init__(self, typed: Iterable[Typed], place: str, role: str | None = None) -> None:
+        self.typed, self.place = list(typed), place
+        self.given: dict[str, list[tuple[Typed, Any]]] = {}
+        for item in self.typed:
+            key = setting_for(item.name)
+            if key and (item.text != "" or key.startswith("--")):  # an empty variable is unset
+                self.given.setdefault(key, []).append((item, _parse(key, item)))
+        self.role: str = role or self["--disaggregation-mode"]
+        self.plugin = self._plugin()
+        is_legacy = self["--enable-dp-attention"] and self["--attn-dp-size"] == 1
+        self.attn_dp: int = self["--dp-size" if is_legacy else "--attn-dp-size"]
+        self.replicas: int = 1 if is_legacy else self["--dp-size"]
+        by_cp = max(self["--tp-size"] // self.attn_dp, 1)
+        self.attn_cp: int = by_cp if self["--enable-prefill-cp"] else self["--attn-cp-size"]
+        self.attn_tp: int = max(self["--tp-size"] // self.attn_dp // self.attn_cp, 1)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.given[key][-1][1] if key in self.given else options.SETTINGS[key].default
+
+    def place_of(self, *keys: str) -> str:
+        return next((self.given[key][-1][0].place for key in keys if key in self.given), self.place)
+
+    @property
+    def backend(self) -> str:
+        return self["--disaggregation-transfer-backend"].removesuffix("_tcp")
+
+    @property
+    def speculation(self) -> str:
+        algorithm = self["--speculative-algorithm"]
+        return algorithm.upper().replace("NEXTN", "EAGLE") if algorithm else NO_SPECULATION
+
+    @property
+    def draft_tokens(self) -> int:
+        asked, steps = self["--speculative-num-draft-tokens"], self["--speculative-num-steps"]
+        if self.speculation == "DSPARK":
+            return asked or (self["--speculative-dspark-block-size"] or _DSPARK_BLOCK) + 1
+        if self.speculation == NO_SPECULATION:
+            return 0
+        return (asked or 4) if steps is None else steps + 1
+
+    def layout(self, shape: ModelShape, gpu: str = HOPPER) -> Layout:
+        backend, asked = self["--dsv4-attn-backend"], self["SGLANG_DSV4_KV_LAYOUT"]
+        if backend == "auto" and shape.kv_source_layers and gpu == SM100:
+            is_pinned = "SGLANG_DSV4_KV_LAYOUT" in self.given and asked == "v4"
+            is_split = self.role == "null" and self.attn_tp > 1
+            backend = "flashmla" if is_pinned or is_split else "flashmla_mega"
+        if backend == "trtllm":
+            asked = "uniform_fp8"
+        elif asked == "auto" or (backend == "flashmla_mega" and asked == "v4"):
+            asked = "v41" if gpu == SM100 or backend == "flashmla_mega" else "v4"
+        compressed = self["SGLANG_DSV4_COMPRESSED_KV_LAYOUT"]
+        is_half = self["SGLANG_DSV4_COMPRESS_STATE_DTYPE"].startswith("b")
+        cache = CacheOptions(
+            indexer_format="fp4" if self["--enable-deepseek-v4-fp4-indexer"] else "fp8",
+            kv_layout=asked,
+            compressed_kv_layout=compressed if asked.startswith("v41") else "auto",
+            state_dtype="bfloat16" if is_half else "float32",
+            online_c128=self["SGLANG_OPT_USE_ONLINE_COMPRESS"],
+            draft_tokens=self.draft_tokens,
+            window_page_size=64 if gpu == SM120 and self["SGLANG_OPT_SM120_DIRECT_SWA_KV"] else 256,
+        )
+        return Layout(shape, cache)
+
+    def description(self, shape: ModelShape, gpu: str) -> Description:
+        layout = self.layout(shape, gpu)
+        return Description.of(layout, backend=self.backend, speculation=self.speculation)
+
+    def stages(self, shape: ModelShape) -> list[DeviceRank]:
+        whole, asked = self.layout(shape), self["--max-running-requests"]
+        requests = max((asked or _DEFAULT_REQUESTS) // self.attn_dp, 1)
+        extra = self["--disaggregation-decode-extra-slots"]
+        if extra is None:
+            each = max((asked or 0) // (self.attn_dp * self.replicas), 1)
+            extra = 2 * each if asked and each <= 32 else 0
+        return [
+            DeviceRank(
+                Layout(shape, replace(whole.options, layers=layers)),
+                requests + 1 + extra * (self.role == "decode"),
+                self["--swa-full-tokens-ratio"] or DEFAULT_WINDOW_RATIO,
+            )
+            for layers in stage_layers(len(shape.ratios), self["--pp-size"])
+        ]
+
+    def _plugin(self) -> Settings:
+        flags, variables = (
+            {name: str(self[name]) for name in names if name in self.given}
+            for names in zip(*((o.flag, o.variable) for o in OPTIONS.values()), strict=True)
+        )
+        try:
+            return read_settings(flags, variables)
+        except ConfigError as error:
+            named = [name for name in (*flags, *variables) if name in str(error)]
+            raise ConfigError(f"{self.place_of(*reversed(named))}: {error}") from None
+
+
+def _parse(key: str, item: Typed) -> Any:
+    known, what = options.SETTINGS[key], f"{item.place}: {item.name}".removeprefix(": ")
+    if known.kind == options.SWITCH:
+        return item.text is None or boolean(item.text, what)
+    if item.text is None:
+        raise ConfigError(f"{what} needs a value")
+    text = item.text.strip()
+    if isinstance(known.kind, tuple):
+        if text.lower() not in known.kind:
+            raise ConfigError(f"{what} must be one of {', '.join(known.kind)}; got {text[:40]!r}")
+        return text.lower()
+    if known.kind == options.TOKENS:
+        if match := re.fullmatch(r"(\d{1,12}(?:\.\d{1,9})?)([kMG]|[KMG]i)", text):
+            text = str(int(Decimal(match[1]) * _SUFFIXES[match[2]]))
+        return whole_number(text, what, 1, 1 << 40)
+    if known.kind in (options.COUNT, options.INTEGER):
+        return whole_number(text, what, known.least if known.kind == options.COUNT else -1, 1 << 24)
+    if known.kind in (options.SHARE, options.RATIO):
+        return fraction(text, what, 1 if known.kind == options.SHARE else 1000)
+    return text

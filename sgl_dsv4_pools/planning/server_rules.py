@@ -1,0 +1,260 @@
+"""What one server would refuse, or not do as its settings say."""
+
+import difflib
+from collections.abc import Iterator
+from functools import cache
+
+from sgl_dsv4_pools.geometry.description import NO_SPECULATION
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.planning.findings import Finding
+from sgl_dsv4_pools.planning.launch import HOPPER, NAMES, SM100, Launch, setting_for
+from sgl_dsv4_pools.plugin.features import FULL_RELEASE, has_handoff_seams, refuse_unavailable
+from sgl_dsv4_pools.plugin.options import CHANGES, LOOKALIKES
+from sgl_dsv4_pools.plugin.settings import HOST, OPTIONS
+
+MAX_DRAFT_TOKENS = 10  # what a c4 ring of 16 rows keeps beside its two blocks
+_LIKENESS = 0.88
+_HICACHE, _ALGORITHM = "--enable-hierarchical-cache", "--speculative-algorithm"
+_ONLINE, _ATTENTION = "SGLANG_OPT_USE_ONLINE_COMPRESS", "--dsv4-attn-backend"
+_LAYOUT, _COMPRESSED = "SGLANG_DSV4_KV_LAYOUT", "SGLANG_DSV4_COMPRESSED_KV_LAYOUT"
+
+Rule = tuple[object, str, str]  # whether it is broken, the setting to point at, what to say
+
+
+def server_findings(
+    launch: Launch, shape: ModelShape, release: str, gpu: str | None = None
+) -> Iterator[Finding]:
+    rules = (
+        *_parallelism(launch, shape),
+        *_speculation(launch),
+        *_formats(launch, shape, gpu),
+        *_prefix_cache(launch, release),
+        *_plugin(launch, release),
+    )
+    yield from (Finding("error", launch.place_of(key), text) for is_so, key, text in rules if is_so)
+    try:
+        if (tokens := launch["--max-total-tokens"]) and launch["--pp-size"] <= len(shape.ratios):
+            launch.stages(shape)[0].plan(tokens)
+    except ConfigError as error:
+        yield Finding("error", launch.place_of("--max-total-tokens"), str(error))
+    for is_so, key, text in _without_effect(launch):
+        if is_so:
+            yield Finding("warning", launch.place_of(key), text)
+    yield from _spellings(launch, release)
+
+
+def _parallelism(launch: Launch, shape: ModelShape) -> Iterator[Rule]:
+    tp, pp, dp, cp = launch["--tp-size"], launch["--pp-size"], launch.attn_dp, launch.attn_cp
+    mode, chunk = launch["--disaggregation-mode"], launch["--chunked-prefill-size"] or 0
+    yield (
+        "--disaggregation-mode" in launch.given and mode != launch.role,
+        "--disaggregation-mode",
+        f"--disaggregation-mode is {mode} on a server whose role is {launch.role}. Correct it.",
+    )
+    yield (
+        tp % (dp * cp),
+        "--tp-size",
+        f"--tp-size {tp} does not divide into {dp} attention-DP by {cp} CP ranks. "
+        f"Make it a multiple of {dp * cp}.",
+    )
+    yield (
+        tp * pp % launch["--nnodes"],
+        "--nnodes",
+        f"{tp * pp} ranks do not divide over --nnodes {launch['--nnodes']}. Change either.",
+    )
+    yield (
+        pp > len(shape.ratios),
+        "--pp-size",
+        f"--pp-size {pp} is more than the model's {len(shape.ratios)} layers. Lower it.",
+    )
+    yield (
+        launch["--dcp-size"] > 1,
+        "--dcp-size",
+        "DeepSeek-V4's pools cannot serve decode context parallelism. Drop --dcp-size.",
+    )
+    yield (
+        launch["--enable-prefill-cp"] and (dp > 1 or tp > 8),
+        "--enable-prefill-cp",
+        "V4's context-parallel prefill takes no DP attention and at most 8 ranks. Drop either.",
+    )
+    yield (
+        chunk > 0 and launch.role != "decode" and chunk // dp % LOGICAL_PAGE_TOKENS,
+        "--chunked-prefill-size",
+        f"a chunk of {chunk // dp:,} tokens for each attention-DP rank is not whole pages. "
+        f"Make --chunked-prefill-size a multiple of {LOGICAL_PAGE_TOKENS * dp:,}.",
+    )
+
+
+def _speculation(launch: Launch) -> Iterator[Rule]:
+    if launch.speculation == NO_SPECULATION:
+        return
+    algorithm, steps = launch[_ALGORITHM], "--speculative-num-steps"
+    yield (
+        algorithm not in ("EAGLE", "DSPARK"),
+        _ALGORITHM,
+        f"SGLang runs V4 with EAGLE or DSPARK, spelled so, and not {algorithm[:40]}. "
+        f"For MTP pass {_ALGORITHM} EAGLE.",
+    )
+    yield (
+        algorithm == "EAGLE" and (launch["--speculative-eagle-topk"] != 1 or launch[steps] is None),
+        _ALGORITHM,
+        f"EAGLE on V4 needs both --speculative-eagle-topk 1 and {steps}. Pass them.",
+    )
+    yield (
+        launch.draft_tokens > MAX_DRAFT_TOKENS,
+        steps if steps in launch.given else "--speculative-num-draft-tokens",
+        f"{launch.draft_tokens} draft tokens overrun the c4 state ring, which serves "
+        f"{MAX_DRAFT_TOKENS}. Draft fewer.",
+    )
+    may_be_online = algorithm == "EAGLE" and launch["SGLANG_EXPERIMENTAL_ONLINE_C128_MTP"]
+    yield (
+        launch[_ONLINE] and not may_be_online,
+        _ONLINE,
+        f"online c128 compression cannot run with speculation. "
+        f"Set {_ONLINE}=0, or drop {_ALGORITHM}.",
+    )
+    yield (
+        launch["--pp-size"] > 1 and launch.role == "decode",
+        "--pp-size",
+        "a pipelined decode server cannot speculate. Drop --pp-size or the speculation.",
+    )
+
+
+def _formats(launch: Launch, shape: ModelShape, gpu: str | None) -> Iterator[Rule]:
+    backend, dtype = launch[_ATTENTION], launch["--kv-cache-dtype"]
+    layout = launch.layout(shape, gpu or SM100).options.kv_layout
+    yield (
+        dtype not in ("auto", "fp8_e4m3"),
+        "--kv-cache-dtype",
+        f"V4's pools on NVIDIA GPUs hold fp8_e4m3, not {dtype[:40]}. Drop --kv-cache-dtype.",
+    )
+    yield (
+        launch[_COMPRESSED] == "fp4" and not layout.startswith("v41"),
+        _COMPRESSED,
+        f"fp4 compressed records need a V4.1 KV layout. Set {_LAYOUT}=v41, or unset {_COMPRESSED}.",
+    )
+    yield (
+        backend == "trtllm"
+        and (launch.role != "null" or launch.attn_cp > 1 or launch[_LAYOUT].startswith("v41")),
+        _ATTENTION,
+        f"the trtllm backend serves no PD, CP or V4.1 KV layout. Drop {_ATTENTION}.",
+    )
+    yield (
+        backend == "flashmla_mega" and not shape.kv_source_layers,
+        _ATTENTION,
+        f"flashmla_mega is for V4.1 alone. Drop {_ATTENTION}.",
+    )
+    needs_blackwell = (
+        (
+            launch["--enable-deepseek-v4-fp4-indexer"] and gpu == HOPPER,
+            "--enable-deepseek-v4-fp4-indexer",
+        ),
+        (launch[_LAYOUT].startswith("v41") and gpu not in (None, SM100), _LAYOUT),
+        (backend in ("trtllm", "flashmla_mega") and gpu not in (None, SM100), _ATTENTION),
+    )
+    for is_so, key in needs_blackwell:
+        yield is_so, key, f"{key}, as set, needs SM100 GPUs, and these are {gpu}. Drop it."
+    yield (
+        launch["--disaggregation-enable-kv-checksum"] and launch.role != "null",
+        "--disaggregation-enable-kv-checksum",
+        "SGLang has no KV checksum for V4. Drop --disaggregation-enable-kv-checksum.",
+    )
+
+
+def _prefix_cache(launch: Launch, release: str) -> Iterator[Rule]:
+    is_decode, plugin = launch.role == "decode", launch.plugin
+    has_radix = not (is_decode or launch["--disable-radix-cache"])
+    yield (
+        launch[_HICACHE] and not has_radix,
+        _HICACHE,
+        f"a decode server has no prefix cache to offload. Pass {_HICACHE} to prefill alone."
+        if is_decode
+        else f"{_HICACHE} and --disable-radix-cache exclude each other. Drop one.",
+    )
+    yield (
+        is_decode and launch["--disaggregation-decode-enable-radix-cache"],
+        "--disaggregation-decode-enable-radix-cache",
+        "V4 has no radix cache on decode on NVIDIA GPUs. Drop the flag that asks for one.",
+    )
+    yield (
+        launch["--enable-hisparse"] and has_radix,
+        "--enable-hisparse",
+        "HiSparse needs --disable-radix-cache. Add it.",
+    )
+    has_ours = plugin.enabled and has_handoff_seams(release) and HOST not in plugin.disabled
+    is_by_ratio = launch["--hicache-ratio"] and not launch["--hicache-size"]
+    yield (
+        launch[_HICACHE] and has_radix and not (has_ours or is_by_ratio),
+        "--hicache-size" if launch["--hicache-size"] else _HICACHE,
+        "stock SGLang sizes V4's host cache by --hicache-ratio alone. Pass that and no "
+        f"--hicache-size, or use our host tier: --enable-dsv4-pools, on SGLang {FULL_RELEASE}.",
+    )
+
+
+def _plugin(launch: Launch, release: str) -> Iterator[Rule]:
+    if not launch.plugin.enabled:
+        return
+    allowed = launch["SGLANG_PLUGINS"]
+    yield (
+        allowed and "dsv4_pools" not in map(str.strip, allowed.split(",")),
+        "SGLANG_PLUGINS",
+        "SGLANG_PLUGINS keeps this plugin from loading. Add dsv4_pools to it.",
+    )
+    yield (
+        launch["--use-ray"],
+        "--use-ray",
+        "SGLang loads no plugins in Ray actors. Drop --use-ray or --enable-dsv4-pools.",
+    )
+    try:
+        refuse_unavailable(launch.plugin, release)
+    except ConfigError as error:
+        yield True, str(error).split()[0], str(error)
+
+
+def _without_effect(launch: Launch) -> Iterator[Rule]:
+    yield (
+        launch["--page-size"] not in (None, LOGICAL_PAGE_TOKENS),
+        "--page-size",
+        f"SGLang gives V4 pages of {LOGICAL_PAGE_TOKENS} tokens whatever it is told. "
+        "Drop --page-size.",
+    )
+    tuning = sorted(key for key in launch.given if key.startswith("--hicache-"))
+    if tuning and not launch[_HICACHE] and launch.role != "decode":
+        yield True, tuning[0], f"{tuning[0]} has no effect without {_HICACHE}. Add that."
+    ours = [n for option in list(OPTIONS.values())[1:] for n in (option.flag, option.variable)]
+    if not launch.plugin.enabled and (idle := [key for key in ours if key in launch.given]):
+        yield True, idle[0], f"{idle[0]} has no effect without --enable-dsv4-pools. Add that."
+    for key, given in launch.given.items():
+        (first, value), (last, final) = given[0], given[-1]
+        yield (
+            value != final and key.startswith("--") and first.name != last.name,
+            key,
+            f"{first.name} and {last.name} are one setting, and the second wins. Keep one.",
+        )
+
+
+def _spellings(launch: Launch, release: str) -> Iterator[Finding]:
+    for item in launch.typed:
+        name = item.name.replace("_", "-") if item.name.startswith("--") else item.name
+        key = setting_for(name)
+        if key is None and (meant := _near_miss(name)):
+            message = f"SGLang has no {item.name}. Did you mean {meant}?"
+            yield Finding("warning", item.place, message)
+        elif key in launch.given and (launch[key] is not False or not key.startswith("--")):
+            for change in CHANGES.get(name if name in NAMES else key, ()):
+                if release in change.releases:
+                    message = f"{item.name}: SGLang {release} {change.effect}. {change.cure}"
+                    yield Finding("warning", item.place, message)
+
+
+@cache
+def _near_miss(name: str) -> str | None:
+    if name in LOOKALIKES or len(name) > 80:
+        return None
+    folded = name.lower() if name.startswith("--") else name.upper()
+    if f"SGLANG_{folded}" in NAMES:
+        return f"SGLANG_{folded}"
+    nearest = difflib.get_close_matches(folded, NAMES, 1, _LIKENESS)
+    return nearest[0] if nearest else None

@@ -1,0 +1,129 @@
+"""SGLang's flags and variables that bear on the cache, and the releases that have them. Pure."""
+
+from typing import NamedTuple
+
+from sgl_dsv4_pools.plugin.features import TESTED_RELEASES
+from sgl_dsv4_pools.plugin.settings import OPTIONS
+
+SWITCH, COUNT, INTEGER, TOKENS, RATIO, SHARE, TEXT = range(7)
+
+
+class Setting(NamedTuple):
+    kind: int | tuple[str, ...]  # or the choices
+    default: object = None
+    aliases: tuple[str, ...] = ()
+    least: int = 1  # of a COUNT
+
+
+SETTINGS = {
+    "--model-path": Setting(TEXT, aliases=("--model",)),
+    "--served-model-name": Setting(TEXT),
+    "--tp-size": Setting(COUNT, 1, ("--tensor-parallel-size", "--tp")),
+    "--pp-size": Setting(COUNT, 1, ("--pipeline-parallel-size", "--pp")),
+    "--dp-size": Setting(COUNT, 1, ("--data-parallel-size", "--dp")),
+    "--attn-dp-size": Setting(COUNT, 1, ("--attention-data-parallel-size",)),
+    "--attn-cp-size": Setting(COUNT, 1, ("--attention-context-parallel-size",)),
+    "--dcp-size": Setting(COUNT, 1, ("--decode-context-parallel-size",)),
+    "--nnodes": Setting(COUNT, 1),
+    "--enable-dp-attention": Setting(SWITCH, False),
+    "--enable-prefill-cp": Setting(SWITCH, False),
+    "--use-ray": Setting(SWITCH, False),
+    "--disaggregation-mode": Setting(("null", "prefill", "decode"), "null"),
+    "--disaggregation-transfer-backend": Setting(
+        ("mooncake", "nixl", "ascend", "fake", "mori", "mooncake_tcp"), "mooncake"
+    ),
+    "--disaggregation-decode-extra-slots": Setting(COUNT, least=0),
+    "--disaggregation-decode-enable-radix-cache": Setting(SWITCH, False),
+    "--disaggregation-enable-kv-checksum": Setting(SWITCH, False),
+    "--page-size": Setting(COUNT),
+    "--kv-cache-dtype": Setting(TEXT, "auto"),
+    "--max-total-tokens": Setting(TOKENS),
+    "--max-running-requests": Setting(COUNT),
+    "--chunked-prefill-size": Setting(INTEGER),
+    "--swa-full-tokens-ratio": Setting(SHARE),
+    "--disable-radix-cache": Setting(SWITCH, False),
+    "--enable-hisparse": Setting(SWITCH, False),
+    "--dsv4-attn-backend": Setting(("auto", "flashmla", "flashmla_mega", "trtllm"), "auto"),
+    "--enable-deepseek-v4-fp4-indexer": Setting(SWITCH, False),
+    "--speculative-algorithm": Setting(TEXT),
+    "--speculative-num-steps": Setting(COUNT, least=0),
+    "--speculative-eagle-topk": Setting(COUNT),
+    "--speculative-num-draft-tokens": Setting(COUNT),
+    "--speculative-dspark-block-size": Setting(COUNT),
+    "--enable-hierarchical-cache": Setting(SWITCH, False, ("--enable-hicache",)),
+    "--hicache-size": Setting(COUNT, 0, least=0),
+    "--hicache-ratio": Setting(RATIO),
+    "--hicache-host-memory-fraction": Setting(SHARE),
+    "--hicache-write-policy": Setting(
+        ("write_back", "write_through", "write_through_selective"), "write_through"
+    ),
+    "--hicache-io-backend": Setting(("direct", "kernel", "kernel_ascend"), "kernel"),
+    "--hicache-mem-layout": Setting(TEXT, "page_first"),
+    "--hicache-storage-backend": Setting(TEXT),
+    "SGLANG_OPT_USE_ONLINE_COMPRESS": Setting(SWITCH, False),
+    "SGLANG_EXPERIMENTAL_ONLINE_C128_MTP": Setting(SWITCH, False),
+    "SGLANG_DSV4_KV_LAYOUT": Setting(("v4", "v41", "v41_new", "auto"), "v4"),
+    "SGLANG_DSV4_COMPRESSED_KV_LAYOUT": Setting(("auto", "fp8", "fp4"), "auto"),
+    "SGLANG_DSV4_COMPRESS_STATE_DTYPE": Setting(("float32", "fp32", "bfloat16", "bf16"), "fp32"),
+    "SGLANG_OPT_SM120_DIRECT_SWA_KV": Setting(SWITCH, False),
+    "SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER": Setting(SWITCH, False),
+    "SGLANG_OPT_RELEASE_PREFILL_SWA": Setting(SWITCH, False),
+    "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": Setting(TEXT),
+    "SGLANG_OPT_SWA_SPLIT_LEAF_ON_INSERT": Setting(TEXT),
+    "SGLANG_OPT_SWA_EVICT_DROP_PAGE_MARGIN": Setting(TEXT),
+    "SGLANG_RADIX_DISABLE_REUSE": Setting(TEXT),
+    "SGLANG_ENABLE_UNIFIED_RADIX_TREE": Setting(TEXT),
+    "SGLANG_PLUGINS": Setting(TEXT),
+    **{
+        name: Setting(SWITCH if "action" in option.argparse_options else TEXT)
+        for option in OPTIONS.values()
+        for name in (option.flag, option.variable)
+    },
+}
+
+
+class Change(NamedTuple):
+    """`releases` are those in which the name no longer works as it did, or does not yet."""
+
+    releases: tuple[str, ...]
+    effect: str
+    cure: str
+
+
+_OLDEST, _MIDDLE, _NEWEST = ((release,) for release in TESTED_RELEASES)
+_REMOVED, _UNKNOWN = "has removed it, and will not start with it", "does not have it yet"
+_NOT_READ = Change(TESTED_RELEASES, "no longer reads it", "Remove it.")
+_ATTN_DP = "Write --attn-dp-size N in place of --dp-size N --enable-dp-attention."
+_RELEASE_SWA = "Rename it to SGLANG_OPT_RELEASE_PREFILL_SWA."
+_OLD_ATTN_DP = [Change(_OLDEST, _UNKNOWN, "Write --dp-size N --enable-dp-attention.")]
+CHANGES: dict[str, list[Change]] = {
+    "--enable-dp-attention": [
+        Change(_MIDDLE, "deprecates it", _ATTN_DP),
+        Change(_NEWEST, _REMOVED, _ATTN_DP),
+    ],
+    "--attn-dp-size": _OLD_ATTN_DP,
+    "--attention-data-parallel-size": _OLD_ATTN_DP,
+    "--enable-hicache": [Change(_OLDEST, _UNKNOWN, "Write --enable-hierarchical-cache.")],
+    "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": [
+        Change(_MIDDLE, "deprecates it", _RELEASE_SWA),
+        Change(_NEWEST, _REMOVED, _RELEASE_SWA),
+    ],
+    "SGLANG_OPT_RELEASE_PREFILL_SWA": [
+        Change(_OLDEST, _UNKNOWN, "Write SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW.")
+    ],
+    "SGLANG_OPT_SWA_SPLIT_LEAF_ON_INSERT": [_NOT_READ],
+    "SGLANG_OPT_SWA_EVICT_DROP_PAGE_MARGIN": [_NOT_READ],
+    "SGLANG_RADIX_DISABLE_REUSE": [
+        _NOT_READ._replace(cure="Remove it; --disable-radix-cache turns reuse off.")
+    ],
+    "SGLANG_ENABLE_UNIFIED_RADIX_TREE": [_NOT_READ],
+}
+
+# Real names that would otherwise pass for a slip of the pen, or for an abbreviation.
+LOOKALIKES = (
+    "--disaggregation-decode-enable-offload-kvcache",
+    "--dwdp-size",
+    "--ep-size",
+    "--max-running-requests-cap",
+    "--moe-data-parallel-size",
+)

@@ -1,0 +1,258 @@
+"""What `plan` and `check` say, beside what SGLang's own code does."""
+
+import argparse
+import json
+import os
+import random
+import shlex
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+from sglang.srt import runtime_context
+from sglang.srt.distributed.utils import get_pp_indices
+from sglang.srt.mem_cache import deepseek_v4_memory_pool as stock
+from sglang.srt.model_executor.pool_configurator import DSV4PoolConfigurator
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from support import V41, release_folder
+from support.commands import run
+
+from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.geometry.device import stage_layers
+from sgl_dsv4_pools.geometry.host import HostRequest, plan_host
+from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
+from sgl_dsv4_pools.host.pools import DeviceBuffers
+from sgl_dsv4_pools.planning.launch import NAMES, setting_for
+from sgl_dsv4_pools.planning.server_rules import _near_miss
+from sgl_dsv4_pools.plugin.options import CHANGES, SETTINGS
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+from sgl_dsv4_pools.weightless.setup import environment, write_model
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with patch.dict(os.environ):  # SGLang sets variables as it resolves its flags
+        yield
+
+
+def resolved(flags):
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    words = [word for word in shlex.split(flags) if word != "--enable-dsv4-pools"]
+    server_args = ServerArgs.from_cli_args(parser.parse_args([*words, "--device", "cpu"]))
+    server_args.resolve_once()
+    return server_args
+
+
+def publish(server_args):
+    ranks = runtime_context.SpawnRanks(world_rank=0, dp_rank=0, gpu_id=0)
+    runtime_context.publish(server_args, role="scheduler", ranks=ranks)
+
+
+def configurator(shape, layers, attn_dp):
+    algorithm = runtime_context.get_spec().speculative_algorithm
+    model = SimpleNamespace(
+        qk_nope_head_dim=448,
+        qk_rope_head_dim=64,
+        index_head_dim=128,
+        context_len=1 << 20,
+        window_size=128,
+        compress_ratios=list(shape.ratios),
+        hf_config=SimpleNamespace(kv_source_layer_ids=shape.kv_source_layers),
+    )
+    return DSV4PoolConfigurator(
+        SimpleNamespace(
+            kv_cache_dtype_str="fp8_e4m3",
+            model_config=model,
+            spec_algorithm=SpeculativeAlgorithm.from_string(algorithm),
+            layer_info=SimpleNamespace(start_layer=layers.start, end_layer=layers.stop),
+            pp_size=1,
+            sliding_window_size=128,
+            page_size=256,
+            attn_dp_size=attn_dp,
+        )
+    )
+
+
+def meta_pool(shape, layers, sizes, slots):
+    """Real pools whose tensors have sizes but no memory."""
+    return runtime.build_pool(
+        TokenToKVPool,
+        shape,
+        sizes.full_max_total_num_tokens,
+        "meta",
+        swa_size=sizes.swa_max_total_num_tokens,
+        c4_state_pool_size=sizes.c4_state_pool_size,
+        num_req_slots=slots,
+        start_layer=layers.start,
+        end_layer=layers.stop,
+        online_mtp_max_draft_tokens=runtime_context.get_spec().speculative_num_draft_tokens or 0,
+    )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+    shape = V41 if seed % 8 == 7 else PRESETS[("flash", "pro")[seed % 2]]
+    write_model(tmp_path, shape)
+    role, drafts = rng.choice(["null", "prefill", "decode"]), rng.choice([0, 0, 2, 4])
+    stages = 1 if shape is V41 or drafts else rng.choice([1, 2, 3])
+    attn_dp, budget = rng.choice([1, 2, 4]), rng.randrange(12 * 10**9, 90 * 10**9)
+    variables = {
+        "SGLANG_DSV4_COMPRESS_STATE_DTYPE": rng.choice(["float32", "bf16"]),
+        "SGLANG_OPT_USE_ONLINE_COMPRESS": rng.choice("001"),
+        "SGLANG_EXPERIMENTAL_ONLINE_C128_MTP": "1",
+    }
+    flags = ["--tp-size", 4, "--pp-size", stages, "--attn-dp-size", attn_dp]
+    flags += [
+        "--disaggregation-mode",
+        role,
+        "--swa-full-tokens-ratio",
+        rng.choice([0.02, 0.056, 0.3]),
+    ]
+    flags += ["--max-running-requests", rng.choice([8, 100, 256])]
+    flags += ["--speculative-algorithm", "EAGLE", "--speculative-num-draft-tokens", drafts] * (
+        drafts > 0
+    )
+    host = ["--host-gb", rng.randrange(2, 200)] * (role != "decode")
+    fp4 = ["--enable-deepseek-v4-fp4-indexer"] * (rng.random() < 0.3)
+    more = [f"--env={name}={value}" for name, value in variables.items()]
+    words = ["--model", tmp_path, "--gpu-kv-gb", f"{budget}B", *flags, *host, *fp4, *more]
+    plan = run("plan", "--json", *words).json
+
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(stock, "ONLINE_C128", variables["SGLANG_OPT_USE_ONLINE_COMPRESS"] == "1")
+    server_args = resolved(plan["flags"].replace(" ".join(fp4) or "\0", ""))
+    publish(server_args)
+    ranges = [range(*get_pp_indices(len(shape.ratios), at, stages)) for at in range(stages)]
+    assert ranges == stage_layers(len(shape.ratios), stages)
+    with runtime_context.get_exec().kernel.override(enable_deepseek_v4_fp4_indexer=bool(fp4)):
+        sizers = [configurator(shape, layers, attn_dp) for layers in ranges]
+        budget -= (64 << 20) * (role == "prefill")
+        tokens = min(
+            sizer.calculate_pool_sizes(budget, 256).max_total_num_tokens for sizer in sizers
+        )
+        sizes = sizers[0].calculate_pool_sizes_from_max_tokens(tokens, 256)
+        slots = sizers[0]._get_num_req_slots(sizers[0].requested_max_running_requests_per_worker)
+        sized = [sizer.calculate_pool_sizes_from_max_tokens(tokens, 256) for sizer in sizers]
+        pools = [meta_pool(shape, *stage, slots) for stage in zip(ranges, sized, strict=True)]
+        draft = [meta_pool(ModelShape((0,)), range(1), sizes, slots)] * (drafts > 0)
+    assert (plan["device_tokens"], plan["device_windows"] * 256) == (
+        tokens,
+        sizes.swa_max_total_num_tokens,
+    )
+    allocated = [
+        sum(t.nbytes for held in (pool, *draft) for t in held._tensors()) for pool in pools
+    ]
+    assert plan["device_bytes"] == max(allocated)
+    assert sum(pool["allocated_bytes"] for pool in plan["pools"]) == sum(allocated)
+    assert plan["pages_per_entry"] == pools[0].addressed_pages
+
+    if host:
+        allocator = SimpleNamespace(size_full=tokens, size_swa=sizes.swa_max_total_num_tokens)
+        ranks = [host_rank(pool, draft, allocator, 4 // attn_dp, monkeypatch) for pool in pools]
+        real = plan_host(HostRequest(size_gb=host[1]), ranks)
+        assert (plan["host_tokens"], plan["host_windows"]) == (real.tokens, real.windows)
+
+
+def host_rank(pool, drafts, allocator, sharers, monkeypatch):
+    # Tensors with no memory all lie at address 0.
+    monkeypatch.setattr("sgl_dsv4_pools.pools.token_pool.require_disjoint", lambda _: None)
+    monkeypatch.setattr(
+        "sgl_dsv4_pools.host.pools.page_rows", lambda region, _: torch.empty(0, region.item_bytes)
+    )
+    return replace(DeviceBuffers.of(pool, drafts).sizes(allocator), sharers=sharers)
+
+
+EAGLE = "--speculative-algorithm EAGLE --speculative-eagle-topk 1 --speculative-num-steps"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tp 4 --attn-dp-size 2 --page-size 64",
+        f"{EAGLE} 3",
+        "--enable-hierarchical-cache --hicache-ratio 2",
+        "--tp 4 --attn-dp-size 3",
+        "--tp 4 --attn-cp-size 3",
+        "--tp 3 --nnodes 2",
+        "--tp 4 --attn-dp-size 4 --chunked-prefill-size 2560",
+        "--tp 16 --enable-prefill-cp --cp-strategy interleave",
+        "--speculative-algorithm EAGLE",
+        "--speculative-algorithm EAGLE --speculative-eagle-topk 1",
+        EAGLE.replace("EAGLE", "NEXTN") + " 3",
+        EAGLE.replace("topk 1", "topk 2") + " 3",
+        f"{EAGLE} 3 --pp-size 2 --disaggregation-mode decode",
+        f"{EAGLE} 9",
+        f"{EAGLE} 10",
+        f"SGLANG_OPT_USE_ONLINE_COMPRESS=1 {EAGLE} 3",
+        f"SGLANG_OPT_USE_ONLINE_COMPRESS=1 SGLANG_EXPERIMENTAL_ONLINE_C128_MTP=1 {EAGLE} 3",
+        "SGLANG_DSV4_COMPRESSED_KV_LAYOUT=fp4 --tp 1",
+        "--kv-cache-dtype fp8_e5m2",
+        "--max-total-tokens 4096",
+        "--max-total-tokens 5120",
+        "--enable-hierarchical-cache --hicache-ratio 2 --disable-radix-cache",
+        "--enable-hierarchical-cache --hicache-ratio 2 --disaggregation-mode decode",
+        "--disaggregation-mode prefill --disaggregation-enable-kv-checksum",
+        "--enable-hisparse",
+    ],
+)
+def test_check_refuses_what_sglang_refuses(flags, tmp_path, monkeypatch):
+    write_model(tmp_path, PRESETS["flash"])
+    for name, _, value in (word.partition("=") for word in flags.split() if "=" in word):
+        monkeypatch.setenv(name, value)
+    words = " ".join(word for word in flags.split() if "=" not in word)
+    try:
+        server_args = resolved(f"--model-path {tmp_path} {words}")
+        server_args.check_server_args()
+        publish(server_args)
+        schedule = runtime_context.get_schedule()
+        sizer = configurator(PRESETS["flash"], range(43), 1)
+        sizer.calculate_pool_sizes_from_max_tokens(schedule.max_total_tokens or 1 << 20, 256)
+        assert (schedule.page_size, sizer.swa_cap_tokens, sizer.swa_ratio) == (256, None, 0.1)
+        refusal = None
+    except (ValueError, AssertionError) as error:
+        refusal = repr(error)
+    result = run("check", "--decode" if "mode decode" in flags else "--prefill", flags)
+    assert result.status == (refusal is not None), (refusal, result.out)
+
+
+_NAMES = """
+import argparse, json
+from sglang.srt.environ import envs
+from sglang.srt.server_args import ServerArgs
+parser = argparse.ArgumentParser()
+ServerArgs.add_cli_args(parser)
+flags = {n: [a.option_strings, a.choices and list(a.choices)] for a in parser._actions
+         if "Deprecated" not in type(a).__name__ for n in a.option_strings}
+print(json.dumps({n: [[n], None] for n in vars(type(envs)) if n.isupper()} | flags))
+"""
+
+
+@pytest.mark.parametrize(
+    "release",
+    [*(pytest.param(old, marks=pytest.mark.slow) for old in ("0.5.21", "0.5.23")), "1.0.1"],
+)
+def test_the_table_of_settings_fits_each_release(release):
+    variables = environment("cpu")
+    if release != "1.0.1":
+        variables["PYTHONPATH"] += os.pathsep + str(release_folder(release))
+    done = subprocess.run(
+        [sys.executable, "-c", _NAMES], env=variables, capture_output=True, check=True
+    )
+    real = json.loads(done.stdout.splitlines()[-1])
+    assert [n for n in real if n not in NAMES and (setting_for(n) or _near_miss(n))] == []
+    ours = {name for name in NAMES if "dsv4_pools" in name.lower().replace("-", "_")}
+    changed = {name for name, all in CHANGES.items() if any(release in c.releases for c in all)}
+    assert set(NAMES) - set(real) - ours == changed | {"--tp", "--dp", "--pp"}
+    for key, (spellings, choices) in ((key, real[key]) for key in SETTINGS if key in real):
+        assert all(NAMES.get(spelling) == key for spelling in spellings)
+        assert not isinstance(SETTINGS[key].kind, tuple) or set(choices or ()) <= set(
+            SETTINGS[key].kind
+        )

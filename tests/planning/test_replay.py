@@ -1,0 +1,121 @@
+import json
+import random
+import tarfile
+
+import pytest
+from support import ROOT
+from support.commands import run
+from support.connectors import DEVICE
+from support.forking import ForkedPeer
+
+from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, prompts_of
+from sgl_dsv4_pools.geometry.device import DevicePlan
+from sgl_dsv4_pools.geometry.host import HostPlan
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.planning.replay import Replay
+from sgl_dsv4_pools.planning.traces import interleave, read_conversations
+from sgl_dsv4_pools.weightless.setup import environment
+
+SERVER = ("--model", "pro", "--tp", 4, "--tokens", "32k")
+
+
+def conversation(seed):
+    """Turns that add to the prompt, and now and then go back on some of it."""
+    rng, ids, requests, fresh = random.Random(seed), [], [], iter(range(1 << 30))
+    for turn in range(25):
+        kept = len(ids) if rng.random() < 0.9 else rng.randrange(len(ids) + 1)
+        ids = ids[:kept] + [next(fresh) for _ in range(rng.randrange(20) + 80 * (not turn))]
+        time = turn * 10 + rng.random() * 9
+        requests.append({"t": time, "in": len(ids) * 64 + 5, "out": 9, "hash_ids": ids})
+    return {"block_size": 64, "requests": requests}
+
+
+@pytest.fixture
+def traces(tmp_path):
+    (folder := tmp_path / "traces").mkdir()
+    for seed in range(16):
+        (folder / f"{seed:02}.json").write_text(json.dumps(conversation(seed)))
+    return folder
+
+
+def assert_within_2_points(turns, device, hosts, write, tmp_path, cleanup):
+    path = f"{environment('cpu')['PYTHONPATH']}:{ROOT / 'tests'}"
+    flags = ("--hicache-write-policy", write)
+    spec = HostSpec(
+        ModelShape((128,)), *device, tmp_path / "meet", flags=flags, variables={"PYTHONPATH": path}
+    )
+    cleanup.callback((peer := ForkedPeer("cache", RANK, spec, tmp_path)).stop)
+    replay = Replay(turns, 8192)
+    for host in hosts:
+        peer.call("start", True, host)
+        real = peer.call("replay", prompts_of(turns), 8192).hit_percent
+        model = 100 * replay.hit_tokens(device, host, True, write == "write_back") / replay.tokens
+        assert model == pytest.approx(real, abs=2), host
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="forks")
+@pytest.mark.parametrize("write", ["write_through", "write_back"])
+def test_the_model_follows_sglangs_radix_cache(traces, write, tmp_path, cleanup):
+    turns = interleave(read_conversations(traces), 8)
+    hosts = [HostPlan(300, 32), HostPlan(900, 64)]
+    assert_within_2_points(turns, DevicePlan(200, 60), hosts, write, tmp_path, cleanup)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", ["write_through", "write_back"])
+def test_and_on_the_shared_conversations(shared_data, write, tmp_path, cleanup):
+    turns = interleave(read_conversations(shared_data / "traces" / "agentic-80.tar.xz"), 32)
+    hosts = [HostPlan(7211, 98)]  # 8 GB of Flash
+    assert_within_2_points(turns, DevicePlan(4096, 409), hosts, write, tmp_path, cleanup)
+
+
+def curve(path, *words):
+    return run("plan", "--json", *SERVER, "--trace", path, *words).json["trace"]
+
+
+def test_the_curve_its_knee_and_its_plot(traces, tmp_path):
+    got = curve(traces, "--host-gb", 7, "--plot", plot := tmp_path / "hits.png")
+    rows = {row["host_gb"]: row for row in got["curve"]}
+    assert got["requests"] == 400
+    assert {0, 7} <= set(rows)
+    assert rows[0]["hit_percent"] < got["best_hit_percent"] - 20
+    assert rows[got["knee_gb"]]["hit_percent"] >= got["best_hit_percent"] - 1.01
+    assert 0 < got["knee_gb"] < got["stock_knee_gb"]
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert curve(traces, "--concurrency", 1)["curve"][0]["hit_percent"] > rows[0]["hit_percent"]
+
+
+def test_an_archive_of_files_saved_otherwise_reads_the_same(traces, tmp_path):
+    clean = curve(traces)
+    for file in traces.iterdir():
+        text = json.dumps(json.loads(file.read_text(), parse_int=str), indent=1, sort_keys=True)
+        file.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    with tarfile.open(tmp_path / "traces.tar.gz", "w:gz") as archive:
+        archive.add(traces, "traces")
+    assert curve(tmp_path / "traces.tar.gz") == clean
+
+
+def test_a_mooncake_trace_shares_blocks_between_lines(tmp_path):
+    lines = [
+        {"timestamp": at, "input_length": 1100, "output_length": 1, "hash_ids": [0, last, 9]}
+        for at, last in enumerate((1, 1, 2, 3))
+    ]
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    # The third finds pages but no window at the fork, and leaves one for the fourth.
+    assert curve(path)["curve"][0]["recomputed_tokens"] == 4400 - 1024 - 512
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "not valid JSON"),
+        ("{}", "not a trace"),
+        ('{"requests": []}', "holds no request"),
+        ('{"requests": [{"in": -1, "out": 1}]}', "whole number"),
+        ('{"requests": [{"in": 1, "out": 1}]}', "no hash_ids"),
+        ('{"requests": [{"in": 0, "out": 1, "hash_ids": []}]}', "all empty"),
+    ],
+)
+def test_a_bad_trace(tmp_path, text, cause):
+    (path := tmp_path / "trace.json").write_text(text)
+    run("plan", *SERVER, "--trace", path).assert_refused(cause)
