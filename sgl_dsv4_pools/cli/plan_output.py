@@ -119,7 +119,8 @@ def draw_curve(curve: Curve, path: Path) -> None:
     axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
     title = f"{curve.requests:,} requests, {curve.concurrency:,} conversations at a time"
     axes.set(title=title, xlabel="host GB a rank", ylabel="prompt tokens from the cache, %")
-    axes.legend(loc="lower right")
+    axes.set_xlim(-0.2, sizes[-1] * 1.2)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     try:
         figure.savefig(path, dpi=100)
     except OSError as error:

@@ -15,8 +15,9 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.kernels.gather import ALIGNMENT_BYTES
 from sgl_dsv4_pools.kernels.launch import DirectLaunch
 
-PROGRAMS = 32  # at most this many SMs are taken from the model
-_WARPS = 8
+# At most this many SMs are taken from the model. A prime, so that each gets pieces of every size.
+PROGRAMS = 31
+_WARPS = 4
 _LINE_BYTES = 128
 _PIECE_WORDS = tl.constexpr(1024)
 _LINE = tl.constexpr(_LINE_BYTES)
