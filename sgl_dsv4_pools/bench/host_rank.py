@@ -85,6 +85,7 @@ class HostRankBench:
             tp_cache_group=self.cache_group,
             sliding_window_size=WINDOW_TOKENS,
             enable_kv_cache_events=self.spec.events,
+            enable_session_radix_cache="--enable-session-radix-cache" in self.spec.flags,
             mtp_draft_device_pools=self.drafts,
         )
         context = SimpleNamespace(
@@ -155,10 +156,14 @@ class HostRankBench:
         chunk: int,
         forward: Callable[[Any, int, int], None] = lambda *_: None,
         output: Sequence[int] = (),
+        session: str | None = None,
     ) -> Served:
         """The cache calls that the scheduler makes for one request."""
         cache = self.cache
         req = Req("bench", "", prompt, SamplingParams(max_new_tokens=1))
+        if session:
+            req.session_id = session
+            req.session_generation = cache.ensure_session_generation(session)
         cache.check_hicache_events()
         req.init_next_round_input(cache)
         on_device = req.prefix_len

@@ -29,9 +29,11 @@ EXAMPLES = """examples:
                    --decode "sglang serve --tp 8"
   dsv4-pools check --live http://prefill:30000 http://decode:30001
 
-exit status: 0 if nothing would break, 1 for an error, 2 for input that cannot be read
+exit status: 1 for an error, 2 for input that cannot be read, else 0. A setting that the
+release has dropped is a warning, although it may keep the server from starting.
 """
 _ROLES = ("prefill", "decode")
+_SEVERITIES = ("note", "warning", "error")  # the worst last, where a long list ends
 
 
 def add_parser(commands: Any) -> None:
@@ -78,7 +80,8 @@ def run(args: argparse.Namespace) -> int:
         findings, count = _check_files(args.files, judge, unread)
     for message in unread:
         progress(one_line(f"dsv4-pools: {message}"))
-    tally = Counter(finding.severity for finding in findings)
+    findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
+    tally = Counter[str](finding.severity for finding in findings)
     status = 2 if unread else int(tally["error"] > 0)
     if args.json:
         report = {"ok": not status, "sglang": args.sglang, "deployments": count, "unread": unread}
@@ -87,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
         for finding in findings:
             variants = f" [{', '.join(finding.variants)}]" * bool(finding.variants)
             print(one_line(f"{finding.place}: {finding.severity}: {finding.message}{variants}"))
-        counts = [(count, "deployment"), *((tally[k], k) for k in ("error", "warning", "note"))]
+        counts = [(count, "deployment"), *((tally[k], k) for k in reversed(_SEVERITIES))]
         checked, *found = (f"{n} {word}{'s' * (n != 1)}" for n, word in counts)
         print(f"Checked {checked}: {', '.join(found)}.")
     return status

@@ -1,6 +1,7 @@
 """Exit codes: 0 for good, 1 for a finding or a failed run, 2 for bad input."""
 
 import argparse
+import os
 import re
 import signal
 import sys
@@ -32,7 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(_attach_values(sys.argv[1:] if argv is None else argv))
     handlers = {number: signal.signal(number, _stop) for number in _STOP_SIGNALS}
     try:
-        return args.run(args)
+        status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`; Python's own last flush must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (ConfigError, RunFailed) as error:
         is_input = isinstance(error, ConfigError)
         print(f"dsv4-pools: {one_line(str(error)) if is_input else error}", file=sys.stderr)

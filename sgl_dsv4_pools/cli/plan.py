@@ -22,7 +22,7 @@ from sgl_dsv4_pools.planning.quantities import parse_bytes, parse_tokens, show_b
 from sgl_dsv4_pools.planning.server_rules import server_findings
 from sgl_dsv4_pools.planning.traces import read_conversations
 from sgl_dsv4_pools.plugin.features import FULL_RELEASE
-from sgl_dsv4_pools.plugin.options import SETTINGS, SWITCH
+from sgl_dsv4_pools.plugin.options import CHANGES, SETTINGS, SWITCH
 
 EXAMPLES = """sizes: 160 (GB), 160GB, 1.83TiB
 tokens: 131072, 128k, 1M (powers of two)
@@ -37,6 +37,7 @@ exit status: 0 if it fits, 1 if it does not, 2 for bad input
 """
 _PASSED_ON = (
     *("--tp-size", "--pp-size", "--dp-size", "--attn-dp-size", "--attn-cp-size", "--nnodes"),
+    *("--ep-size", "--enable-prefill-cp", "--cp-strategy"),
     *("--enable-dp-attention", "--disaggregation-mode", "--disaggregation-decode-extra-slots"),
     *("--max-running-requests", "--chunked-prefill-size", "--swa-full-tokens-ratio"),
     *("--speculative-algorithm", "--speculative-num-steps", "--speculative-eagle-topk"),
@@ -101,8 +102,6 @@ def run(args: argparse.Namespace) -> int:
     for finding in server_findings(launch, model.shape, FULL_RELEASE):
         if finding.severity == "error":
             raise ConfigError(finding.message)
-    if model.shape.kv_source_layers and launch["--pp-size"] > 1:
-        raise ConfigError("plan cannot split V4.1's shared layers over stages. Drop --pp-size.")
     capacity = Capacity(
         launch,
         model.shape,
@@ -114,12 +113,14 @@ def run(args: argparse.Namespace) -> int:
     try:
         report |= _host_report(capacity, request, node_bytes)
     except ConfigError as error:
-        problems.append(str(error))
+        message = str(error).replace("--hicache-size", "--host-gb")
+        problems.append(message.replace("--hicache-host-memory-fraction", "--dram-utilization"))
         report |= _host_report(capacity, None, None)
     report |= _staging_report(capacity, report["host_tokens"] > 0, headroom)
-    if report["gpu_staging_bytes"] > headroom:
+    is_budgeted = capacity.budget_bytes is not None and launch.role == "prefill"
+    if (beyond := report["gpu_staging_bytes"] - capacity.gather_bytes * is_budgeted) > headroom:
         problems.append(
-            f"{show_bytes(report['gpu_staging_bytes'])} of GPU staging is over the headroom of "
+            f"{show_bytes(beyond)} of GPU staging is over the headroom of "
             f"{show_bytes(headroom)}. Leave more, or lower --dsv4-pools-staging-mb or the scratch."
         )
     report |= _flags(model.path, settings, capacity, request)
@@ -144,9 +145,14 @@ def _settings(args: argparse.Namespace) -> dict[str, str]:
     settings = {flag: text for flag in _PASSED_ON if (text := getattr(args, flag)) is not None}
     for word in args.env:
         typed = typed_words([word], "")
-        if not typed or typed[0].name.startswith("-") or not setting_for(typed[0].name):
-            raise ConfigError(f"--env takes NAME=value for a cache variable, got {word[:60]!r}")
-        settings[typed[0].name] = typed[0].text or ""
+        name = typed[0].name if typed else "-"
+        is_gone = any(FULL_RELEASE in change.releases for change in CHANGES.get(name, ()))
+        if name.startswith("-") or not setting_for(name) or is_gone:
+            raise ConfigError(
+                f"--env takes NAME=value for a cache variable of SGLang {FULL_RELEASE}, "
+                f"got {word[:60]!r}"
+            )
+        settings[name] = typed[0].text or ""
     typed_in = _launch(settings)
     ranks = typed_in["--tp-size"] * typed_in["--pp-size"]
     if ranks > MAX_RANKS:
@@ -154,6 +160,16 @@ def _settings(args: argparse.Namespace) -> dict[str, str]:
     if settings.pop("--enable-dp-attention", None) and typed_in.replicas == 1:
         settings.pop("--dp-size", None)
         settings["--attn-dp-size"] = str(typed_in.attn_dp)
+    if typed_in.replicas > 1 and ranks * typed_in.replicas > 2 * _GPUS_A_NODE:
+        raise ConfigError(
+            f"--dp-size {typed_in.replicas} is that many servers of {ranks} GPUs on one node. "
+            f"For DP attention write --attn-dp-size {typed_in.replicas}."
+        )
+    if typed_in["--speculative-num-draft-tokens"] not in (None, typed_in.draft_tokens or None):
+        raise ConfigError(
+            "--speculative-num-draft-tokens needs --speculative-algorithm, and for EAGLE is one "
+            "more than --speculative-num-steps"
+        )
     if ranks > _GPUS_A_NODE:
         nodes = next(n for n in range(ceil_div(ranks, _GPUS_A_NODE), ranks + 1) if ranks % n == 0)
         settings.setdefault("--nnodes", str(nodes))

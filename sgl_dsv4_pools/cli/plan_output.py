@@ -84,13 +84,17 @@ def _hit_rates(trace: dict[str, Any]) -> str:
         )
         for row in trace["curve"]
     ]
+    pace = f"{trace['concurrency']:,} conversations at a time"
+    hint = "\nOurs is short of windows here: try a larger --dsv4-pools-host-window-fraction."
     header = ("host GB a rank", "hits, stock", "ours", "tokens recomputed, stock", "ours")
     return (
         f"{trace['requests']:,} requests of {trace['prompt_tokens']:,} prompt tokens, "
-        f"{trace['concurrency']:,} conversations at a time:\n{table(header, rows)}\n"
+        f"{pace if trace['concurrency'] > 1 else 'in recorded order'}:\n{table(header, rows)}\n"
         f"No size gives over {trace['best_hit_percent']:.1f}%. The knee, {KNEE_POINTS:g} point "
         f"below that, is at {trace['knee_gb']:,} GB a rank; "
         f"stock's is at {trace['stock_knee_gb']:,}."
+        + hint
+        * (trace["knee_gb"] > trace["stock_knee_gb"])
     )
 
 

@@ -193,6 +193,11 @@ def _tightest_bound(request: HostRequest, ranks: Sequence[HostRank]) -> _Bound |
                 f"{_ranks(count * rank.replicas)} allows {_gb(share)}"
             )
             bounds.append(_Bound(share, why))
+        if rank.replicas > 1 and rank.limit_bytes is not None:
+            # Replicas start side by side, and each may find the same memory free.
+            usable, every = usable_bytes(rank.limit_bytes, rank.limit_bytes), count * rank.replicas
+            why = f"{_gb(usable)} of memory over {_ranks(every)} allows {_gb(usable // every)}"
+            bounds.append(_Bound(usable // every, why))
         if rank.free_bytes is not None:
             # Unasked, leave some of what is free to the rest of the server.
             part = 1.0 if sized else max(fraction or 0, DEFAULT_MEMORY_FRACTION)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class ModelShape:
     draft_layers: int = 1
     head_dim: int = 512
     index_head_dim: int = 128
+    output_groups: int = field(default=0, compare=False)  # attention TP divides these; 0 if unknown
 
     def owners(self, ratio: int, layers: range) -> list[int]:
         """The layers among `layers` that store records of `ratio`."""
@@ -42,8 +43,8 @@ class ModelShape:
 
 
 PRESETS = {
-    "flash": ModelShape((0, 0, *(4, 128) * 20, 4)),
-    "pro": ModelShape((128, 128, *(4, 128) * 29, 4)),
+    "flash": ModelShape((0, 0, *(4, 128) * 20, 4), output_groups=8),
+    "pro": ModelShape((128, 128, *(4, 128) * 29, 4), output_groups=16),
 }
 
 
@@ -74,20 +75,20 @@ def _parse(config: Any) -> ModelShape:
         config = {**config["text_config"], **config}
     _require_v4(config)
 
-    def field(key: str, default: object = None) -> object:
+    def stated(key: str, default: object = None) -> object:
         value = config.get(key)
         if value is None and default is None:
             raise ConfigError(f"{key} is missing. Use the config.json that came with the model.")
         return default if value is None else value
 
     def numbers(key: str, high: int, default: object = None) -> tuple[int, ...]:
-        values = field(key, default)
+        values = stated(key, default)
         if not isinstance(values, list | tuple):
             raise ConfigError(f"{key} must be a list of whole numbers, got {repr(values)[:40]}")
         return tuple(whole_number(value, f"each item of {key}", 0, high) for value in values)
 
     def number(key: str, low: int, default: object = None) -> int:
-        return whole_number(field(key, default), key, low, MAX_LAYERS)
+        return whole_number(stated(key, default), key, low, MAX_LAYERS)
 
     num_layers = number("num_hidden_layers", 1)
     shape = ModelShape(
@@ -96,6 +97,7 @@ def _parse(config: Any) -> ModelShape:
         draft_layers=number("num_nextn_predict_layers", 0, 1),
         head_dim=number("head_dim", 1),
         index_head_dim=number("index_head_dim", 1),
+        output_groups=number("o_groups", 0, 0),
     )
     _require_buildable(shape, num_layers)
     return shape

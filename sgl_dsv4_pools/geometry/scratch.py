@@ -85,7 +85,7 @@ def plan_fold(
             )
     raise ConfigError(
         f"{cap_bytes >> 20} MiB of indexer scratch cannot hold {min(rows, group)} rows. "
-        "Raise --dsv4-pools-indexer-scratch-mb."
+        "Raise --dsv4-pools-indexer-scratch-mb, or the library's scratch_mb."
     )
 
 

@@ -67,7 +67,7 @@ class QueryReplication:
                 f'list layers from 0 to {known[-1]}, or spell out "all"; got {repr(layers)[:60]}'
             )
         self.num_heads, self._own = num_heads, num_heads // shards.world
-        self._head_dim = model.head_dim
+        self.shards, self._head_dim = shards, model.head_dim
         self.layers = frozenset(listed) & set(model.owners(4, range(len(model.ratios))))
 
     def own_heads(self, rank: int) -> range:

@@ -28,7 +28,9 @@ class _Turn(NamedTuple):
 
 class HostCache(UnifiedRadixCache):
     def __init__(self, params: Any) -> None:
-        self._locks_resume_points = params.eviction_policy.lower() == "lru"
+        # Our locks go oldest first, which would overrule another policy or an open session.
+        is_lru = params.eviction_policy.lower() == "lru"
+        self._locks_resume_points = is_lru and not params.enable_session_radix_cache
         self._leaving: int | None = None  # the leaf that the device is evicting
         self.window_misses: Any = None  # a counter of tokens, once metrics are on
         super().__init__(params)
@@ -49,7 +51,6 @@ class HostCache(UnifiedRadixCache):
         self._doubled_tokens = 0
 
     def _lock(self, node: int) -> Any:
-        # Locks give up the oldest first, which would overrule another eviction policy.
         return self.inc_host_lock_ref(node).to_dec_params() if self._locks_resume_points else None
 
     def _unlock(self, node: int, lock: Any) -> None:

@@ -1,6 +1,7 @@
 """A server's ranks, agreeing on one plan and mapping their host copies."""
 
 import json
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from sgl_dsv4_pools.host import machine, region
 from sgl_dsv4_pools.host.region import Handle, Region
 
 _MESSAGE_BYTES = 2048
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ def map_host_copy(
         if isinstance(copy := mapped(twins), HostCopy):
             return copy
         unshared_because = copy
+        logger.warning("dsv4-pools: the ranks cannot share one host copy (%s)", copy)
     if isinstance(copy := mapped([ranks.index]), str):
         raise ConfigError(
             f"cannot allocate the host tier ({copy}). Lower --hicache-size or --hicache-ratio, "

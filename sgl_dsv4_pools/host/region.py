@@ -9,6 +9,7 @@ import mmap
 import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -88,7 +89,13 @@ class Region:
             list(threads.map(self._fill_from, starts))
 
     def pin(self) -> None:
-        pinning._cuda_host_register(self.bytes, HUGE_PAGE_BYTES)
+        try:
+            pinning._cuda_host_register(self.bytes, HUGE_PAGE_BYTES)
+        except RuntimeError:
+            # CUDA keeps the error for the next launch, which must not be the fallback's.
+            with suppress(RuntimeError):
+                torch.ones(1, device="cuda")
+            raise
         self._pinned = True
 
     def close(self) -> None:

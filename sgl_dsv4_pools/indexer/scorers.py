@@ -59,7 +59,8 @@ class DeepGemmPairs:
     def __init__(self, lengths: torch.Tensor) -> None:
         import deep_gemm
 
-        self._score, self._lengths = deep_gemm.fp8_paged_mqa_logits, lengths.view(-1, 2)
+        self._score = deep_gemm.fp8_paged_mqa_logits
+        self._lengths = lengths.clamp(min=1).view(-1, 2)  # its scheduler needs some work
         self._schedule = deep_gemm.get_paged_mqa_logits_metadata(
             self._lengths, PAGE_KEYS, deep_gemm.get_num_sms()
         )

@@ -100,6 +100,8 @@ class Capacity:
 
     def stock_host(self, size_gb: float) -> HostPlan:
         """What stock holds in as many bytes, with the ratio found by trial."""
+        if not size_gb:
+            return HostPlan(0, 0)
         try:
             return plan_host(HostRequest(size_gb=size_gb, stock_pools=True), self.host_ranks(False))
         except ConfigError:

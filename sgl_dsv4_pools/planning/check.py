@@ -1,6 +1,7 @@
 """All findings for a set of deployments, each said once."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
@@ -11,7 +12,7 @@ from sgl_dsv4_pools.planning.pair_rules import pair_findings
 from sgl_dsv4_pools.planning.recipes import Deployment
 from sgl_dsv4_pools.planning.server_rules import server_findings
 
-_ORDER = ("error", "warning", "note")
+_ANY_V4 = replace(PRESETS["flash"], output_groups=0)
 
 
 def check(
@@ -23,17 +24,16 @@ def check(
         for finding in _findings(deployment, release, model):
             variants.setdefault(finding, {})[deployment.variant] = None
     every = len({deployment.variant for deployment in deployments})
-    findings = [
+    return [
         finding._replace(variants=() if len(names) == every else tuple(names))
         for finding, names in variants.items()
     ]
-    return sorted(findings, key=lambda finding: _ORDER.index(finding.severity))
 
 
 def shapes_of(deployment: Deployment) -> list[ModelShape]:
-    """Flash stands in for a V4 of unknown size: no rule tells the two apart."""
+    """A model of unknown size is taken to be its peer's, or else any V4."""
     named = [_shape(deployment, launch) for launch in deployment.servers]
-    return [shape or next(filter(None, named), PRESETS["flash"]) for shape in named]
+    return [shape or next(filter(None, named), _ANY_V4) for shape in named]
 
 
 def _findings(deployment: Deployment, release: str, model: ModelShape | None) -> Iterator[Finding]:
@@ -47,9 +47,9 @@ def _findings(deployment: Deployment, release: str, model: ModelShape | None) ->
 
 def _shape(deployment: Deployment, launch: Launch) -> ModelShape | None:
     keys = ("--model-path", "--served-model-name")
-    names = [deployment.model.value, *(launch[key] for key in keys)]
+    paths = [launch[keys[0]], deployment.model.value]
     try:
-        return named_shape([name for name in names if name and isinstance(name, str)])
+        return named_shape([path for path in paths if isinstance(path, str)], launch[keys[1]])
     except ConfigError as error:
         place = deployment.model.place if deployment.model.value else launch.place_of(*keys)
         raise ConfigError(f"{place}: {error}") from None

@@ -13,11 +13,16 @@ LIMIT_KIB = 64
 _ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Z_][A-Z0-9_]*)=(.*)", re.S)
 _LAUNCHER = re.compile(r"sglang\.launch_server|dynamo\.sglang|serve")
 _QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|(?<!\S)#.*""")
+_INNER_COMMAND = re.compile(r"(?:sglang\.launch_server|dynamo\.sglang|sglang\s+serve)\s")
+_SHELLS = 3
 _BOOLEAN = re.compile(r"true|false|yes|no|on|off|y|n|0|1", re.I)
 
 
 def read_command(text: str, place: str, role: str) -> Launch:
     words = split_words(text, place)
+    for _ in range(_SHELLS):  # as in `srun bash -c "python -m sglang.launch_server ..."`
+        inner = (split_words(w, place) if _INNER_COMMAND.search(w) else [w] for w in words)
+        words = [word for some in inner for word in some]
     if len(words) == 1 and words[0].endswith((".yaml", ".yml")):
         words = ["--config", *words]
     # What precedes the launcher is another program's, such as docker's or srun's.

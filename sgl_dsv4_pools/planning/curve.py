@@ -1,14 +1,15 @@
 """Hit rate against host memory, ours beside stock."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, cycle
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
 from sgl_dsv4_pools.planning.capacity import Capacity
 from sgl_dsv4_pools.planning.replay import Replay
-from sgl_dsv4_pools.planning.traces import Turn, interleave
+from sgl_dsv4_pools.planning.traces import Branch, Turn, interleave
 
 KNEE_POINTS = 1.0  # of hit rate, below the best that any size gives
 DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200
@@ -37,11 +38,10 @@ class Curve(NamedTuple):
 def hit_curve(
     capacity: Capacity, conversations: list[list[Turn]], concurrency: int, planned_gb: int
 ) -> Curve:
-    """Conversations are dealt out to the data-parallel groups, and each stays with its own."""
     launch = capacity.launch
     groups = launch.attn_dp * launch.replicas
     chunk = (launch["--chunked-prefill-size"] or DEFAULT_CHUNK_TOKENS) // launch.attn_dp
-    turns = _dealt(conversations, concurrency, groups)
+    turns = _routed(interleave(conversations, concurrency), groups)
     replays = [Replay(some, chunk if chunk > 0 else 1 << 30) for some in turns]
     tokens = sum(replay.tokens for replay in replays)
     write_back = launch["--hicache-write-policy"] == "write_back"
@@ -77,21 +77,29 @@ def hit_curve(
     doublings = [1 << n for n in range(max(*knees, 4).bit_length() + 1)][-_MAX_SIZES:]
     samples = [sample(size) for size in sorted({0, *doublings, *knees, planned_gb})]
     requests = sum(map(len, turns))
-    return Curve(requests, tokens, concurrency, percent(best), *knees, samples)
+    return Curve(
+        requests, tokens, min(concurrency, len(conversations)), percent(best), *knees, samples
+    )
 
 
 def _host(capacity: Capacity, size_gb: int, ours: bool) -> HostPlan:
     if not ours:
-        return capacity.stock_host(size_gb) if size_gb else HostPlan(0, 0)
+        return capacity.stock_host(size_gb)
     try:
         return capacity.host(HostRequest(size_gb=size_gb)) if size_gb else HostPlan(0, 0)
     except ConfigError:  # too small to be of use
         return HostPlan(0, 0)
 
 
-def _dealt(conversations: Sequence[list[Turn]], concurrency: int, groups: int) -> list[list[Turn]]:
-    busy = min(groups, concurrency, len(conversations))
-    return [
-        interleave(list(conversations[at::busy]), len(range(at, concurrency, busy)))
-        for at in range(busy)
-    ]
+def _routed(turns: Sequence[Turn], groups: int) -> list[list[Turn]]:
+    """To the data-parallel group that has most of a prompt, or else to the next in turn."""
+    routed: defaultdict[int, list[Turn]] = defaultdict(list)
+    homes: dict[Branch | None, int] = {}
+    fresh = cycle(range(groups))
+    for turn in turns:
+        branch = turn.branch
+        if branch not in homes:
+            follows = branch and branch.parent in homes and 2 * branch.start > turn.pages
+            homes[branch] = homes[branch.parent] if branch and follows else next(fresh)
+        routed[homes[branch]].append(turn)
+    return list(routed.values())

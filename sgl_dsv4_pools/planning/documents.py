@@ -17,6 +17,18 @@ _PLAIN_TAGS = {
 }
 
 
+if yaml.__with_libyaml__:
+
+    class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
+        """libyaml's quick scanner, but not its composer, which deep nesting would crash."""
+
+        def __init__(self, text: str) -> None:
+            yaml.CSafeLoader.__init__(self, text)
+            yaml.composer.Composer.__init__(self)
+else:
+    _Loader = yaml.SafeLoader  # type: ignore[misc]
+
+
 class Node(NamedTuple):
     value: Any  # None, a str, a list of nodes, or a dict of them by str
     place: str  # file:line; for a mapping's value, the line of its key
@@ -37,7 +49,7 @@ class Node(NamedTuple):
 def read_yaml(path: Path) -> Node:
     text = decode_text(read_bytes(path, LIMIT_MIB), str(path))
     try:
-        loader = yaml.compose_all(text.replace("\xa0", " "), yaml.SafeLoader)
+        loader = yaml.compose_all(text.replace("\xa0", " "), _Loader)
         documents = [root for root in loader if root.tag != _TAG + "null"]
         if len(documents) != 1:
             raise ConfigError(f"{path} holds {len(documents)} YAML documents. Give it one.")
@@ -45,7 +57,7 @@ def read_yaml(path: Path) -> Node:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}:{line}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, OverflowError, UnicodeError) as error:
         raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise ConfigError(f"{path} nests too deeply, or has an alias that holds itself") from None

@@ -133,7 +133,8 @@ class Launch:
             return read_settings(flags, variables)
         except ConfigError as error:
             named = [name for name in (*flags, *variables) if name in str(error)]
-            raise ConfigError(f"{self.place_of(*reversed(named))}: {error}") from None
+            place = self.place_of(*reversed(named))
+            raise ConfigError(f"{place}: {error}".removeprefix(": ")) from None
 
 
 def _parse(key: str, item: Typed) -> Any:
@@ -143,6 +144,8 @@ def _parse(key: str, item: Typed) -> Any:
     if item.text is None:
         raise ConfigError(f"{what} needs a value")
     text = item.text.strip()
+    if text.startswith("$") and known.kind != options.TEXT:
+        raise ConfigError(f"{what} is {text[:40]}, and variables are not expanded. Type its value.")
     if isinstance(known.kind, tuple):
         if text.lower() not in known.kind:
             raise ConfigError(f"{what} must be one of {', '.join(known.kind)}; got {text[:40]!r}")
@@ -150,7 +153,7 @@ def _parse(key: str, item: Typed) -> Any:
     if known.kind == options.TOKENS:
         if match := re.fullmatch(r"(\d{1,12}(?:\.\d{1,9})?)([kMG]|[KMG]i)", text):
             text = str(int(Decimal(match[1]) * _SUFFIXES[match[2]]))
-        return whole_number(text, what, 1, 1 << 40)
+        return whole_number(text, f"{what} (k, M, Ki or Mi may follow)", 1, 1 << 40)
     if known.kind in (options.COUNT, options.INTEGER):
         return whole_number(text, what, known.least if known.kind == options.COUNT else -1, 1 << 24)
     if known.kind in (options.SHARE, options.RATIO):

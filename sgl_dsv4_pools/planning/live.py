@@ -17,6 +17,7 @@ from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.launch import HOPPER, Launch, Typed
 from sgl_dsv4_pools.planning.pair_rules import live_pair_findings
 from sgl_dsv4_pools.planning.recipes import Deployment
+from sgl_dsv4_pools.plugin.features import FULL_RELEASE
 from sgl_dsv4_pools.plugin.options import SETTINGS
 
 LIMIT_MIB, TIMEOUT_S = 16, 10
@@ -55,12 +56,14 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
             published = Description({k: v for k, v in fields.items() if k not in _FROM_VARIABLES})
             message = (
                 f"{side.role} publishes no cache layout, so its flags were checked but not its "
-                "KV layout, state dtype or online compression. Pass it --enable-dsv4-pools."
+                "KV layout, state dtype or online compression. Run it with --enable-dsv4-pools, on "
+                f"SGLang {FULL_RELEASE}."
             )
             notes.append(Finding("warning", side.place, message))
         described.append(published)
     has_pairing = [all(note.place != side.place for note in notes) for side in pair]
-    return [*live_pair_findings(pair, described, has_pairing), *notes]
+    release = min(str(info.get("version", FULL_RELEASE)) for info in infos)
+    return [*live_pair_findings(pair, described, has_pairing, release), *notes]
 
 
 def _launch(url: str, info: dict[str, Any]) -> Launch:

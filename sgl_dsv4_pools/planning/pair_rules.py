@@ -53,12 +53,8 @@ def pair_findings(
         )
         yield Finding("error", prefill.place_of(_CP_SHARDS), message)
     stock = [side for side in pair if not side.plugin.enabled]
-    if stock and release == TESTED_RELEASES[0] and prefill.backend == decode.backend == "nixl":
-        message = (
-            f"over NIXL, SGLang {release} registers V4's buffers with differing page counts, and "
-            "the first request hangs. Pass --enable-dsv4-pools to both, or upgrade."
-        )
-        yield Finding("error", stock[0].place_of(*_SETTINGS["backend"]), message)
+    if faults := list(_page_count_fault(stock, release)):
+        yield from faults
     elif len(stock) == 1:
         message = (
             f"only one side has the plugin, so the handshake cannot check all of {stock[0].role}'s "
@@ -68,12 +64,26 @@ def pair_findings(
 
 
 def live_pair_findings(
-    pair: Sequence[Launch], described: Sequence[Description], has_pairing: Sequence[bool]
+    pair: Sequence[Launch],
+    described: Sequence[Description],
+    has_pairing: Sequence[bool],
+    release: str,
 ) -> Iterator[Finding]:
     yield from (_mismatch(pair, *found) for found in mismatches(*described))
     yield from _topology(*pair)
     if not all(has_pairing):
-        yield from _decode_only_speculation(pair, described, has_pairing, FULL_RELEASE)
+        yield from _decode_only_speculation(pair, described, has_pairing, release)
+        # Such a server does not say whether it has the plugin.
+        yield from (f._replace(severity="warning") for f in _page_count_fault(pair, release))
+
+
+def _page_count_fault(stock: Sequence[Launch], release: str) -> Iterator[Finding]:
+    if stock and release == TESTED_RELEASES[0] and stock[0].backend == "nixl":
+        message = (
+            f"over NIXL, stock SGLang {release} registers V4's buffers with differing page counts, "
+            "and the first request hangs. Pass --enable-dsv4-pools to both, or upgrade."
+        )
+        yield Finding("error", stock[0].place_of(*_SETTINGS["backend"]), message)
 
 
 def _has_pairing(launch: Launch, release: str) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -30,12 +31,10 @@ def is_recipe(document: Node) -> bool:
 
 
 def read_recipe(document: Node) -> list[Deployment]:
-    deployments: list[Deployment] = []
-    for name, recipe in _variants(document):
-        deployments += _deployments(name, recipe)
-        if len(deployments) > MAX_VARIANTS:
-            raise ConfigError(f"{document.place}: over the limit of {MAX_VARIANTS:,} variants")
-    return deployments
+    variants = list(islice(_variants(document), MAX_VARIANTS + 1))
+    if len(variants) > MAX_VARIANTS:
+        raise ConfigError(f"{document.place}: over the limit of {MAX_VARIANTS:,} variants")
+    return [deployment for name, recipe in variants for deployment in _deployments(name, recipe)]
 
 
 def _variants(document: Node) -> Iterator[tuple[str, Node]]:

@@ -30,6 +30,7 @@ def server_findings(
         *_parallelism(launch, shape),
         *_speculation(launch),
         *_formats(launch, shape, gpu),
+        *_by_generation(launch, shape),
         *_prefix_cache(launch, release),
         *_plugin(launch, release),
     )
@@ -63,6 +64,27 @@ def _parallelism(launch: Launch, shape: ModelShape) -> Iterator[Rule]:
         tp * pp % launch["--nnodes"],
         "--nnodes",
         f"{tp * pp} ranks do not divide over --nnodes {launch['--nnodes']}. Change either.",
+    )
+    yield (
+        launch.replicas > 1 and launch["--nnodes"] > 1,
+        "--dp-size",
+        "--dp-size replicas cannot span nodes. For DP attention write --attn-dp-size.",
+    )
+    yield (
+        not tp % (dp * cp) and shape.output_groups % launch.attn_tp,
+        "--tp-size",
+        f"attention TP of {launch.attn_tp} does not divide the model's {shape.output_groups} "
+        "output groups. Change --tp-size, or add --attn-dp-size.",
+    )
+    yield (
+        launch["--enable-prefill-cp"] and launch["--cp-strategy"] != "interleave",
+        "--enable-prefill-cp",
+        "V4's context-parallel prefill needs --cp-strategy interleave. Pass that.",
+    )
+    yield (
+        launch.role == "prefill" and launch.backend == "fake",
+        "--disaggregation-transfer-backend",
+        "a prefill server cannot use the fake transfer backend. Choose nixl or mooncake.",
     )
     yield (
         pp > len(shape.ratios),
@@ -163,6 +185,19 @@ def _formats(launch: Launch, shape: ModelShape, gpu: str | None) -> Iterator[Rul
     )
 
 
+def _by_generation(launch: Launch, shape: ModelShape) -> Iterator[Rule]:
+    replay = "--enable-encoder-swa-bounded-replay"
+    if not shape.kv_source_layers:
+        yield launch[replay], replay, f"{replay} is for V4.1 alone. Drop it."
+        return
+    for is_so, key in (
+        (launch.speculation == "EAGLE", _ALGORITHM),
+        (launch["--pp-size"] > 1, "--pp-size"),
+        (launch["--enable-hisparse"], "--enable-hisparse"),
+    ):
+        yield is_so, key, f"SGLang cannot serve V4.1 with this {key}. Drop it."
+
+
 def _prefix_cache(launch: Launch, release: str) -> Iterator[Rule]:
     is_decode, plugin = launch.role == "decode", launch.plugin
     has_radix = not (is_decode or launch["--disable-radix-cache"])
@@ -239,7 +274,10 @@ def _spellings(launch: Launch, release: str) -> Iterator[Finding]:
     for item in launch.typed:
         name = item.name.replace("_", "-") if item.name.startswith("--") else item.name
         key = setting_for(name)
-        if key is None and (meant := _near_miss(name)):
+        if key is None and item.name.startswith("--SGLANG") and item.name[2:] in NAMES:
+            message = f"{item.name[2:]} is a variable, not a flag. Set it in the environment."
+            yield Finding("warning", item.place, message)
+        elif key is None and (meant := _near_miss(name)):
             message = f"SGLang has no {item.name}. Did you mean {meant}?"
             yield Finding("warning", item.place, message)
         elif key in launch.given and (launch[key] is not False or not key.startswith("--")):

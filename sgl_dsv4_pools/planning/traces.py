@@ -84,9 +84,10 @@ def interleave(conversations: list[list[Turn]], concurrency: int) -> list[Turn]:
 
 def _files(path: Path) -> Iterator[tuple[str, bytes]]:
     if path.is_dir():
-        files = sorted(file for file in path.rglob("*") if _is_trace(file) and file.is_file())
-        yield from ((str(file), read_bytes(file, FILE_LIMIT_MIB)) for file in files)
-    elif path.is_file() and {".tar", ".tgz", ".txz"} & set(map(str.lower, path.suffixes)):
+        files = sorted(file for file in path.rglob("*") if file.is_file())
+        for file in list(filter(_is_trace, files)) or filter(_is_archive, files):
+            yield from _files(file)
+    elif path.is_file() and _is_archive(path):
         try:
             yield from _archived(path)
         except (tarfile.TarError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:
@@ -108,6 +109,10 @@ def _archived(path: Path) -> Iterator[tuple[str, bytes]]:
                 yield member.name, file.read()
 
 
+def _is_archive(path: Path) -> bool:
+    return bool({".tar", ".tgz", ".txz"} & set(map(str.lower, path.suffixes)))
+
+
 def _is_trace(path: Path) -> bool:
     return path.suffix.lower() in (".json", ".jsonl") and not path.name.startswith(".")
 
@@ -123,6 +128,10 @@ def _turns(name: str, text: str, shared_root: Branch) -> Iterator[Turn]:
         for number, line in enumerate(text.splitlines(), 1):
             if line.strip():
                 request = parse_json(line, place := f"{name}:{number}")
+                if not isinstance(request, dict) or not {"input_length", "hash_ids"} <= set(
+                    request
+                ):
+                    raise ConfigError(f"{place} is not a request: {_FORMATS}")
                 time_s = _time(request.get("timestamp", number), place) / 1000
                 lengths = request["input_length"], request.get("output_length", 0)
                 yield _turn(place, lengths, time_s, request, _MOONCAKE_BLOCK_TOKENS, shared_root)
@@ -154,6 +163,10 @@ def _turn(
         return Turn(prompt, output, time_s)
     if not isinstance(ids, list):
         raise TypeError
+    if not prompt // block // 2 <= len(ids) <= 2 * (prompt // block + 1):
+        raise ConfigError(
+            f"{place}: {len(ids):,} hash_ids for {prompt:,} tokens. Give one for each {block}."
+        )
     ids = ids[: prompt // block + 1]
     if block > LOGICAL_PAGE_TOKENS:
         ids = [value for value in ids for _ in range(block // LOGICAL_PAGE_TOKENS)]

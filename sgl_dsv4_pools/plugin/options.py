@@ -27,6 +27,9 @@ SETTINGS = {
     "--nnodes": Setting(COUNT, 1),
     "--enable-dp-attention": Setting(SWITCH, False),
     "--enable-prefill-cp": Setting(SWITCH, False),
+    "--cp-strategy": Setting(("interleave", "zigzag")),
+    "--ep-size": Setting(COUNT, 1, ("--expert-parallel-size", "--ep")),
+    "--enable-encoder-swa-bounded-replay": Setting(SWITCH, False),
     "--use-ray": Setting(SWITCH, False),
     "--disaggregation-mode": Setting(("null", "prefill", "decode"), "null"),
     "--disaggregation-transfer-backend": Setting(
@@ -58,7 +61,13 @@ SETTINGS = {
         ("write_back", "write_through", "write_through_selective"), "write_through"
     ),
     "--hicache-io-backend": Setting(("direct", "kernel", "kernel_ascend"), "kernel"),
-    "--hicache-mem-layout": Setting(TEXT, "page_first"),
+    "--hicache-mem-layout": Setting(
+        (
+            *("layer_first", "layer_first_kv_split", "page_first", "page_first_direct"),
+            *("page_first_kv_split", "page_head", "page_unified"),
+        ),
+        "page_first",
+    ),
     "--hicache-storage-backend": Setting(TEXT),
     "SGLANG_OPT_USE_ONLINE_COMPRESS": Setting(SWITCH, False),
     "SGLANG_EXPERIMENTAL_ONLINE_C128_MTP": Setting(SWITCH, False),
@@ -123,7 +132,8 @@ CHANGES: dict[str, list[Change]] = {
 LOOKALIKES = (
     "--disaggregation-decode-enable-offload-kvcache",
     "--dwdp-size",
-    "--ep-size",
+    "--enable-decoder-swa-bounded-replay",
     "--max-running-requests-cap",
     "--moe-data-parallel-size",
+    "--no-enable-decoder-swa-bounded-replay",
 )

@@ -8,7 +8,7 @@ import torch
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.shards import QueryReplication
 from sgl_dsv4_pools.sharding.exchange import Exchange
-from sgl_dsv4_pools.sharding.group import ShardGroup
+from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing
 
 # (q [rows, heads, 512], pages [pages, records a page, 1, bytes], indices [rows, k], scale)
 # -> (out [rows, heads, 512], log-sum-exp [rows, heads])
@@ -47,6 +47,8 @@ class ShardedAttention:
                 f"the pool is rank {pool.shard_rank} of {pool.shards}, "
                 f"but the group has it as rank {group.rank} of {group.shards}"
             )
+        if replication.shards != group.shards:
+            raise ConfigError(f"the replication is for {replication.shards}, not {group.shards}")
         group.require_same("the layers that replicate queries", sorted(replication.layers))
         self._pool, self._group, self._exchange = pool, group, exchange
         self._replication, self._kernel = replication, kernel
@@ -89,10 +91,20 @@ class ShardedAttention:
                 raise ConfigError(f"layer {layer} does not replicate queries. Pass an exchange.")
             planes, indices = self._exchange.fetch(layer, slots)
             return self._partial(q, pool.as_pages(layer, planes[0].pages), indices, scale)[None]
+        if not is_capturing(q):
+            self._require_held(layer, slots)
         partial = self._partial(q, pool.as_pages(layer), pool.local_slots(layer, slots), scale)
         if layer not in self._replication.layers:
             return partial[None]
+        if not is_capturing(q):
+            group.require_same_sizes("the layer and its rows", layer, len(q))
         return group.swap(partial.unflatten(1, (group.shards.world, -1)).transpose(0, 1))
+
+    def _require_held(self, layer: int, slots: torch.Tensor) -> None:
+        pool = self._pool
+        held = pool.addressed_pages * pool.shards.world * pool.get_extra_key_page_size(layer)
+        if ((slots < -1) | (slots >= held)).any():
+            raise ConfigError(f"a selection named a slot outside the pool's {held:,}")
 
     def _partial(
         self, q: torch.Tensor, pages: torch.Tensor, indices: torch.Tensor, scale: float

@@ -10,7 +10,7 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
 from sgl_dsv4_pools.kernels.barrier import TAG_BITS
 from sgl_dsv4_pools.kernels.records import Plane
-from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing
+from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing, require_current_device
 from sgl_dsv4_pools.sharding.ipc import NoPeerAccess
 from sgl_dsv4_pools.sharding.transports import TRANSPORTS, Distributed, Transport
 
@@ -133,6 +133,7 @@ def _require_usable(layers: Mapping[int, Sequence[Plane]]) -> None:
     if not all(0 <= layer < 1 << TAG_BITS for layer in layers):
         raise ConfigError(f"layers are numbered from 0 to {(1 << TAG_BITS) - 1:,}")
     for pages, width, offset, stride in (plane for planes in layers.values() for plane in planes):
+        require_current_device(pages)
         is_bytes = pages.dtype == torch.uint8 and pages.ndim == 2 and pages.is_contiguous()
         if not is_bytes or pages.storage_offset() % 8 or not len(pages):
             raise ConfigError("a plane's pages must be a contiguous, aligned 2-D uint8 tensor")

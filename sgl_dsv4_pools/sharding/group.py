@@ -30,7 +30,7 @@ class ShardGroup:
             raise ConfigError(f"timeout_s must be above 0 and at most a day, got {timeout_s}")
         self.shards, self.rank, self.timeout_s = shards, dist.get_rank(group), timeout_s
         self._group = group or dist.group.WORLD
-        self._on_gpu = "nccl" in dist.get_backend(group)
+        self._on_gpu = "nccl" in dist.get_backend_config(group)
         self._failure: str | None = None
         self.require_same("the shards", repr(shards))
 
@@ -43,13 +43,11 @@ class ShardGroup:
             raise PeerError(self._failure)
 
     def require_same(self, what: str, ours: Any) -> None:
-        stated = self.gather_json(ours)
-        for rank, theirs in enumerate(stated):
-            if theirs != stated[0]:
-                raise ConfigError(
-                    f"ranks disagree on {what}: {str(stated[0])[:200]} on rank 0, "
-                    f"{str(theirs)[:200]} on rank {rank}. Pass the same on all."
-                )
+        _require_equal(what, self.gather_json(ours))
+
+    def require_same_sizes(self, what: str, *sizes: int) -> None:
+        """Before a collective whose parts have these sizes: gloo aborts if they differ."""
+        _require_equal(what, self.gather(torch.tensor(sizes)).tolist())
 
     def gather_json(self, value: Any) -> list[Any]:
         """JSON, as torch's own exchange of objects would unpickle a peer's bytes."""
@@ -68,6 +66,8 @@ class ShardGroup:
         self.require_alive()
         if self.shards.world == 1:
             return parts
+        if is_capturing(parts) and not self._on_gpu:
+            raise ConfigError("a CUDA graph can hold this group's collectives only over NCCL")
         ours = parts.to("cuda" if self._on_gpu else "cpu").contiguous()
         theirs = ours.new_empty((sum(received) if received else len(ours), *ours.shape[1:]))
         options = dist.AllToAllOptions()
@@ -77,9 +77,27 @@ class ShardGroup:
             work.wait(*() if is_capturing(ours) else [options.timeout])
         except RuntimeError as error:
             cause = f"a rank has exited, or did not answer within {self.timeout_s:g} s"
-            raise self.fail(cause) from error
+            raise self.fail(f"{cause} ({str(error)[:200]})") from error
         return theirs.to(parts.device)
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def require_current_device(tensor: torch.Tensor) -> None:
+    """Kernels and collectives run on the current device, wherever their tensors are."""
+    if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
+        raise ConfigError(
+            f"the pages are on {tensor.device}, but the current device is "
+            f"{torch.cuda.current_device()}. Call torch.cuda.set_device({tensor.device.index})."
+        )
+
+
+def _require_equal(what: str, stated: Sequence[Any]) -> None:
+    for rank, theirs in enumerate(stated):
+        if theirs != stated[0]:
+            raise ConfigError(
+                f"ranks disagree on {what}: {str(stated[0])[:200]} on rank 0, "
+                f"{str(theirs)[:200]} on rank {rank}. Pass the same on all."
+            )

@@ -6,12 +6,12 @@ import torch
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, plan_fold
+from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS, plan_fold
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.indexer.fold import select_keys
-from sgl_dsv4_pools.kernels.scores import Queries
+from sgl_dsv4_pools.kernels.scores import PAGE_BYTES, Queries
 from sgl_dsv4_pools.kernels.top_k import Selection, slots_reference
-from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing
+from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing, require_current_device
 
 _NO_KEY = (1 << 31) - 1
 
@@ -42,10 +42,12 @@ def select(
         raise ConfigError(
             f"stride must be 1 or more and recent_keys 0 or more, got {stride} and {recent_keys}"
         )
+    _require_readable(queries, index_pages)
     shards, rows = group.shards, len(queries.lengths)
     if not is_capturing(index_pages):
+        group.require_same_sizes("rows, k, stride and recent_keys", rows, k, stride, recent_keys)
         _require_stripes(queries, shards.world, len(index_pages))
-    table = queries.page_table[:, :: shards.world] // shards.world
+    table = (queries.page_table[:, :: shards.world] // shards.world).contiguous()
     lengths = shards.visible(group.rank, queries.lengths)
     if stride > 1:
         columns, skipped = _strided(queries, table.shape[1], shards.world, stride, recent_keys)
@@ -85,15 +87,45 @@ def _strided(
     return columns.clamp(max=width - 1), (old - sampled)[:, 0]
 
 
+def _require_readable(queries: Queries, pages: torch.Tensor) -> None:
+    """The kernels assume these shapes, and would misread any other."""
+    require_current_device(pages)
+    rows, heads = len(queries.lengths), queries.weights.shape[-1]
+    wanted = {
+        "weights": (queries.weights, torch.float32, (rows, heads)),
+        "lengths": (queries.lengths, torch.int32, (rows,)),
+        "page_table": (queries.page_table, torch.int32, (rows, queries.page_table.shape[-1])),
+    }
+    if not isinstance(queries.q, tuple):  # DeepGEMM checks fp4's
+        wanted["q"] = (queries.q, torch.float8_e4m3fn, (rows, heads, HEAD_DIM))
+        wanted["index_pages"] = (pages, torch.uint8, (len(pages), PAGE_BYTES))
+    for name, (tensor, dtype, shape) in wanted.items():
+        is_laid_out = tensor.is_contiguous() or name == "page_table"
+        if (tensor.dtype, tensor.shape, tensor.device) != (
+            dtype,
+            shape,
+            pages.device,
+        ) or not is_laid_out:
+            raise ConfigError(
+                f"{name} must be a contiguous {dtype} of shape {list(shape)} on {pages.device}; "
+                f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}, "
+                f"with strides {tensor.stride()}"
+            )
+    if queries.group < 1 or rows % queries.group:
+        raise ConfigError(f"{rows} rows are not whole requests of {queries.group} rows")
+
+
 def _require_stripes(queries: Queries, world: int, num_pages: int) -> None:
     table = queries.page_table
     at = torch.arange(table.shape[1], device=table.device)
     stripes = table[:, at - at % world] // world
     wrong = (table != stripes * world + at % world) | (stripes < 0) | (stripes >= num_pages)
+    wrong |= table != table[queries.group - 1 :: queries.group].repeat_interleave(queries.group, 0)
     wrong &= at * PAGE_KEYS < queries.lengths[:, None]
     if wrong.any() | (queries.lengths > table.shape[1] * PAGE_KEYS).any():
         raise ConfigError(
             f"the page table must cover each row with whole stripes of the pool's {num_pages:,}: "
-            f"runs of {world} pages that start at a multiple of {world}. "
+            f"runs of {world} pages that start at a multiple of {world}, the same for all of a "
+            "request's rows. "
             f"Allocate {world * 256:,} tokens at a time."
         )

@@ -78,6 +78,12 @@ def test_the_default_ratio_is_lowered_to_fit():
     assert small.region_bytes(replicas) <= GB
 
 
+def test_replicas_cannot_each_claim_the_free_memory():
+    rank = replace(FLASH, limit_bytes=2012 * GB, free_bytes=1950 * GB, replicas=4, sharers=2)
+    with pytest.raises(ConfigError, match="--hicache-size 250 or less"):
+        plan_host(HostRequest(size_gb=400), [rank] * 2)
+
+
 @pytest.mark.parametrize(
     ("request_", "free_gb", "message"),
     [

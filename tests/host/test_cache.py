@@ -3,11 +3,13 @@
 import random
 
 import pytest
+import torch
 from support import MTP, SMALL, V41
 from support.host import conversations, start_ranks
 
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
+from sgl_dsv4_pools.host.region import Region
 
 POLICIES = ("write_through", "write_back")
 
@@ -88,3 +90,21 @@ def test_attaching_storage_later_is_refused_with_the_way_out(cleanup, tmp_path):
     (rank,) = start_ranks(cleanup, tmp_path)
     rank.call("start", True, HostRequest())
     assert "Start with --hicache-storage-backend" in rank.call("refusal", "attach_storage")
+
+
+def test_an_open_session_outlasts_newer_prompts(cleanup, tmp_path):
+    (rank,) = start_ranks(cleanup, tmp_path, flags=("--enable-session-radix-cache",))
+    rank.call("start", True, HostPlan(pages=40, windows=64))
+    rank.call("in_session", [9] * 2100)
+    rank.call("ask", [[100 + n] * 1100 for n in range(30)])
+    assert sum(rank.call("in_session", [9] * 2400)[1:]) == 2048
+
+
+@pytest.mark.gpu
+def test_a_failed_pin_leaves_the_gpu_usable():
+    region = Region(2 << 20)
+    region.pin()
+    with pytest.raises(RuntimeError):
+        region.pin()
+    assert torch.ones(2, device="cuda").sum() == 2
+    region.close()

@@ -123,6 +123,16 @@ def test_the_flag_changes_no_selection(routes, mode, seq_lens, new, cap_mib, tak
 
 
 @pytest.mark.gpu
+def test_pairs_on_a_batch_with_no_key_yet_as_at_graph_capture(routes, monkeypatch):
+    pytest.importorskip("deep_gemm")
+    monkeypatch.setattr(ours.scorers, "prefers_pairs", lambda _: True)
+    backend = StubBackend(DEVICE, 32, 256, 1 << 17, verify_rows=2)
+    backend.set_batch(VERIFY, [3] * 32, [2] * 32)
+    assert (selection(backend, 256 * MIB) == -1).all()
+    assert routes == ["rows pairs 2"]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("pairs", [False, True])
 def test_a_captured_verify_step_follows_new_lengths_and_pages(routes, monkeypatch, pairs):
     pytest.importorskip("deep_gemm")

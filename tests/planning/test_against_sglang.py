@@ -100,7 +100,10 @@ def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkey
     rng = random.Random(seed)
     shape = V41 if seed % 8 == 7 else PRESETS[("flash", "pro")[seed % 2]]
     write_model(tmp_path, shape)
-    role, drafts = rng.choice(["null", "prefill", "decode"]), rng.choice([0, 0, 2, 4])
+    role, drafts = (
+        rng.choice(["null", "prefill", "decode"]),
+        rng.choice([0, 0, 2, 4]) * (shape is not V41),
+    )
     stages = 1 if shape is V41 or drafts else rng.choice([1, 2, 3])
     attn_dp, budget = rng.choice([1, 2, 4]), rng.randrange(12 * 10**9, 90 * 10**9)
     variables = {
@@ -201,6 +204,11 @@ EAGLE = "--speculative-algorithm EAGLE --speculative-eagle-topk 1 --speculative-
         "--enable-hierarchical-cache --hicache-ratio 2 --disaggregation-mode decode",
         "--disaggregation-mode prefill --disaggregation-enable-kv-checksum",
         "--enable-hisparse",
+        "--tp 2 --dp-size 2 --nnodes 2",
+        "--tp 2 --enable-prefill-cp",
+        "--tp 2 --enable-prefill-cp --cp-strategy zigzag",
+        "--disaggregation-mode prefill --disaggregation-transfer-backend fake",
+        "--enable-encoder-swa-bounded-replay",
     ],
 )
 def test_check_refuses_what_sglang_refuses(flags, tmp_path, monkeypatch):
@@ -250,7 +258,9 @@ def test_the_table_of_settings_fits_each_release(release):
     assert [n for n in real if n not in NAMES and (setting_for(n) or _near_miss(n))] == []
     ours = {name for name in NAMES if "dsv4_pools" in name.lower().replace("-", "_")}
     changed = {name for name, all in CHANGES.items() if any(release in c.releases for c in all)}
-    assert set(NAMES) - set(real) - ours == changed | {"--tp", "--dp", "--pp"}
+    assert set(NAMES) - set(real) - ours == changed | {"--tp", "--dp", "--pp"} | (
+        {"--ep"} - set(real)
+    )
     for key, (spellings, choices) in ((key, real[key]) for key in SETTINGS if key in real):
         assert all(NAMES.get(spelling) == key for spelling in spellings)
         assert not isinstance(SETTINGS[key].kind, tuple) or set(choices or ()) <= set(

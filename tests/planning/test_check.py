@@ -106,6 +106,8 @@ def test_a_pasted_command_is_read_and_not_run(tmp_path):
     )
     assert pasted(prefill, f"docker run -e {ONLINE}=yes --pp 5 x sglang serve --tp 4").status == 0
     assert pasted(prefill, "--tp 4").status == 1
+    assert pasted(prefill, f"srun -N 1 bash -c '{ONLINE}=1 sglang serve --tp 4'").status == 0
+    assert pasted(prefill, f"{ONLINE}=1 sh -c 'sglang serve --tp 4 --dcp-size 2'").status == 1
     assert not (tmp_path / "ran").exists()
 
 
@@ -154,6 +156,22 @@ def test_the_target_release_decides():
     assert "needs SGLang 1.0.1" in messages("--enable-dsv4-pools --dsv4-pools-indexer", "0.5.23")
 
 
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("/mnt/dsv4/prod/DeepSeek-V4-Flash", 0),
+        ("/hub/models--deepseek-ai--DeepSeek-V4-Flash/snapshots/1f", 0),
+        ("/model/", 0),
+        ("/mnt/dsv4/pro", 1),
+        ("/mnt/dsv4/Qwen3-32B --served-model-name DeepSeek-V4-Flash", 2),
+        ("/mnt/ckpt --served-model-name DeepSeek-V4-Flash", 0),
+        ("/mnt/ckpt", 2),
+    ],
+)
+def test_a_model_by_its_name(path, status):
+    assert pasted(f"--model-path {path}", "--model-path flash").status == status
+
+
 def test_model_overrides_the_recipes(saved):
     path = saved(RECIPE.replace("deepseek-v4-pro", "deepseek-r1").replace('"1"', '"0"'))
     run("check", path).assert_refused("not DeepSeek-V4")
@@ -168,10 +186,11 @@ BAD_FILES = {
     "100,000 values": BOMB,
     "with its aliases": MERGE_BOMB,
     "holds itself": "a: &a [*a]",
-    "nests too deeply": "[" * 5000,
+    "nest": "[" * 5000,
     "over the limit of 1 MiB": "#" * (1 << 21),
     "not plain data": "a: !!python/object/apply:os.system [exit]",
     ":2: not valid YAML": "a:\n\tb: 1",
+    "escape": 'x: "\\UFFFFFFFF"',
     "0 YAML documents": "",
     "not a text file": "\0\1",
     "expected `name: value`": "- a",
@@ -200,7 +219,7 @@ def test_a_bad_file_does_not_hide_the_others_findings(saved):
     ("command", "cause"),
     [
         ("--tp '8", "quotes"),
-        ("--tp $TP", "whole number"),
+        ("--tp $TP", "not expanded"),
         ("--tp --pp 1", "needs a value"),
         ("\u2013tp 8", "typographic dash"),
         ("", "no flag"),

@@ -33,6 +33,7 @@ def test_the_headline_figures(model, entries, page_bytes):
 def test_flash_hands_over_and_stock_stages_what_was_measured():
     got = plan(*TP8, "--host-gb", 160)
     assert round(got["handoff_bytes"] / 1e6) == 519
+    assert plan(*TP8)["stock_gpu_staging_bytes"] == plan(*TP8)["stock_host_tokens"] == 0
     assert round(got["stock_gpu_staging_bytes"] / 1e6) == 586
 
 
@@ -61,7 +62,7 @@ def test_a_group_over_two_nodes_has_a_copy_on_each():
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (("--host-gb", 250, "--node-dram", "1.83TiB"), "--hicache-size 201 or less"),
+        (("--host-gb", 250, "--node-dram", "1.83TiB"), "--host-gb 201 or less"),
         (("--gpu-headroom", "10MB"), "over the headroom of 10 MB"),
     ],
 )
@@ -105,6 +106,9 @@ def test_a_hub_name_is_read_from_the_local_cache(tmp_path, monkeypatch):
         (("--tp", "0"), "--tp-size must be a whole number"),
         (("--tp", "1e6"), "over the limit"),
         (("--attn-dp-size", 3), "multiple of 3"),
+        (("--tp", 16), "8 output groups"),
+        (("--dp", 8), "--attn-dp-size 8"),
+        (("--env", "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW=1"), "cache variable"),
         (("--env", "PATH=x"), "cache variable"),
         (("--model", "nothing"), "no model at"),
         (("--trace", "absent"), "cannot read"),

@@ -95,6 +95,20 @@ def test_an_archive_of_files_saved_otherwise_reads_the_same(traces, tmp_path):
     assert curve(tmp_path / "traces.tar.gz") == clean
 
 
+def test_dp_groups_share_out_a_single_stream(tmp_path):
+    lines = [
+        {
+            "input_length": 16384 + 600 * turn,
+            "hash_ids": [0, *range(100 * talk, 100 * talk + 31 + turn)],
+        }
+        for turn in range(4)
+        for talk in range(1, 5)
+    ]
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    one, four = (curve(path, "--attn-dp-size", n)["curve"][0]["hit_percent"] for n in (1, 4))
+    assert one < 10 < 65 < four
+
+
 def test_a_mooncake_trace_shares_blocks_between_lines(tmp_path):
     lines = [
         {"timestamp": at, "input_length": 1100, "output_length": 1, "hash_ids": [0, last, 9]}
@@ -110,6 +124,7 @@ def test_a_mooncake_trace_shares_blocks_between_lines(tmp_path):
     [
         ("{", "not valid JSON"),
         ("{}", "not a trace"),
+        ('{"input_length": 512, "hash_ids": [1, 2, 3, 4, 5, 6, 7, 8]}', "one for each 512"),
         ('{"requests": []}', "holds no request"),
         ('{"requests": [{"in": -1, "out": 1}]}', "whole number"),
         ('{"requests": [{"in": 1, "out": 1}]}', "no hash_ids"),

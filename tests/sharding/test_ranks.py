@@ -102,6 +102,7 @@ def test_bad_selections_are_refused_and_the_exchange_goes_on(ranks, transport):
 def test_bad_set_ups_are_refused_on_every_rank(ranks):
     on_all(ranks[:2], "start", 2, 64, 1, 1)
     causes = ("disagree on the capacity", "do not fit", "1 to 3", '"distributed"', "whole stripes")
+    causes += ("disagree on rows, k", "q must be", "index_pages must be", "outside the pool")
     for messages in on_all(ranks[:2], "set_up_refusals"):
         assert all(cause in message for cause, message in zip(causes, messages, strict=True))
 

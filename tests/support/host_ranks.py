@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
@@ -20,6 +21,11 @@ class CheckedRank(HostRankBench):
     def __init__(self, spec):
         super().__init__(spec)
         self.chunk = 1024
+
+    def in_session(self, prompt):
+        served = self.serve(array("q", prompt), self.chunk, session="open")
+        self.cache.evict(EvictParams(num_tokens=1 << 30))  # from the device
+        return served
 
     def ask(self, prompts, outputs=None):
         """For each prompt: a digest of every cached byte that it read, and how it was served."""

@@ -225,15 +225,22 @@ class CheckedShard(ShardRank):
         transports.PeerMemory = REAL_PEER_MEMORY
         pages = torch.zeros(2, 640, dtype=torch.uint8)
         queries = self.twins.queries([100], 1)
+        keys, q = self.pool.get_index_k_with_scale_buffer(0), torch.ones(1, HEADS // 2, 512)
+        replication = QueryReplication(SHAPE, self.group.shards, HEADS)
+        attend = ShardedAttention(self.pool, self.group, None, replication)
         shifted = queries._replace(page_table=queries.page_table + 1)
         return [
             self._message(Exchange, self.group, self.pool.planes, 100 + self.rank),
             self._message(Exchange, self.group, {0: [Plane(pages, 11)]}, 100),
             self._message(Exchange, self.group, {0: [Plane(pages, 1)] * 4}, 100),
             self._message(Exchange, self.group, {0: [Plane(pages, 10)]}, 100, "direct"),
+            self._message(select, self.group, shifted, keys, 16),
+            self._message(select, self.group, queries, keys, 16 << self.rank),
             self._message(
-                select, self.group, shifted, self.pool.get_index_k_with_scale_buffer(0), 16
+                select, self.group, queries._replace(q=queries.q.mT.contiguous().mT), keys, 16
             ),
+            self._message(select, self.group, queries, keys[:, :4352], 16),
+            self._message(attend, 1, q, torch.full((1, 4), 1 << 20, device=self.device), SCALE),
         ]
 
     def open(self, transport, timeout_s):
