@@ -56,8 +56,8 @@ class IndexerBench:
             runs = []
             for cap_bytes in (None, _CAP_BYTES, _STREAMING_CAP_BYTES):
                 self._use(backend, cap_bytes)
-                mib = _peak_mib(backend.run_layer)
-                is_right = backend.is_right() and mib <= (cap_bytes or 1 << 60) / (1 << 20)
+                mib, rounded = _peak_mib(backend.run_layer)
+                is_right = backend.is_right() and rounded <= (cap_bytes or 1 << 60) / (1 << 20)
                 runs.append((mib, gpu_ms(backend.run_layer, 5), is_right))
             (stock_mib, stock_ms, _), *ours = runs
             for route, (mib, ms, is_right) in zip(("", "streaming/"), ours, strict=True):
@@ -137,12 +137,18 @@ def _card_limits() -> tuple[float, float]:
     return 2 * source.nbytes / copy_ms / 1e6, 2 * size**3 / gpu_ms(product) / 1e9
 
 
-def _peak_mib(run: Callable[[], None]) -> float:
+def _peak_mib(run: Callable[[], None]) -> tuple[float, float]:
+    """As asked for, and as torch rounded it, which depends on the blocks that it had at hand."""
     run()  # whatever SGLang keeps for the whole forward pass is not scratch
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()
     run()
-    return (torch.cuda.max_memory_allocated() - before) / (1 << 20)
+    after = torch.cuda.memory_stats()
+    asked, given = (
+        (after[f"{kind}_bytes.all.peak"] - before[f"{kind}_bytes.all.current"]) / (1 << 20)
+        for kind in ("requested", "allocated")
+    )
+    return asked, given
 
 
 def _graph_ms(run_layer: Callable[[int], object]) -> float:
