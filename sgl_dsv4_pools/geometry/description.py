@@ -181,5 +181,5 @@ def mismatches(prefill: Description, decode: Description) -> Iterator[tuple[str,
 def shown(value: object, limit: int = 400) -> str:
     """A peer's value as one line of a log."""
     if isinstance(value, bool):
-        return "enabled" if value else "disabled"
+        return "on" if value else "off"
     return "".join(c if c.isprintable() else "?" for c in str(value)[:limit])

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -62,8 +63,18 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
             notes.append(Finding("warning", side.place, message))
         described.append(published)
     has_pairing = [all(note.place != side.place for note in notes) for side in pair]
+    if any(has_pairing) and not all(has_pairing):
+        described = list(map(_without_draft_layers, described))
     release = min(str(info.get("version", FULL_RELEASE)) for info in infos)
     return [*live_pair_findings(pair, described, has_pairing, release), *notes]
+
+
+def _without_draft_layers(description: Description) -> Description:
+    """A server counts the window-only layers that end its config; a `ModelShape` does not."""
+    ratios = re.sub("(,0)+$", "", str(description.fields["ratios"]))
+    return Description(
+        {**description.fields, "ratios": ratios, "num_layers": ratios.count(",") + 1}
+    )
 
 
 def _launch(url: str, info: dict[str, Any]) -> Launch:

@@ -39,12 +39,12 @@ def abort(server, rid):
         server.request("POST", "/abort_request", json.dumps({"rid": rid}))
 
 
-def ask(pair, cases, number):
+def ask(pair, cases, number, abort_share=0.15):
     """One request, handled as a router would: when one side fails, it aborts the other."""
     rng, rid = random.Random(f"{SEED}/{number}"), f"request-{number}-"
     servers, (prompt, expected) = (pair.prefill, pair.decode), rng.choice(cases)
     replies = pair.submit(generate_body(prompt) | {"rid": rid})
-    aborted = rng.random() < 0.15
+    aborted = rng.random() < abort_share
     if aborted:
         time.sleep(rng.uniform(0, 0.4))
         abort(rng.choice(servers), rid)
@@ -100,6 +100,8 @@ def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
                 outcomes.update(request.result() for request in in_flight)
                 assert eventually(lambda role=survivor: holds_no_page(getattr(pair, role)), 30)
                 wait_until_ready(pair.restart(victim))
+                # If every request had ended before the kill, the next is the first to notice it.
+                outcomes[ask(pair, cases, -1 - kill, abort_share=0)] += 1
             print(f"after {outcomes.total()} requests: {dict(outcomes)}")
     assert outcomes["wrong"] == outcomes["hung"] == 0
     assert outcomes["right"] > 0.7 * REQUESTS
