@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,15 @@ from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan, require_plott
 from sgl_dsv4_pools.geometry.description import NO_SPECULATION
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
-from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION, GB, HostPlan, HostRequest
+from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION, GB, HostRequest
 from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.planning.capacity import HOST_COPY_BYTES, MAX_RANKS, Capacity
+from sgl_dsv4_pools.planning.capacity import MAX_RANKS, Capacity
 from sgl_dsv4_pools.planning.commands import typed_words
 from sgl_dsv4_pools.planning.curve import hit_curve
 from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
 from sgl_dsv4_pools.planning.models import find_model
 from sgl_dsv4_pools.planning.quantities import parse_bytes, parse_tokens, show_bytes
+from sgl_dsv4_pools.planning.report import device_report, host_report, launch_report, staging_report
 from sgl_dsv4_pools.planning.server_rules import server_findings
 from sgl_dsv4_pools.planning.traces import read_conversations
 from sgl_dsv4_pools.plugin.features import FULL_RELEASE
@@ -108,22 +108,22 @@ def run(args: argparse.Namespace) -> int:
         None if args.tokens is None else parse_tokens(args.tokens, "--tokens"),
         None if args.gpu_kv_gb is None else parse_bytes(args.gpu_kv_gb, "--gpu-kv-gb"),
     )
-    report, problems = _device_report(capacity, prompt), []
+    report, problems = device_report(capacity, prompt), []
     request, node_bytes = _host_request(args, capacity)
     try:
-        report |= _host_report(capacity, request, node_bytes)
+        report |= host_report(capacity, request, node_bytes)
     except ConfigError as error:
         message = str(error).replace("--hicache-size", "--host-gb")
         problems.append(message.replace("--hicache-host-memory-fraction", "--dram-utilization"))
-        report |= _host_report(capacity, None, None)
-    report |= _staging_report(capacity, report["host_tokens"] > 0, headroom)
+        report |= host_report(capacity, None, None)
+    report |= staging_report(capacity, report["host_tokens"] > 0, headroom)
     is_budgeted = capacity.budget_bytes is not None and launch.role == "prefill"
     if (beyond := report["gpu_staging_bytes"] - capacity.gather_bytes * is_budgeted) > headroom:
         problems.append(
             f"{show_bytes(beyond)} of GPU staging is over the headroom of "
             f"{show_bytes(headroom)}. Leave more, or lower --dsv4-pools-staging-mb or the scratch."
         )
-    report |= _flags(model.path, settings, capacity, request)
+    report |= launch_report(model.path, settings, capacity, request)
     if args.trace:
         concurrency = whole_number(args.concurrency or 32, "--concurrency", 1, 1 << 20)
         progress(f"Replaying {args.trace}")
@@ -210,83 +210,3 @@ def _host_request(
     if launch.role == "decode" or "host" in launch.plugin.disabled:
         raise ConfigError("this server would have no host tier of ours. Plan one for prefill.")
     return HostRequest(size_gb=size_gb, ratio=ratio, memory_fraction=share), node_bytes
-
-
-def _device_report(capacity: Capacity, prompt_tokens: int) -> dict[str, Any]:
-    layout, device = capacity.launch.layout(capacity.shape), capacity.device
-    return {
-        "kv_entries": len(layout.kv_entries),
-        "page_bytes": layout.page_bytes,
-        "token_bytes": layout.page_bytes / 256,
-        "pages_per_entry": device.pages + 1,
-        "pools": [pool._asdict() for pool in capacity.pools()],
-        "dp_groups": capacity.launch.attn_dp * capacity.launch.replicas,
-        "device_tokens": device.tokens,
-        "device_windows": device.windows,
-        "device_bytes": max(stage.allocated_bytes(device) for stage in capacity.stages),
-        "stock_device_tokens": capacity.stock_device.tokens,
-        "handoff_tokens": prompt_tokens,
-        "handoff_bytes": capacity.handoff_bytes(prompt_tokens),
-    }
-
-
-def _host_report(
-    capacity: Capacity, request: HostRequest | None, node_bytes: int | None
-) -> dict[str, Any]:
-    plan = capacity.host(request, node_bytes) if request else HostPlan(0, 0)
-    ranks = capacity.host_ranks(ours=True)
-    each = [rank.region_bytes(plan) // rank.sharers if request else 0 for rank in ranks]
-    size_gb = (request and request.size_gb) or round(max(each) / GB, 3)
-    stock, per_node = capacity.stock_host(size_gb), capacity.ranks_a_node
-    by_node = (sum(each[at : at + per_node]) for at in range(0, len(each), per_node))
-    return {
-        "host_gb_per_rank": size_gb,
-        "host_tokens": plan.tokens,
-        "host_windows": plan.windows,
-        "host_sharers": min(rank.sharers for rank in ranks),
-        "host_bytes_per_node": max(by_node) * capacity.launch.replicas,
-        "stock_host_tokens": stock.tokens,
-        "stock_host_windows": stock.windows,
-        "stock_gpu_staging_bytes": capacity.stock_staging_bytes(stock),
-    }
-
-
-def _staging_report(capacity: Capacity, has_host_tier: bool, headroom: int) -> dict[str, Any]:
-    launch = capacity.launch
-    may_send = launch.role == "prefill" or "--disaggregation-mode" not in launch.given
-    parts = {
-        "handoff": capacity.gather_bytes * may_send,
-        "host copies": HOST_COPY_BYTES * has_host_tier,
-        "indexer": 2 * launch.plugin.scratch_bytes * launch.plugin.indexer,  # the bank, and a call
-    }
-    return {
-        "gpu_staging": {name: size for name, size in parts.items() if size},
-        "gpu_staging_bytes": sum(parts.values()),
-        "gpu_headroom_bytes": headroom,
-    }
-
-
-def _flags(
-    model_path: str, settings: dict[str, str], capacity: Capacity, request: HostRequest | None
-) -> dict[str, Any]:
-    launch = capacity.launch
-    values = {
-        "--model-path": model_path,
-        **{name: launch[name] for name in settings if name in launch.given},
-    }
-    values["--max-total-tokens"] = capacity.device.tokens
-    if capacity.shape.kv_source_layers:  # or SGLang sizes V4.1's windows by its requests
-        values["--swa-full-tokens-ratio"] = capacity.stages[0].window_ratio
-    values["--enable-dsv4-pools"] = True
-    if request:
-        values["--enable-hierarchical-cache"] = True
-        values["--hicache-size"] = request.size_gb or None
-        values["--hicache-host-memory-fraction"] = request.memory_fraction
-    flags = [
-        word
-        for name, value in values.items()
-        if name.startswith("--") and value is not None
-        for word in ([name] if value is True else [name, str(value)])
-    ]
-    variables = {name: text for name, text in settings.items() if not name.startswith("--")}
-    return {"flags": shlex.join(flags), "environment": variables}

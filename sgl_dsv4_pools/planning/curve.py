@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import count, cycle
+from itertools import cycle
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -14,6 +14,7 @@ from sgl_dsv4_pools.planning.traces import Branch, Turn, interleave
 KNEE_POINTS = 1.0  # of hit rate, below the best that any size gives
 DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200
 _MAX_SIZES = 12
+_SIZES_GB = (0, *(1 << n for n in range(21)))
 _UNLIMITED = HostPlan(1 << 40, 1 << 40)
 
 
@@ -58,7 +59,7 @@ def hit_curve(
 
     def knee(ours: bool) -> int:
         enough = min(best - tokens * KNEE_POINTS / 100, hits(None, ours))
-        high = next(size for size in (1 << n >> 1 for n in count()) if hits(size, ours) >= enough)
+        high = next((size for size in _SIZES_GB if hits(size, ours) >= enough), _SIZES_GB[-1])
         low = high // 2
         while high - low > max(high // 16, 1):
             middle = (low + high) // 2

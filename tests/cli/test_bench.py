@@ -38,6 +38,22 @@ def test_best_fit_lengthens_runs_on_the_public_traces(shared_data, capsys):
     assert run_length["ours"] > 1.5 * run_length["baseline"]
 
 
+@pytest.mark.slow
+@pytest.mark.connectors
+@pytest.mark.parametrize(
+    ("bench", "case", "name", "gain"),
+    [
+        ("host", "tokens-per-gb", "tokens-per-gb/tp8", 10),
+        ("sharding", "tokens-per-gpu", "tokens-per-gpu/w8", 5),
+    ],
+)
+def test_the_capacity_benchmarks(capsys, bench, case, name, gain):
+    assert main(["bench", bench, "--json", "--case", case]) == 0
+    first = json.loads(capsys.readouterr().out)["cases"][0]
+    assert first["name"] == name
+    assert first["ours"] > gain * first["baseline"]
+
+
 @pytest.mark.parametrize(
     ("request_", "message"),
     [

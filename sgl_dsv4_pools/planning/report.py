@@ -1,0 +1,88 @@
+"""A `Capacity` as the fields of `plan --json`."""
+
+import shlex
+from typing import Any
+
+from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRequest
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.planning.capacity import HOST_COPY_BYTES, Capacity
+
+
+def device_report(capacity: Capacity, prompt_tokens: int) -> dict[str, Any]:
+    layout, device = capacity.launch.layout(capacity.shape), capacity.device
+    return {
+        "kv_entries": len(layout.kv_entries),
+        "page_bytes": layout.page_bytes,
+        "token_bytes": layout.page_bytes / LOGICAL_PAGE_TOKENS,
+        "pages_per_entry": device.pages + 1,
+        "pools": [pool._asdict() for pool in capacity.pools()],
+        "dp_groups": capacity.launch.attn_dp * capacity.launch.replicas,
+        "device_tokens": device.tokens,
+        "device_windows": device.windows,
+        "device_bytes": max(stage.allocated_bytes(device) for stage in capacity.stages),
+        "stock_device_tokens": capacity.stock_device.tokens,
+        "handoff_tokens": prompt_tokens,
+        "handoff_bytes": capacity.handoff_bytes(prompt_tokens),
+    }
+
+
+def host_report(
+    capacity: Capacity, request: HostRequest | None, node_bytes: int | None
+) -> dict[str, Any]:
+    plan = capacity.host(request, node_bytes) if request else HostPlan(0, 0)
+    ranks = capacity.host_ranks(ours=True)
+    each = [rank.region_bytes(plan) // rank.sharers if request else 0 for rank in ranks]
+    size_gb = (request and request.size_gb) or round(max(each) / GB, 3)
+    stock, per_node = capacity.stock_host(size_gb), capacity.ranks_a_node
+    by_node = (sum(each[at : at + per_node]) for at in range(0, len(each), per_node))
+    return {
+        "host_gb_per_rank": size_gb,
+        "host_tokens": plan.tokens,
+        "host_windows": plan.windows,
+        "host_sharers": min(rank.sharers for rank in ranks),
+        "host_bytes_per_node": max(by_node) * capacity.launch.replicas,
+        "stock_host_tokens": stock.tokens,
+        "stock_host_windows": stock.windows,
+        "stock_gpu_staging_bytes": capacity.stock_staging_bytes(stock),
+    }
+
+
+def staging_report(capacity: Capacity, has_host_tier: bool, headroom: int) -> dict[str, Any]:
+    launch = capacity.launch
+    may_send = launch.role == "prefill" or "--disaggregation-mode" not in launch.given
+    parts = {
+        "handoff": capacity.gather_bytes * may_send,
+        "host copies": HOST_COPY_BYTES * has_host_tier,
+        "indexer": 2 * launch.plugin.scratch_bytes * launch.plugin.indexer,  # the bank, and a call
+    }
+    return {
+        "gpu_staging": {name: size for name, size in parts.items() if size},
+        "gpu_staging_bytes": sum(parts.values()),
+        "gpu_headroom_bytes": headroom,
+    }
+
+
+def launch_report(
+    model_path: str, settings: dict[str, str], capacity: Capacity, request: HostRequest | None
+) -> dict[str, Any]:
+    launch = capacity.launch
+    values = {
+        "--model-path": model_path,
+        **{name: launch[name] for name in settings if name in launch.given},
+    }
+    values["--max-total-tokens"] = capacity.device.tokens
+    if capacity.shape.kv_source_layers:  # or SGLang sizes V4.1's windows by its requests
+        values["--swa-full-tokens-ratio"] = capacity.stages[0].window_ratio
+    values["--enable-dsv4-pools"] = True
+    if request:
+        values["--enable-hierarchical-cache"] = True
+        values["--hicache-size"] = request.size_gb or None
+        values["--hicache-host-memory-fraction"] = request.memory_fraction
+    flags = [
+        word
+        for name, value in values.items()
+        if name.startswith("--") and value is not None
+        for word in ([name] if value is True else [name, str(value)])
+    ]
+    variables = {name: text for name, text in settings.items() if not name.startswith("--")}
+    return {"flags": shlex.join(flags), "environment": variables}
