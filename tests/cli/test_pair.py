@@ -23,7 +23,9 @@ def run_pair(tmp_path, *words, release=None):
 
 
 @pytest.mark.servers
-@pytest.mark.parametrize(("release", "backend"), [(None, "nixl"), ("0.5.21", "nixl")])
+@pytest.mark.parametrize(
+    ("release", "backend"), [(None, "nixl"), pytest.param("0.5.21", "nixl", marks=pytest.mark.slow)]
+)
 def test_a_pair_answers_as_a_cold_server(tmp_path, release, backend):
     code, report = run_pair(tmp_path, "--backend", backend, release=release)
     assert (code, report.get("error")) == (0, None)

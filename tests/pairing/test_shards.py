@@ -26,7 +26,7 @@ def start(cluster, cp_size, tp_size, sharded, plugin=True):
 
 @pytest.mark.parametrize("sharded", [True, False], ids=["sharded", "replicated"])
 @pytest.mark.parametrize("tp_size", [1, 2])
-@pytest.mark.parametrize("cp_size", [2, 4])
+@pytest.mark.parametrize("cp_size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_every_byte_arrives_and_state_comes_from_rank_0(cluster, cp_size, tp_size, sharded):
     prefills, decodes = start(cluster, cp_size, tp_size, sharded)
     on_all(prefills[1:], "scramble_state")

@@ -43,6 +43,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_sglang_serve_with_a_config_file(cleanup, folder, cold):
     config = folder / "server.yaml"
     config.write_text("enable-dsv4-pools: true\ndsv4-pools-disable: [gather, best-fit]\n")

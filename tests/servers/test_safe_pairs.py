@@ -28,6 +28,7 @@ def test_a_mismatch_is_an_error_twice_in_a_row(cleanup, folder, backend, setting
     assert all(word in server.log.partition("refus")[2] for server in (pair.prefill, pair.decode))
 
 
+@pytest.mark.slow
 def test_cp_shards_send_pages_just_loaded_from_hicache(cleanup, folder, cold):
     sharded = ["SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER=1", "--tp-size=2", "--attn-cp-size=2"]
     hicache = [

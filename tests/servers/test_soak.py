@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import pytest
 from support.connectors import eventually
-from support.servers import ON, start
+from support.servers import ON, check_live, start
 
 from sgl_dsv4_pools.weightless.pair import cold_answer, generate_body, prompts
 from sgl_dsv4_pools.weightless.process import RunFailed
@@ -79,6 +79,7 @@ def holds_no_page(server):
 def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
     cases = cold[0] + (more_cold_answers(folder) if REQUESTS > 500 else [])
     pair = start(cleanup, folder, BACKEND, [ON], [ON])
+    assert check_live(pair).json["findings"] == []
     rng, outcomes, spell = random.Random(SEED), Counter(), REQUESTS // (KILLS + 1)
     with ThreadPoolExecutor(CLIENTS) as clients:
         for kill in range(KILLS + 1):
