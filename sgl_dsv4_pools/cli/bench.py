@@ -116,7 +116,7 @@ def _transfer(args: argparse.Namespace) -> Report:
 
 
 def _allocator(args: argparse.Namespace) -> Report:
-    conversations = read_conversations(args.trace)
+    conversations = read_conversations(args.trace, lengths_only=True)
     with workspace([], args.device, handoff=True) as folder:
         progress(f"Replaying {sum(map(len, conversations)):,} requests, twice")
         return measure_allocator(conversations, args.device, folder)

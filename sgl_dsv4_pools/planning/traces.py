@@ -51,15 +51,18 @@ class Turn(NamedTuple):
         return steps[::-1]
 
 
-def read_conversations(path: Path) -> list[list[Turn]]:
-    """`path` is a trace file, or a folder or tar archive of them."""
+def read_conversations(path: Path, lengths_only: bool = False) -> list[list[Turn]]:
+    """`path` is a trace file, or a folder or tar archive of them.
+
+    With `lengths_only`, a conversation's times and block ids are not read, and its order stands.
+    """
     conversations, total, shared_root = {}, 0, Branch(None, 0)
     for name, data in _files(path):
         total += len(data)
         if total > TOTAL_LIMIT_MIB << 20:
             raise _too_large(path)
         try:
-            turns = list(_turns(name, decode_text(data, name), shared_root))
+            turns = list(_turns(name, decode_text(data, name), shared_root, lengths_only))
         except (KeyError, TypeError, AttributeError, RecursionError):
             raise ConfigError(f"{name} is not a trace: {_FORMATS}") from None
         conversations[name] = sorted(turns, key=lambda turn: turn.time_s)
@@ -87,7 +90,7 @@ def _files(path: Path) -> Iterator[tuple[str, bytes]]:
         files = sorted(file for file in path.rglob("*") if file.is_file())
         for file in list(filter(_is_trace, files)) or filter(_is_archive, files):
             yield from _files(file)
-    elif path.is_file() and _is_archive(path):
+    elif path.is_file() and (_is_archive(path) or _is_unnamed_archive(path)):
         try:
             yield from _archived(path)
         except (tarfile.TarError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:
@@ -113,6 +116,13 @@ def _is_archive(path: Path) -> bool:
     return bool({".tar", ".tgz", ".txz"} & set(map(str.lower, path.suffixes)))
 
 
+def _is_unnamed_archive(path: Path) -> bool:
+    try:
+        return not _is_trace(path) and tarfile.is_tarfile(path)
+    except (OSError, EOFError):
+        return False  # reading it as a trace says why
+
+
 def _is_trace(path: Path) -> bool:
     return path.suffix.lower() in (".json", ".jsonl") and not path.name.startswith(".")
 
@@ -123,7 +133,7 @@ def _too_large(path: Path) -> ConfigError:
     )
 
 
-def _turns(name: str, text: str, shared_root: Branch) -> Iterator[Turn]:
+def _turns(name: str, text: str, shared_root: Branch, lengths_only: bool) -> Iterator[Turn]:
     if '"input_length"' in text.lstrip().partition("\n")[0]:
         for number, line in enumerate(text.splitlines(), 1):
             if line.strip():
@@ -137,6 +147,9 @@ def _turns(name: str, text: str, shared_root: Branch) -> Iterator[Turn]:
                 yield _turn(place, lengths, time_s, request, _MOONCAKE_BLOCK_TOKENS, shared_root)
         return
     document = parse_json(text, name)
+    if lengths_only:
+        yield from (Turn(*_lengths(name, (r["in"], r["out"]))) for r in _requests(document))
+        return
     block = document.get("block_size", _BLOCK_TOKENS)
     block_tokens = whole_number(block, f"{name}: block_size", 1, 1 << 16)
     if block_tokens & (block_tokens - 1):
@@ -155,10 +168,20 @@ def _turns(name: str, text: str, shared_root: Branch) -> Iterator[Turn]:
     yield from nested(document, 0)
 
 
+def _requests(conversation: Any) -> Iterator[Any]:
+    for request in conversation["requests"]:
+        yield from _requests(request) if "requests" in request else [request]
+
+
+def _lengths(place: str, values: tuple[Any, Any]) -> tuple[int, int]:
+    prompt, output = (whole_number(value, f"{place}: a length", 0, MAX_TOKENS) for value in values)
+    return prompt, output
+
+
 def _turn(
     place: str, lengths: tuple[Any, Any], time_s: float, request: Any, block: int, root: Branch
 ) -> Turn:
-    prompt, output = (whole_number(value, f"{place}: a length", 0, MAX_TOKENS) for value in lengths)
+    prompt, output = _lengths(place, lengths)
     if (ids := request.get("hash_ids")) is None:
         return Turn(prompt, output, time_s)
     if not isinstance(ids, list):

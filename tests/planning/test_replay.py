@@ -95,6 +95,15 @@ def test_an_archive_of_files_saved_otherwise_reads_the_same(traces, tmp_path):
     assert curve(tmp_path / "traces.tar.gz") == clean
 
 
+def test_lengths_alone_keep_their_order_whatever_else_a_trace_holds(tmp_path):
+    requests = [{"t": "noon", "in": 9000, "out": 1, "hash_ids": []}, {"t": 0, "in": 5, "out": 2}]
+    (file := tmp_path / "a.json").write_text(json.dumps({"block_size": 3, "requests": requests}))
+    with tarfile.open(tmp_path / "traces.bin", "w:bz2") as archive:
+        archive.add(file, file.name)
+    (turns,) = read_conversations(tmp_path / "traces.bin", lengths_only=True)
+    assert [turn[:2] for turn in turns] == [(9000, 1), (5, 2)]
+
+
 def test_dp_groups_share_out_a_single_stream(tmp_path):
     lines = [
         {
