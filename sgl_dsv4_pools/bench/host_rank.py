@@ -29,15 +29,13 @@ from sgl_dsv4_pools.bench import runtime
 from sgl_dsv4_pools.bench.host_spec import HostSpec, Served
 from sgl_dsv4_pools.geometry.host import HostPlan
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
 from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.ranks import Ranks
 from sgl_dsv4_pools.host.tier import HostTier
 from sgl_dsv4_pools.planning.traces import MAX_TOKENS
 from sgl_dsv4_pools.plugin import seams
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
-
-WINDOW_TOKENS = 128
 
 
 class HostRankBench:

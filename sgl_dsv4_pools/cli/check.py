@@ -15,7 +15,7 @@ from sgl_dsv4_pools.planning.check import check
 from sgl_dsv4_pools.planning.commands import read_command, typed_flags
 from sgl_dsv4_pools.planning.documents import Node, read_yaml
 from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.launch import Launch, setting_for
+from sgl_dsv4_pools.planning.launch import ROLES, Launch, setting_for
 from sgl_dsv4_pools.planning.live import check_live
 from sgl_dsv4_pools.planning.models import find_model
 from sgl_dsv4_pools.planning.recipes import Deployment, is_recipe, read_recipe
@@ -32,7 +32,6 @@ EXAMPLES = """examples:
 exit status: 1 for an error, 2 for input that cannot be read, else 0. A setting that the
 release has dropped is a warning, although it may keep the server from starting.
 """
-_ROLES = ("prefill", "decode")
 _SEVERITIES = ("note", "warning", "error")  # the worst last, where a long list ends
 
 
@@ -46,7 +45,7 @@ def add_parser(commands: Any) -> None:
         metavar="FILE",
         help="srt-slurm recipes or folders of them; or one or two SGLang --config files",
     )
-    for role in _ROLES:
+    for role in ROLES:
         parser.add_argument(f"--{role}", metavar="COMMAND", help=f"{role}'s command line")
     parser.add_argument(
         "--live", nargs=2, metavar=("PREFILL_URL", "DECODE_URL"), help="two running servers"
@@ -64,7 +63,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    pasted = {role: text for role in _ROLES if (text := getattr(args, role)) is not None}
+    pasted = {role: text for role in ROLES if (text := getattr(args, role)) is not None}
     if sum(map(bool, (args.files, pasted, args.live))) != 1:
         raise ConfigError("give files, or --prefill and --decode, or --live. See --help.")
     model = find_model(args.model).shape if args.model else None
@@ -141,4 +140,4 @@ def _servers(configs: list[Node]) -> list[Launch]:
     if len(servers) == 1:
         return servers
     servers.sort(key=lambda server: ("prefill", "null", "decode").index(server.role))
-    return [Launch(s.typed, s.place, role) for s, role in zip(servers, _ROLES, strict=True)]
+    return [Launch(s.typed, s.place, role) for s, role in zip(servers, ROLES, strict=True)]

@@ -14,9 +14,7 @@ from sgl_dsv4_pools.geometry.layout import Layout
 VERSION = 1
 LIMIT_BYTES = 16 << 10
 NO_SPECULATION = "none"
-STATE_KEY = (
-    "dsv4_pools"  # under which a scheduler's state, in `/server_info`, holds its description
-)
+STATE_KEY = "dsv4_pools"  # of the description in a scheduler's state, in `/server_info`
 # These drafts read KV that their prefill wrote, so decode cannot run them alone.
 _NEEDS_PREFILL_DRAFT = ("DSPARK", "DFLASH")
 

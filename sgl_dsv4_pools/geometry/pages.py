@@ -1,6 +1,7 @@
 """Page counts."""
 
 LOGICAL_PAGE_TOKENS = 256
+WINDOW_TOKENS = 128  # of sliding-window attention
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -9,7 +9,7 @@ from sgl_dsv4_pools.geometry.device import DevicePlan, DeviceRank
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
 from sgl_dsv4_pools.planning.launch import Launch
 from sgl_dsv4_pools.planning.quantities import show_bytes
 from sgl_dsv4_pools.plugin.settings import GATHER, HANDOFF, HOST_SHARING
@@ -17,7 +17,6 @@ from sgl_dsv4_pools.plugin.settings import GATHER, HANDOFF, HOST_SHARING
 MAX_RANKS = 1024
 HOST_COPY_BYTES = 1 << 20  # a bound: our copies keep only a table of addresses on the GPU
 _STOCK_STAGING_PAGES = 64
-_WINDOW_TOKENS = 128
 
 
 class Pool(NamedTuple):
@@ -120,7 +119,7 @@ class Capacity:
     def handoff_bytes(self, tokens: int) -> int:
         """What one decode rank receives for a prompt, besides a row of metadata."""
         layout, pages = self.launch.layout(self.shape), ceil_div(tokens, LOGICAL_PAGE_TOKENS)
-        windows = pages - max(tokens - _WINDOW_TOKENS, 0) // LOGICAL_PAGE_TOKENS
+        windows = pages - max(tokens - WINDOW_TOKENS, 0) // LOGICAL_PAGE_TOKENS
         open_blocks = {"c128_state": tokens % 128 > 0, "c2_state": tokens % 2 > 0}
         state = (open_blocks.get(e.name, windows) * e.page_bytes for e in layout.state_entries)
         return pages * layout.page_bytes + sum(state)

@@ -15,6 +15,7 @@ from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.plugin import options
 from sgl_dsv4_pools.plugin.settings import OPTIONS, Settings, read_settings
 
+ROLES = ("prefill", "decode")
 HOPPER, SM100, SM120 = "Hopper", "SM100", "SM120"
 NAMES = {name: key for key, known in options.SETTINGS.items() for name in (key, *known.aliases)}
 _SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}

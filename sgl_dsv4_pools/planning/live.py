@@ -15,14 +15,13 @@ from sgl_dsv4_pools.geometry.files import parse_json
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.check import shapes_of
 from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.launch import HOPPER, Launch, Typed
+from sgl_dsv4_pools.planning.launch import HOPPER, ROLES, Launch, Typed
 from sgl_dsv4_pools.planning.pair_rules import live_pair_findings
 from sgl_dsv4_pools.planning.recipes import Deployment
 from sgl_dsv4_pools.plugin.features import FULL_RELEASE
 from sgl_dsv4_pools.plugin.options import SETTINGS
 
 LIMIT_MIB, TIMEOUT_S = 16, 10
-_ROLES = ("prefill", "decode")
 # What a server without the plugin does not say.
 _FROM_VARIABLES = (
     *("kv_layout", "compressed_kv_layout", "state_dtype", "online_c128"),
@@ -40,17 +39,18 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
             f"this server's --disaggregation-mode is {side.role}, not {role}. "
             "Give prefill's URL first, then decode's.",
         )
-        for side, role in zip(pair, _ROLES, strict=True)
+        for side, role in zip(pair, ROLES, strict=True)
         if side.role != role
     ]
     if misplaced:
         return misplaced
-    described, notes = [], []
+    described, has_pairing, notes = [], [], []
     for side, info in zip(pair, infos, strict=True):
         try:
             published = _published(info)
         except HandshakeError as error:
             return [Finding("error", side.place, f"this server cannot be paired with: {error}.")]
+        has_pairing.append(published is not None)
         if published is None:
             shape = model or shapes_of(Deployment([side]))[0]
             fields = side.description(shape, HOPPER).fields
@@ -62,7 +62,6 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
             )
             notes.append(Finding("warning", side.place, message))
         described.append(published)
-    has_pairing = [all(note.place != side.place for note in notes) for side in pair]
     if any(has_pairing) and not all(has_pairing):
         described = list(map(_without_draft_layers, described))
     release = min(str(info.get("version", FULL_RELEASE)) for info in infos)

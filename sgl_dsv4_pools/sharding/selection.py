@@ -101,11 +101,8 @@ def _require_readable(queries: Queries, pages: torch.Tensor) -> None:
         wanted["index_pages"] = (pages, torch.uint8, (len(pages), PAGE_BYTES))
     for name, (tensor, dtype, shape) in wanted.items():
         is_laid_out = tensor.is_contiguous() or name == "page_table"
-        if (tensor.dtype, tensor.shape, tensor.device) != (
-            dtype,
-            shape,
-            pages.device,
-        ) or not is_laid_out:
+        is_typed = (tensor.dtype, tensor.shape, tensor.device) == (dtype, shape, pages.device)
+        if not (is_typed and is_laid_out):
             raise ConfigError(
                 f"{name} must be a contiguous {dtype} of shape {list(shape)} on {pages.device}; "
                 f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}, "

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS
 
-_WINDOW_TOKENS = 128
 _SUM_BYTES = 8
 
 
@@ -35,11 +34,11 @@ class Step:
     def run_layer(self, layer: int) -> int:
         pool, ratio = self._pool, self._pool.compression_ratios[layer]
         # Every window page that a later request may resume from keeps its last tokens.
-        new = self._page_tails(_WINDOW_TOKENS)
+        new = self._page_tails(WINDOW_TOKENS)
         window = _records(pool.get_swa_raw_buffer(layer), pool.swa_kv_pool.page_size)
         values = self._tokens[new - self._start]
         _store(window, self._window_slots[new], _pattern("window", layer, values, new, window))
-        digest = self._read("window", window, self._window_slots[-_WINDOW_TOKENS:])
+        digest = self._read("window", window, self._window_slots[-WINDOW_TOKENS:])
         if not ratio or pool.source_layer_of(layer) != layer:
             return digest
 

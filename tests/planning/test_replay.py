@@ -3,9 +3,8 @@ import random
 import tarfile
 
 import pytest
-from support import ROOT
 from support.commands import run
-from support.connectors import DEVICE
+from support.connectors import DEVICE, WITH_TESTS
 from support.forking import ForkedPeer
 
 from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, prompts_of
@@ -14,7 +13,6 @@ from sgl_dsv4_pools.geometry.host import HostPlan
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay import Replay
 from sgl_dsv4_pools.planning.traces import interleave, read_conversations
-from sgl_dsv4_pools.weightless.setup import environment
 
 SERVER = ("--model", "pro", "--tp", 4, "--tokens", "32k")
 
@@ -39,10 +37,9 @@ def traces(tmp_path):
 
 
 def assert_within_2_points(turns, device, hosts, write, tmp_path, cleanup):
-    path = f"{environment('cpu')['PYTHONPATH']}:{ROOT / 'tests'}"
     flags = ("--hicache-write-policy", write)
     spec = HostSpec(
-        ModelShape((128,)), *device, tmp_path / "meet", flags=flags, variables={"PYTHONPATH": path}
+        ModelShape((128,)), *device, tmp_path / "meet", flags=flags, variables=WITH_TESTS
     )
     cleanup.callback((peer := ForkedPeer("cache", RANK, spec, tmp_path)).stop)
     replay = Replay(turns, 8192)

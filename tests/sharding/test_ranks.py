@@ -1,16 +1,12 @@
 """Real processes over gloo. On a CPU, shared host memory stands in for CUDA IPC."""
 
-import os
 from contextlib import contextmanager
 
 import pytest
-from support import ROOT
-from support.connectors import DEVICE
-from support.forking import ForkedPeer
+from support.connectors import DEVICE, PEER, WITH_TESTS
 
-from sgl_dsv4_pools.bench.peer import Peer, on_all
+from sgl_dsv4_pools.bench.peer import on_all
 from sgl_dsv4_pools.bench.sharding import ShardSpec
-from sgl_dsv4_pools.weightless.setup import environment
 
 pytestmark = pytest.mark.connectors
 TRANSPORTS = ("distributed", "direct", "copy-engine")
@@ -19,12 +15,8 @@ IPC = TRANSPORTS[1:]
 
 @contextmanager
 def started(count, folder):
-    path = os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
-    specs = [
-        ShardSpec(DEVICE, folder / "meet", n, count, {"PYTHONPATH": path}) for n in range(count)
-    ]
-    peer = ForkedPeer if DEVICE == "cpu" else Peer
-    peers = [peer(f"shard{s.rank}", "support.shard_ranks:CheckedShard", s, folder) for s in specs]
+    specs = [ShardSpec(DEVICE, folder / "meet", n, count, WITH_TESTS) for n in range(count)]
+    peers = [PEER(f"shard{s.rank}", "support.shard_ranks:CheckedShard", s, folder) for s in specs]
     try:
         yield peers
     finally:

@@ -15,6 +15,10 @@ from support import ROOT, SMALL
 from support.forking import ForkedPeer
 
 DEVICE = "cuda" if has_gpu() else "cpu"
+PEER = ForkedPeer if DEVICE == "cpu" else Peer
+WITH_TESTS = {
+    "PYTHONPATH": os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
+}
 
 
 class Cluster:
@@ -39,11 +43,9 @@ class Cluster:
         self.peers = []
 
     def start(self, class_path, **changes):
-        path = os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
-        variables = {"PYTHONPATH": path, **changes.get("variables", {})}
+        variables = WITH_TESTS | changes.get("variables", {})
         spec = replace(self.spec, **changes | {"variables": variables})
-        peer_class = ForkedPeer if DEVICE == "cpu" else Peer
-        self.peers.append(peer_class(f"peer{next(self.rooms)}", class_path, spec, self.folder))
+        self.peers.append(PEER(f"peer{next(self.rooms)}", class_path, spec, self.folder))
         return self.peers[-1]
 
 

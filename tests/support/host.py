@@ -1,4 +1,3 @@
-import os
 import random
 import re
 from pathlib import Path
@@ -6,15 +5,13 @@ from pathlib import Path
 from sgl_dsv4_pools.bench.host_spec import HostSpec
 from sgl_dsv4_pools.bench.peer import Peer
 from sgl_dsv4_pools.host.region import NAME
-from sgl_dsv4_pools.weightless.setup import environment
-from support import ROOT, SMALL
-from support.connectors import DEVICE
+from support import SMALL
+from support.connectors import DEVICE, WITH_TESTS
 from support.forking import ForkedPeer
 
 
 def start_ranks(cleanup, folder, count=1, pages=24, windows=12, shape=SMALL, **more):
-    path = os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
-    more = {"device": DEVICE, "world_size": count, "variables": {"PYTHONPATH": path}} | more
+    more = {"device": DEVICE, "world_size": count, "variables": WITH_TESTS} | more
     meeting, ranks = folder / f"meeting{len(list(folder.iterdir()))}", []
     for rank in range(count):
         spec = HostSpec(shape, pages, windows, meeting, rank=rank, **more)
