@@ -89,6 +89,8 @@ def test_a_failed_write_fails_its_request_and_frees_its_pages_once_settled(clust
     prefill.call("send", request)
     if not plugin:  # decode is left to its timeouts: for the failure on NIXL, the pages on both
         on_nixl = cluster.spec.backend == "nixl"
+        # Asking for the pages aborts the request, which must not come before the write.
+        assert on_nixl or eventually(has_failed(decode, request))
         assert not eventually((has_failed if on_nixl else may_reuse_pages)(decode, request), 4)
         return
     assert eventually(has_failed(decode, request))
