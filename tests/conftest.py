@@ -7,8 +7,8 @@ import pytest
 from hypothesis import settings
 
 from sgl_dsv4_pools.cli.workspace import has_gpu
-from sgl_dsv4_pools.weightless import adaptations
-from sgl_dsv4_pools.weightless.network import enter_loopback_namespace
+from sgl_dsv4_pools.testing.network import enter_loopback_namespace
+from sgl_dsv4_pools.testing.weightless import adaptations
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

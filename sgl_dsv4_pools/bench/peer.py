@@ -18,8 +18,8 @@ from typing import Any
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.plugin.settings import DEFAULT_STAGING_MB
-from sgl_dsv4_pools.weightless.process import Process
-from sgl_dsv4_pools.weightless.setup import environment
+from sgl_dsv4_pools.testing.process import Process
+from sgl_dsv4_pools.testing.weightless.setup import environment
 
 CALL_TIMEOUT_S = 600
 PREFILL = "sgl_dsv4_pools.bench.endpoint:Prefill"

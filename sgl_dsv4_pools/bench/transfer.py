@@ -15,8 +15,8 @@ from sgl_dsv4_pools.bench.peer import DECODE, PREFILL, Peer, PeerSpec, Request
 from sgl_dsv4_pools.bench.results import Case, Report
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.weightless.network import free_port
-from sgl_dsv4_pools.weightless.process import RunFailed
+from sgl_dsv4_pools.testing.network import free_port
+from sgl_dsv4_pools.testing.process import RunFailed
 
 CASES = ("aged", "aged-both", "scattered", "contiguous", "one-page", "100k", "1m")
 CPU_CASES = CASES[:5]  # a million tokens take 12 GB and many seconds there

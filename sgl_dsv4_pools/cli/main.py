@@ -12,7 +12,7 @@ from sgl_dsv4_pools import __version__
 from sgl_dsv4_pools.cli import bench, check, pair, plan
 from sgl_dsv4_pools.cli.output import one_line
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.weightless.process import RunFailed
+from sgl_dsv4_pools.testing.process import RunFailed
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

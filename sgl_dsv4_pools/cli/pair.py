@@ -1,10 +1,11 @@
-"""`dsv4-pools pair`: does a real PD pair answer as a cold single server does?"""
+"""`dsv4-pools pair`: does a real PD pair answer as stock SGLang does?"""
 
 import argparse
 import importlib.metadata
 import json
 import re
 import shlex
+import shutil
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,57 +15,89 @@ from sgl_dsv4_pools.cli.output import add_command, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, load_paged_model, workspace
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.plugin.features import BACKENDS
-from sgl_dsv4_pools.weightless.pair import Pair, cold_answer, prompts
-from sgl_dsv4_pools.weightless.process import RunFailed
-from sgl_dsv4_pools.weightless.server import Server, wait_until_ready
-from sgl_dsv4_pools.weightless.setup import write_model
+from sgl_dsv4_pools.testing.pair import Answer, Pair, cold_answer, prompts
+from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.real.reference import real_prompts, repeatable_answers, stock_words
+from sgl_dsv4_pools.testing.real.setup import Real
+from sgl_dsv4_pools.testing.server import Server, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
 EXAMPLES = """examples:
   dsv4-pools pair
   dsv4-pools pair --backend mooncake --model pro --layers 8
   dsv4-pools pair --prefill-args "--dsv4-pools-staging-mb 4" --decode-args "NAME=value"
+  dsv4-pools pair --real
+  dsv4-pools pair --weights /models/DeepSeek-V4-Flash \\
+    --prefill-args "--tp-size 4" --decode-args "--tp-size 4 --base-gpu-id 4"
 """
 WORD_OPTIONS = ("--prefill-args", "--decode-args")
 
+Words = tuple[list[str], list[str]]  # prefill's and decode's
+Expected = list[tuple[list[int], Answer]]
+
 
 def add_parser(commands: Any) -> None:
-    summary = "run real prefill and decode servers with no weights, and check their answers"
+    summary = "run real prefill and decode servers, and check their answers against stock SGLang's"
     parser = add_command(commands, "pair", summary, EXAMPLES)
     parser.add_argument("--backend", choices=BACKENDS, default="nixl", help="default: nixl")
-    parser.add_argument("--model", default="flash", help=MODEL_HELP)
+    parser.add_argument("--model", help=MODEL_HELP)
     parser.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
     for option in WORD_OPTIONS:
         parser.add_argument(
             option, default="", metavar="WORDS", help="more flags and NAME=value settings"
         )
     parser.add_argument("--stock", action="store_true", help="leave the plugin off")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cpu, or cuda if --real")
+    parser.add_argument(
+        "--real", action="store_true", help="run SGLang's own V4 class on seeded weights (GPU)"
+    )
+    parser.add_argument(
+        "--weights", type=Path, metavar="PATH", help="as --real, on this checkpoint folder"
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    shape = load_paged_model(args.model, args.layers)
-    layout = Layout(shape)
-    flag = [] if args.stock else ["--enable-dsv4-pools"]
-    prefill_words = flag + _words(args.prefill_args, "--prefill-args")
-    decode_words = flag + _words(args.decode_args, "--decode-args")
+    args.real |= args.weights is not None
+    args.device = args.device or ("cuda" if args.real else "cpu")
+    shape = _shape(args)
+    layout, flag = Layout(shape), [] if args.stock else ["--enable-dsv4-pools"]
+    words = (
+        flag + _words(args.prefill_args, "--prefill-args"),
+        flag + _words(args.decode_args, "--decode-args"),
+    )
     report: dict[str, Any] = {"ok": False, "backend": args.backend, "device": args.device}
-    report |= {"plugin": not args.stock, "layers": len(shape.ratios)}
+    report |= {"plugin": not args.stock, "real": args.real, "layers": len(shape.ratios)}
     report |= {"kv_entries": len(layout.kv_entries), "page_bytes": layout.page_bytes}
     try:
         with workspace([args.backend], args.device) as folder, ExitStack() as cleanup:
             report["sglang"] = importlib.metadata.version("sglang")
-            write_model(folder / "model", shape)
-            progress(f"Starting three SGLang {report['sglang']} servers; this takes a minute")
-            pair = Pair(cleanup, folder, args.backend, prefill_words, decode_words, args.device)
-            _check_answers(pair, _cold_answers(folder, args.device, pair), report)
+            start = _start_real if args.real else _start_weightless
+            _check_answers(*start(cleanup, folder, args, shape, words), report)
         report["ok"] = True
     except RunFailed as error:
         report["error"] = str(error)
     print(json.dumps(report, indent=2) if args.json else _describe(report, layout))
     return 0 if report["ok"] else 1
+
+
+def _shape(args: argparse.Namespace) -> ModelShape:
+    if args.real and args.device == "cpu":
+        raise ConfigError("SGLang's own V4 class needs a GPU. Drop --device cpu.")
+    if args.weights is not None:
+        if args.model or args.layers is not None:
+            raise ConfigError("--weights serves a whole checkpoint. Drop --model and --layers.")
+        args.weights = args.weights.expanduser().absolute()
+        if not args.weights.is_dir():
+            raise ConfigError(f"{args.weights} is not a folder. Give --weights a checkpoint's.")
+        return load_paged_model(str(args.weights))
+    shape = load_paged_model(args.model or "flash", args.layers)
+    if args.real and shape.kv_source_layers:
+        raise ConfigError("--real has seeded weights for V4 alone. For V4.1 give --weights.")
+    return shape
 
 
 def _words(text: str, option: str) -> list[str]:
@@ -74,27 +107,60 @@ def _words(text: str, option: str) -> list[str]:
         raise ConfigError(f"{option} cannot be split into words: {error}") from None
 
 
-def _cold_answers(folder: Path, device: str, pair: Pair) -> list[list[int]]:
-    server = Server("single", folder, ["--disable-radix-cache"], device)
+def _start_weightless(
+    cleanup: ExitStack, folder: Path, args: argparse.Namespace, shape: ModelShape, words: Words
+) -> tuple[Pair, Expected]:
+    write_model(folder / "model", shape)
+    progress("Starting three SGLang servers; this takes a minute")
+    judge = Weightless(args.device)
+    pair = Pair(cleanup, folder, args.backend, *words, judge)
+    single = Server("single", folder, ["--disable-radix-cache"], judge)
     try:
-        wait_until_ready(server, pair.prefill, pair.decode)
+        wait_until_ready(single, pair.prefill, pair.decode)
         progress("Asking the cold single server")
-        return [cold_answer(server, prompt) for prompt in prompts()]
+        return pair, [(prompt, Answer(cold_answer(single, prompt), 0, [])) for prompt in prompts()]
     finally:
-        server.stop()
+        single.stop()
 
 
-def _check_answers(pair: Pair, expected: list[list[int]], report: dict[str, Any]) -> None:
-    asked = prompts()
-    report |= {"requests": len(asked), "matched": 0, "cached_tokens": 0}
-    report["pages"] = sum(ceil_div(len(prompt), LOGICAL_PAGE_TOKENS) for prompt in asked)
-    for number, (prompt, wanted) in enumerate(zip(asked, expected, strict=True), 1):
-        answer = pair.ask(prompt)
-        report["matched"] += answer.tokens == wanted
+def _start_real(
+    cleanup: ExitStack, folder: Path, args: argparse.Namespace, shape: ModelShape, words: Words
+) -> tuple[Pair, Expected]:
+    judge = Real(args.weights or folder / "model", shares_gpu=args.weights is None)
+    if args.weights is None:
+        from sgl_dsv4_pools.testing.real.checkpoint import write_checkpoint
+
+        progress(f"Writing {len(shape.ratios)} layers of seeded weights")
+        cleanup.callback(shutil.rmtree, judge.weights, True)  # a failed run keeps only its logs
+        write_checkpoint(judge.weights, shape)
+    progress("Starting stock SGLang's pair; a first start builds kernels for some minutes")
+    asked = real_prompts()
+    # A real checkpoint leaves no room for two pairs at once.
+    pair = Pair(cleanup, folder, args.backend, *words, judge) if judge.shares_gpu else None
+    with ExitStack() as stop_stock:
+        prefill, decode = map(stock_words, words)
+        stock = Pair(stop_stock, folder, args.backend, prefill, decode, judge, "stock-")
+        wait_until_ready(stock.prefill, stock.decode)
+        progress("Asking it everything twice")
+        expected = list(zip(asked, repeatable_answers(stock, asked), strict=True))
+    pair = pair or Pair(cleanup, folder, args.backend, *words, judge)
+    wait_until_ready(pair.prefill, pair.decode)
+    return pair, expected
+
+
+def _check_answers(pair: Pair, expected: Expected, report: dict[str, Any]) -> None:
+    report |= {"requests": len(expected), "matched": 0, "cached_tokens": 0}
+    report["pages"] = sum(ceil_div(len(prompt), LOGICAL_PAGE_TOKENS) for prompt, _ in expected)
+    for number, (prompt, wanted) in enumerate(expected, 1):
+        answer = pair.ask(prompt, logprobs=report["real"])
+        matches = (answer.tokens, answer.logprobs) == (wanted.tokens, wanted.logprobs)
+        report["matched"] += matches
         report["cached_tokens"] += answer.cached_tokens
-        verdict = "matches" if answer.tokens == wanted else "DIFFERS"
+        verdict = "matches" if matches else "DIFFERS"
+        if report["real"] and answer.cached_tokens != wanted.cached_tokens:
+            verdict += f" (stock had {wanted.cached_tokens} cached, which moves the chunks' edges)"
         progress(
-            f"  {number:2}/{len(asked)}: {len(prompt):4} tokens, "
+            f"  {number:2}/{len(expected)}: {len(prompt):4} tokens, "
             f"{answer.cached_tokens:4} cached, {verdict}"
         )
     report["startup"] = {
@@ -106,8 +172,12 @@ def _check_answers(pair: Pair, expected: list[list[int]], report: dict[str, Any]
         report["writes"] = writes
         for path in ("direct", "gathered"):
             report[f"{path}_bytes"] = int(pair.prefill.metric(sent, f'path="{path}"'))
-    if wrong := len(asked) - report["matched"]:
-        raise RunFailed(f"{wrong} of {len(asked)} answers differ from a cold single server's")
+    if wrong := len(expected) - report["matched"]:
+        raise RunFailed(f"{wrong} of {len(expected)} answers differ from {_reference(report)}")
+
+
+def _reference(report: dict[str, Any]) -> str:
+    return "a stock pair's, bit for bit" if report["real"] else "a cold single server's"
 
 
 def _describe(report: dict[str, Any], layout: Layout) -> str:
@@ -136,7 +206,7 @@ def _describe(report: dict[str, Any], layout: Layout) -> str:
                 moved += " (zero-copy was cheaper here)"
         lines.append(f"{moved}. Prefill's cache served {report['cached_tokens']:,} tokens.")
     if report["ok"]:
-        lines.append(f"OK: all {report['requests']} answers match a cold single server's.")
+        lines.append(f"OK: all {report['requests']} answers match {_reference(report)}.")
     else:
         lines.append(f"FAILED: {report['error']}")
     return "\n".join(lines)

@@ -13,8 +13,8 @@ from sgl_dsv4_pools.cli.output import progress
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape, load_model
 from sgl_dsv4_pools.plugin.features import FULL_RELEASE, has_handoff_seams
-from sgl_dsv4_pools.weightless.network import enter_loopback_namespace
-from sgl_dsv4_pools.weightless.process import RunFailed
+from sgl_dsv4_pools.testing.network import enter_loopback_namespace
+from sgl_dsv4_pools.testing.process import RunFailed
 
 MODEL_HELP = "a config.json, its folder, flash (default) or pro"
 

@@ -7,7 +7,7 @@ from support.connectors import eventually, hand_over, on_all
 
 from sgl_dsv4_pools.geometry.description import LIMIT_BYTES
 from sgl_dsv4_pools.pairing.messages import TAG
-from sgl_dsv4_pools.weightless.network import free_port
+from sgl_dsv4_pools.testing.network import free_port
 
 pytestmark = pytest.mark.connectors
 

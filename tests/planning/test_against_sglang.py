@@ -31,7 +31,7 @@ from sgl_dsv4_pools.planning.launch import NAMES, setting_for
 from sgl_dsv4_pools.planning.server_rules import _near_miss
 from sgl_dsv4_pools.plugin.options import CHANGES, SETTINGS
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
-from sgl_dsv4_pools.weightless.setup import environment, write_model
+from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
 
 
 @pytest.fixture(autouse=True)

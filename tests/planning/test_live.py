@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from support.commands import run
 
-from sgl_dsv4_pools.weightless.network import free_port
+from sgl_dsv4_pools.testing.network import free_port
 
 INFO = {"disaggregation_mode": "prefill", "model_path": "deepseek-ai/DeepSeek-V4-Pro"}
 DECODE = INFO | {"disaggregation_mode": "decode"}

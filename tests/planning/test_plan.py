@@ -7,7 +7,7 @@ import pytest
 from support.commands import run
 
 from sgl_dsv4_pools.geometry.model import PRESETS
-from sgl_dsv4_pools.weightless.setup import write_model
+from sgl_dsv4_pools.testing.weightless.setup import write_model
 
 TP8 = ("--model", "flash", "--tp", 8, "--tokens", "1M")
 

@@ -11,9 +11,10 @@ from support.connectors import DEVICE
 from support.host import shared_bytes
 from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
 
-from sgl_dsv4_pools.weightless.pair import cold_answer
-from sgl_dsv4_pools.weightless.process import RunFailed, group_members
-from sgl_dsv4_pools.weightless.server import LAUNCH_SERVER, Server, wait_until_ready
+from sgl_dsv4_pools.testing.pair import cold_answer
+from sgl_dsv4_pools.testing.process import RunFailed, group_members
+from sgl_dsv4_pools.testing.server import LAUNCH_SERVER, Server, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import Weightless
 
 pytestmark = pytest.mark.servers
 
@@ -23,7 +24,7 @@ STOCK_COPIES = ["--hicache-io-backend=direct", "--hicache-mem-layout=layer_first
 
 
 def serve(cleanup, folder, words, **more):
-    server = Server("single", folder, words, DEVICE, **more)
+    server = Server("single", folder, words, Weightless(DEVICE), **more)
     cleanup.callback(server.stop)
     wait_until_ready(server)
     return server

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from sgl_dsv4_pools.weightless.pair import cold_answer
-from sgl_dsv4_pools.weightless.process import Process, RunFailed
-from sgl_dsv4_pools.weightless.server import Server, wait_until_ready
-from sgl_dsv4_pools.weightless.setup import environment
+from sgl_dsv4_pools.testing.pair import cold_answer
+from sgl_dsv4_pools.testing.process import Process, RunFailed
+from sgl_dsv4_pools.testing.server import Server, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import environment
 
 pytestmark = pytest.mark.servers
 

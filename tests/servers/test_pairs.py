@@ -3,7 +3,7 @@ from support import SMALL
 from support.servers import ON, TWO_RANKS, assert_answers_as_cold, check_live, start
 
 from sgl_dsv4_pools import Layout
-from sgl_dsv4_pools.weightless.setup import FLIP_FILE_VARIABLE
+from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE
 
 pytestmark = pytest.mark.servers
 ACTIVE = "sglang:dsv4_pools_feature_active"

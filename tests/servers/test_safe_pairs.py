@@ -3,8 +3,8 @@
 import pytest
 from support.servers import ON, TWO_RANKS, assert_answers_as_cold, check_live, start
 
-from sgl_dsv4_pools.weightless.pair import generate_body
-from sgl_dsv4_pools.weightless.process import RunFailed
+from sgl_dsv4_pools.testing.pair import generate_body
+from sgl_dsv4_pools.testing.process import RunFailed
 
 pytestmark = pytest.mark.servers
 

@@ -1,20 +1,18 @@
 """Requests under seeded aborts and kills. `scripts/soak.sh` runs this at length."""
 
-import contextlib
-import json
 import os
 import random
 import time
 from collections import Counter
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.connectors import eventually
-from support.servers import ON, check_live, start
+from support.servers import ON, check_live, route, start
 
-from sgl_dsv4_pools.weightless.pair import cold_answer, generate_body, prompts
-from sgl_dsv4_pools.weightless.process import RunFailed
-from sgl_dsv4_pools.weightless.server import Server, wait_until_ready
+from sgl_dsv4_pools.testing.pair import cold_answer, generate_body, prompts
+from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 
 pytestmark = pytest.mark.servers
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 100))
@@ -34,36 +32,13 @@ def more_cold_answers(folder):
         server.stop()
 
 
-def abort(server, rid):
-    with contextlib.suppress(RunFailed):
-        server.request("POST", "/abort_request", json.dumps({"rid": rid}))
-
-
 def ask(pair, cases, number, abort_share=0.15):
-    """One request, handled as a router would: when one side fails, it aborts the other."""
-    rng, rid = random.Random(f"{SEED}/{number}"), f"request-{number}-"
-    servers, (prompt, expected) = (pair.prefill, pair.decode), rng.choice(cases)
-    replies = pair.submit(generate_body(prompt) | {"rid": rid})
-    aborted = rng.random() < abort_share
-    if aborted:
-        time.sleep(rng.uniform(0, 0.4))
-        abort(rng.choice(servers), rid)
-    while True:
-        done, pending = wait(replies, timeout=0.5, return_when=FIRST_EXCEPTION)
-        if not pending:
-            break
-        if aborted or any(reply.exception() for reply in done):
-            for server in servers:
-                abort(server, rid)
-            wait(replies, timeout=0.2)
-    if any("gave no answer" in str(reply.exception()) for reply in replies):
-        return "hung"
-    if replies[1].exception():
-        return "aborted" if aborted else "failed"
-    reply = replies[1].result()
-    if reply["meta_info"]["finish_reason"]["type"] == "abort":
-        return "aborted" if aborted else "failed"
-    return "right" if reply["output_ids"] == expected else "wrong"
+    rng = random.Random(f"{SEED}/{number}")
+    prompt, expected = rng.choice(cases)
+    outcome, replies = route(pair, generate_body(prompt), rng, abort_share, 0.4)
+    if outcome != "served":
+        return outcome
+    return "right" if replies[1].result()["output_ids"] == expected else "wrong"
 
 
 def holds_no_page(server):

@@ -9,8 +9,8 @@ from dataclasses import replace
 from sgl_dsv4_pools.bench.page_maps import in_runs
 from sgl_dsv4_pools.bench.peer import Peer, PeerSpec, Request, on_all
 from sgl_dsv4_pools.cli.workspace import has_gpu
-from sgl_dsv4_pools.weightless.network import free_port
-from sgl_dsv4_pools.weightless.setup import environment
+from sgl_dsv4_pools.testing.network import free_port
+from sgl_dsv4_pools.testing.weightless.setup import environment
 from support import ROOT, SMALL
 from support.forking import ForkedPeer
 

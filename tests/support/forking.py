@@ -6,8 +6,8 @@ from multiprocessing import forkserver
 from unittest.mock import patch
 
 from sgl_dsv4_pools.bench.peer import Peer, serve
-from sgl_dsv4_pools.weightless.process import group_members
-from sgl_dsv4_pools.weightless.setup import environment
+from sgl_dsv4_pools.testing.process import group_members
+from sgl_dsv4_pools.testing.weightless.setup import environment
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(

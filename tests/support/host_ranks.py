@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.host import fence, region
-from sgl_dsv4_pools.weightless.oracle import Step
+from sgl_dsv4_pools.testing.weightless.oracle import Step
 
 
 class CheckedRank(HostRankBench):

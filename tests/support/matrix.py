@@ -4,7 +4,7 @@ import signal
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.weightless.process import RunFailed
+from sgl_dsv4_pools.testing.process import RunFailed
 from support import MTP, V41
 from support.connectors import on_all
 
@@ -93,7 +93,7 @@ if __name__ == "__main__":  # prints what stock SGLang does, for docs/pairing.md
     import tempfile
     from pathlib import Path
 
-    from sgl_dsv4_pools.weightless.network import enter_loopback_namespace
+    from sgl_dsv4_pools.testing.network import enter_loopback_namespace
     from support.connectors import Cluster
 
     enter_loopback_namespace()

@@ -1,13 +1,19 @@
-from sgl_dsv4_pools.weightless.pair import Pair
-from sgl_dsv4_pools.weightless.server import wait_until_ready
+import contextlib
+import json
+import time
+from concurrent.futures import FIRST_EXCEPTION, wait
+
+from sgl_dsv4_pools.testing.pair import Pair
+from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.server import wait_until_ready
 from support.commands import run
 
 ON = "--enable-dsv4-pools"
 TWO_RANKS = "SGLANG_CPU_OMP_THREADS_BIND=0|1"
 
 
-def start(cleanup, folder, backend, prefill, decode):
-    pair = Pair(cleanup, folder, backend, prefill, decode)
+def start(cleanup, folder, backend, prefill, decode, *more):
+    pair = Pair(cleanup, folder, backend, prefill, decode, *more)
     wait_until_ready(pair.prefill, pair.decode)
     return pair
 
@@ -19,3 +25,37 @@ def assert_answers_as_cold(pair, cold):
 def check_live(pair):
     urls = (f"http://127.0.0.1:{server.port}" for server in (pair.prefill, pair.decode))
     return run("check", "--json", "--live", *urls)
+
+
+def abort(server, rid):
+    with contextlib.suppress(RunFailed):
+        server.request("POST", "/abort_request", json.dumps({"rid": rid}))
+
+
+def route(pair, body, rng, abort_share, abort_within_s):
+    """One request, handled as a router would: when one side fails, it aborts the other.
+
+    Returns "served" with both replies, or "aborted", "failed" or "hung" with None.
+    """
+    servers, rid = (pair.prefill, pair.decode), f"request-{rng.getrandbits(64)}-"
+    replies = pair.submit(body | {"rid": rid})
+    aborted = rng.random() < abort_share
+    if aborted:
+        time.sleep(rng.uniform(0, abort_within_s))
+        abort(rng.choice(servers), rid)
+    while True:
+        done, pending = wait(replies, timeout=0.5, return_when=FIRST_EXCEPTION)
+        if not pending:
+            break
+        if aborted or any(reply.exception() for reply in done):
+            for server in servers:
+                abort(server, rid)
+            wait(replies, timeout=0.2)
+    if any("gave no answer" in str(reply.exception()) for reply in replies):
+        return "hung", None
+    if (
+        replies[1].exception()
+        or replies[1].result()["meta_info"]["finish_reason"]["type"] == "abort"
+    ):
+        return "aborted" if aborted else "failed", None
+    return "served", replies

@@ -8,7 +8,7 @@ from support import MTP, V41
 from support.connectors import DEVICE, hand_over, on_all
 
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
-from sgl_dsv4_pools.weightless.network import free_port
+from sgl_dsv4_pools.testing.network import free_port
 
 pytestmark = pytest.mark.connectors
 only_mooncake = pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.weightless.network import free_port
-from sgl_dsv4_pools.weightless.process import RunFailed
-from sgl_dsv4_pools.weightless.server import Server
-from sgl_dsv4_pools.weightless.setup import FIRST_TOKEN, VOCAB_SIZE
+from sgl_dsv4_pools.testing.judge import FIRST_TOKEN, VOCAB_SIZE, Judge
+from sgl_dsv4_pools.testing.network import free_port
+from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.server import ON_CPU, Server
 
 ANSWER_TOKENS = 6
-REQUEST_TIMEOUT_S = 120
+REQUEST_TIMEOUT_S = 300  # a first request may build kernels
 _PAGE_COUNT_FAULT = (
     "the page-count fault: the KV entries are registered with unequal page counts, so NIXL's "
     "descriptors run past the indexer's buffer (NIXL_ERR_NOT_FOUND) and prefill's bootstrap "
@@ -27,26 +27,37 @@ _PAGE_COUNT_FAULT = (
 class Answer(NamedTuple):
     tokens: list[int]
     cached_tokens: int
+    logprobs: list[float]  # of each token's likeliest few, where they were asked for
+
+    @classmethod
+    def of(cls, prefill: dict[str, Any], decode: dict[str, Any]) -> "Answer":
+        """From the two servers' replies. A single server's is both."""
+        steps = decode["meta_info"].get("output_top_logprobs") or ()
+        logprobs = [logprob for step in steps for logprob, *_ in step]
+        return cls(decode["output_ids"], prefill["meta_info"]["cached_tokens"], logprobs)
+
+
+def random_tokens(length: int, rng: random.Random) -> list[int]:
+    return [rng.randrange(FIRST_TOKEN, VOCAB_SIZE) for _ in range(length)]
 
 
 def prompts(seed: int = 0) -> list[list[int]]:
     """Lengths at block and page edges, then conversations in turns, which scatters pages."""
     rng = random.Random(seed)
-
-    def text(length: int) -> list[int]:
-        return [rng.randrange(FIRST_TOKEN, VOCAB_SIZE) for _ in range(length)]
-
-    asked = [text(length) for length in (1, 3, 128, 255, 256, 257, 1300)]
+    asked = [random_tokens(length, rng) for length in (1, 3, 128, 255, 256, 257, 1300)]
     conversations: list[list[int]] = [[], [], []]
     for _, conversation in itertools.product(range(6), conversations):
-        conversation += text(rng.randrange(230, 420))
+        conversation += random_tokens(rng.randrange(230, 420), rng)
         asked.append(conversation.copy())
     return asked
 
 
-def generate_body(prompt: Sequence[int]) -> dict[str, Any]:
-    sampling = {"temperature": 0, "max_new_tokens": ANSWER_TOKENS, "ignore_eos": True}
-    return {"input_ids": prompt, "sampling_params": sampling}
+def generate_body(
+    prompt: Sequence[int], logprobs: bool = False, new_tokens: int = ANSWER_TOKENS
+) -> dict[str, Any]:
+    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    more = {"return_logprob": True, "top_logprobs_num": 4} if logprobs else {}
+    return {"input_ids": prompt, "sampling_params": sampling, **more}
 
 
 def cold_answer(server: Server, prompt: Sequence[int]) -> list[int]:
@@ -54,7 +65,7 @@ def cold_answer(server: Server, prompt: Sequence[int]) -> list[int]:
 
 
 class Pair:
-    """Starts both servers, and has `cleanup` stop them."""
+    """Starts both servers, and has `cleanup` stop them. `prefix` tells two pairs' logs apart."""
 
     def __init__(
         self,
@@ -63,7 +74,8 @@ class Pair:
         backend: str,
         prefill_words: Sequence[str],
         decode_words: Sequence[str],
-        device: str = "cpu",
+        judge: Judge = ON_CPU,
+        prefix: str = "",
     ) -> None:
         self.bootstrap_port = free_port()
         self._rooms = itertools.count(1)
@@ -77,10 +89,10 @@ class Pair:
         self._launch = {
             role: partial(
                 Server,
-                role,
+                prefix + role,
                 folder,
                 ["--disaggregation-mode", role, *flags, *words],
-                device,
+                judge,
                 backend,
             )
             for role, words in (("prefill", prefill_words), ("decode", decode_words))
@@ -106,8 +118,11 @@ class Pair:
         servers = (self.prefill, self.decode)
         return [self._threads.submit(server.generate, body, timeout_s) for server in servers]
 
-    def ask(self, prompt: Sequence[int]) -> Answer:
-        prefill, decode = self.submit(generate_body(prompt))
+    def ask(self, prompt: Sequence[int], logprobs: bool = False) -> Answer:
+        return Answer.of(*self.replies(generate_body(prompt, logprobs)))
+
+    def replies(self, body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        prefill, decode = self.submit(body)
         while True:
             done, pending = wait((prefill, decode), timeout=1, return_when=FIRST_EXCEPTION)
             if any(reply.exception() for reply in done) or pending:
@@ -115,8 +130,11 @@ class Pair:
             for reply in sorted(done, key=lambda reply: reply is prefill):
                 reply.result()
             if not pending:
-                cached = prefill.result()["meta_info"]["cached_tokens"]
-                return Answer(decode.result()["output_ids"], cached)
+                return prefill.result(), decode.result()
+
+    def flush(self) -> None:
+        """Empty prefill's prefix cache, once it has let go of its last request."""
+        self.prefill.request("POST", "/flush_cache?timeout=20")
 
     def _raise_if_a_thread_died(self) -> None:
         """Such a server stays healthy and never answers, so only its log tells."""

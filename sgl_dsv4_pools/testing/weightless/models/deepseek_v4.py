@@ -11,8 +11,9 @@ from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_executor.forward_context import get_req_to_token_pool, get_token_to_kv_pool
 from sglang.srt.runtime_context import get_parallel
 
-from sgl_dsv4_pools.weightless.oracle import Step
-from sgl_dsv4_pools.weightless.setup import FIRST_TOKEN, FLIP_FILE_VARIABLE
+from sgl_dsv4_pools.testing.judge import FIRST_TOKEN
+from sgl_dsv4_pools.testing.weightless.oracle import Step
+from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE
 
 
 class DeepseekV4ForCausalLM(torch.nn.Module):

@@ -1,5 +1,5 @@
 """Python runs this at start-up, so the adaptations reach every process that SGLang spawns."""
 
-from sgl_dsv4_pools.weightless.adaptations import install
+from sgl_dsv4_pools.testing.weightless.adaptations import install
 
 install()

@@ -5,18 +5,19 @@ scheduler or the connectors' logic.
 """
 
 import importlib.machinery
-import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
+
+from sgl_dsv4_pools.testing.patching import Patch, patch_on_import
 
 _keep_alive: list[object] = []
 
 
 def install() -> None:
-    patches: dict[str, Callable[[Any], None]] = {
+    patches: dict[str, Patch] = {
         "torchvision.extension": _declare_vision_ops,
         "sglang.srt.layers.attention.attention_registry": _replace_attention,
     }
@@ -28,7 +29,7 @@ def install() -> None:
             "sglang.srt.mem_cache.pool_host.common": _skip_pinning,
             "nixl": _register_vram_as_dram,
         }
-    sys.meta_path.insert(0, _PatchOnImport(patches))
+    patch_on_import(patches)
     sys.meta_path.append(_AbsentKernels())  # last, so that an installed package wins
 
 
@@ -45,7 +46,7 @@ def _declare_vision_ops(extension: Any) -> None:
 
 def _replace_attention(registry: Any) -> None:
     def build(runner: Any) -> Any:
-        from sgl_dsv4_pools.weightless.attention import NoAttention
+        from sgl_dsv4_pools.testing.weightless.attention import NoAttention
 
         return NoAttention(runner)
 
@@ -99,32 +100,6 @@ def _register_vram_as_dram(_: Any) -> None:
         agent.nixl_mems["VRAM"] = agent.nixl_mems["DRAM"]
 
     api.nixl_agent.__init__ = init_on_cpu
-
-
-class _PatchOnImport:
-    def __init__(self, patches: dict[str, Callable[[Any], None]]) -> None:
-        self._patches = patches
-        self._finding: set[str] = set()
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if name not in self._patches or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.remove(name)
-        if spec is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_and_patch(module: ModuleType) -> None:
-            execute(module)
-            self._patches[name](module)
-
-        loader.exec_module = execute_and_patch
-        return spec
 
 
 class _AbsentKernel(ModuleType):

@@ -1,4 +1,4 @@
-"""A real `sglang.launch_server` on the weightless model, and a client for it."""
+"""A real `sglang.launch_server` under a judge, and a client for it."""
 
 import http.client
 import json
@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.weightless.network import free_port
-from sgl_dsv4_pools.weightless.process import Process, RunFailed
-from sgl_dsv4_pools.weightless.setup import environment, server_flags
+from sgl_dsv4_pools.testing.judge import Judge
+from sgl_dsv4_pools.testing.network import free_port
+from sgl_dsv4_pools.testing.process import Process, RunFailed
+from sgl_dsv4_pools.testing.weightless.setup import Weightless
 
-START_TIMEOUT_S = 600
+START_TIMEOUT_S = 1800  # a first start builds kernels, and real weights load slowly
+ON_CPU = Weightless()
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
@@ -26,16 +28,16 @@ class Server(Process):
         name: str,
         folder: Path,
         words: Sequence[str],
-        device: str = "cpu",
+        judge: Judge = ON_CPU,
         backend: str | None = None,
         launcher: Sequence[str] = LAUNCH_SERVER,
     ) -> None:
         self.port = free_port()
         variables = dict(word.split("=", 1) for word in words if _VARIABLE.match(word))
         flags = [word for word in words if not _VARIABLE.match(word)]
-        base = [*server_flags(folder / "model", device), "--port", str(self.port)]
+        base = [*judge.flags(folder), "--port", str(self.port)]
         super().__init__(
-            name, [*launcher, *base, *flags], environment(device, backend) | variables, folder
+            name, [*launcher, *base, *flags], judge.variables(backend) | variables, folder
         )
 
     def is_ready(self) -> bool:

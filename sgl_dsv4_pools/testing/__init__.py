@@ -1,0 +1,1 @@
+"""The two judges, weightless and real, and running servers under them."""

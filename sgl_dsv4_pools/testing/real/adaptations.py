@@ -1,0 +1,94 @@
+"""What the real judge changes in a server, with the plugin or without. No kernel is replaced."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from sgl_dsv4_pools.testing.patching import patch_on_import
+from sgl_dsv4_pools.testing.real.setup import SPOIL_FILE_VARIABLE
+
+
+def install() -> None:
+    patches = {
+        "sglang.srt.layers.attention.dsv4.indexer": _order_selected_keys,
+        "sglang.srt.managers.scheduler": _let_ranks_share_gpus,
+    }
+    if SPOIL_FILE_VARIABLE in os.environ:
+        patches["sglang.srt.model_executor.model_runner"] = _spoil_before_each_step
+    patch_on_import(patches)
+
+
+def _order_selected_keys(indexer: Any) -> None:
+    """SGLang's top-k returns keys in any order, and attention's last bits follow that order.
+
+    They are put in order of position: their slots depend on where the pages happen to lie.
+    """
+    import torch
+
+    select = indexer.C4Indexer.forward
+
+    @functools.wraps(select)
+    def select_in_order(layer: Any, *args: Any, **kwargs: Any) -> None:
+        core = kwargs["attn_backend"].forward_metadata.core_metadata
+        slots, wanted = core.c4_sparse_page_indices, core.c4_sparse_raw_indices
+        keys = core.c4_sparse_raw_indices = torch.full_like(slots, -1) if wanted is None else wanted
+        try:
+            select(layer, *args, **kwargs)
+        finally:
+            core.c4_sparse_raw_indices = wanted
+        order = keys.masked_fill(slots < 0, 1 << 30).argsort(dim=-1, stable=True)
+        for picks in (slots, keys):
+            picks.copy_(picks.gather(-1, order))
+
+    indexer.C4Indexer.forward = select_in_order
+
+
+def _let_ranks_share_gpus(scheduler: Any) -> None:
+    """NCCL takes two ranks on one GPU if each seems to be on a host of its own."""
+    import torch
+
+    run = scheduler.run_scheduler_process
+
+    @functools.wraps(run)
+    def run_on_a_gpu_that_exists(
+        server: Any, ports: Any, gpu: int, *args: Any, **kwargs: Any
+    ) -> None:
+        gpus = torch.cuda.device_count()
+        if server.tp_size * server.pp_size > gpus * server.nnodes:
+            os.environ |= {"NCCL_HOSTID": f"rank-{gpu}", "NCCL_IB_DISABLE": "1"}
+            gpu %= gpus
+        run(server, ports, gpu, *args, **kwargs)
+
+    scheduler.run_scheduler_process = run_on_a_gpu_that_exists
+
+
+def _spoil_before_each_step(model_runner: Any) -> None:
+    """Shows that the judge can fail. Clearing each byte's lowest bit makes no NaN."""
+    forward = model_runner.ModelRunner.forward
+
+    @functools.wraps(forward)
+    def spoil_and_forward(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        if name := Path(os.environ[SPOIL_FILE_VARIABLE]).read_text().strip():
+            _first_entry(runner.token_to_kv_pool, name).bitwise_and_(0xFE)
+        return forward(runner, *args, **kwargs)
+
+    model_runner.ModelRunner.forward = spoil_and_forward
+
+
+def _first_entry(pool: Any, name: str) -> Any:
+    import torch
+
+    from sgl_dsv4_pools.geometry.regions import Region
+    from sgl_dsv4_pools.kernels.memory import page_rows
+    from sgl_dsv4_pools.pools.token_pool import layout_of
+
+    layout = layout_of(pool)
+    infos = (
+        pool.get_contiguous_buf_infos,
+        pool.get_state_buf_infos,
+        pool.get_request_state_buf_infos,
+    )
+    regions = [region for info in infos for region in map(Region, *info())]
+    names = [entry.name for entry in (*layout.kv_entries, *layout.state_entries)]
+    return page_rows(regions[names.index(name)], torch.device(pool.device))

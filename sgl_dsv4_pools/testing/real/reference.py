@@ -1,0 +1,45 @@
+"""What stock SGLang answers under the real model, given the same chunks, batches and hits."""
+
+import math
+import random
+from collections.abc import Sequence
+
+from sgl_dsv4_pools.testing.pair import Answer, Pair, prompts, random_tokens
+from sgl_dsv4_pools.testing.process import RunFailed
+
+_HOST_TIER = ("--enable-hierarchical-cache", "--enable-hicache", "--hicache-")
+_POOL_SIZES = ("--max-total-tokens", "--swa-full-tokens-ratio")
+_OURS = ("--enable-dsv4-pools", "--dsv4-pools-", "SGLANG_ENABLE_DSV4_POOLS", "SGLANG_DSV4_POOLS_")
+
+
+def real_prompts() -> list[list[int]]:
+    """The usual ones, and a conversation past 2,048 tokens, where the indexer has to choose."""
+    longest = random_tokens(3700, random.Random(1))
+    return [*prompts(), longest[:2300], longest[:3070], longest]
+
+
+def stock_words(words: Sequence[str]) -> list[str]:
+    """`words` for the stock server. What ours keeps in a host tier, it keeps on the GPU."""
+    has_tier = any(word.startswith(_HOST_TIER) for word in words)
+    dropped = (*_OURS, *_HOST_TIER, *_POOL_SIZES) if has_tier else _OURS
+    kept, keeping = [], True
+    for word in words:
+        if word.startswith("--") or (word[:1].isupper() and "=" in word):
+            keeping = not word.startswith(dropped)
+        kept += [word] * keeping
+    return kept
+
+
+def repeatable_answers(stock: Pair, asked: Sequence[Sequence[int]]) -> list[Answer]:
+    """Stock is held against itself first: a difference from it means nothing otherwise."""
+    first = [stock.ask(prompt, logprobs=True) for prompt in asked]
+    logprobs = [logprob for answer in first for logprob in answer.logprobs or [math.nan]]
+    if not all(isinstance(logprob, float) and math.isfinite(logprob) for logprob in logprobs):
+        raise RunFailed("stock SGLang's logprobs are not finite. Check the weights.")
+    stock.flush()
+    if changed := sum(stock.ask(p, logprobs=True) != a for p, a in zip(asked, first, strict=True)):
+        raise RunFailed(
+            f"stock SGLang does not repeat {changed} of its own {len(asked)} answers with these "
+            "flags, so nothing can be held against it. Drop those that choose other kernels."
+        )
+    return first

@@ -1,0 +1,27 @@
+"""The flags and environment under which SGLang's V4 class repeats itself bit for bit."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from sgl_dsv4_pools.testing.judge import SMALL_SERVER, WITHOUT_FLASHINFER, loopback_environment
+
+# Names a file that holds an entry's name: the server then spoils the first such entry.
+SPOIL_FILE_VARIABLE = "DSV4_REAL_SPOIL_FILE"
+
+
+class Real(NamedTuple):
+    weights: Path
+    shares_gpu: bool = True  # with other servers
+
+    def flags(self, folder: Path) -> list[str]:
+        flags = ["--model-path", str(self.weights), "--max-total-tokens", "32768"]
+        if self.shares_gpu:  # a server takes what its neighbours allocate meanwhile for its own
+            flags += ["--mem-fraction-static", "0.95", "--disable-custom-all-reduce"]
+        return [*flags, *SMALL_SERVER, *WITHOUT_FLASHINFER]
+
+    def variables(self, backend: str | None) -> dict[str, str]:
+        return loopback_environment(Path(__file__).with_name("site"), "cuda", backend) | {
+            "SGLANG_TOPK_V2_MODE": "2",  # of equal scores, the same keys every time
+            "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # every shape takes over ten minutes
+            "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": str(not self.shares_gpu),
+        }

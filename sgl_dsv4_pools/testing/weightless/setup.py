@@ -1,0 +1,45 @@
+"""The files, flags and environment with which SGLang serves the weightless model."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.testing.judge import (
+    SMALL_SERVER,
+    WITHOUT_FLASHINFER,
+    cache_config,
+    loopback_environment,
+)
+
+# Names a file that holds an entry's name: the model then flips one bit in those buffers.
+FLIP_FILE_VARIABLE = "DSV4_WEIGHTLESS_FLIP_FILE"
+
+
+def write_model(folder: Path, shape: ModelShape) -> None:
+    """A model folder with `shape`'s cache and everything else as small as SGLang allows."""
+    config = cache_config(shape) | {"hidden_size": 256}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+class Weightless(NamedTuple):
+    """Serves what `write_model` has put in the run's `model` folder."""
+
+    device: str = "cpu"
+
+    def flags(self, folder: Path) -> list[str]:
+        flags = ["--model-path", str(folder / "model"), "--load-format", "dummy"]
+        flags += ["--device", self.device, "--max-total-tokens", "16384", *SMALL_SERVER]
+        if self.device == "cuda":  # several servers share the card, and the model is plain Python
+            flags += ["--mem-fraction-static", "0.5", "--disable-decode-cuda-graph"]
+            flags += WITHOUT_FLASHINFER
+        return flags
+
+    def variables(self, backend: str | None) -> dict[str, str]:
+        return environment(self.device, backend)
+
+
+def environment(device: str, backend: str | None = None) -> dict[str, str]:
+    variables = loopback_environment(Path(__file__).with_name("site"), device, backend)
+    return variables | {"SGLANG_EXTERNAL_MODEL_PACKAGE": f"{__package__}.models"}

@@ -1,0 +1,1 @@
+"""Goes on a test server's PYTHONPATH, for its `sitecustomize`."""

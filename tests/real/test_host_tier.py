@@ -1,0 +1,29 @@
+import pytest
+from support.real import ask_all, differing, stock_answers
+from support.servers import ON, start
+
+pytestmark = [pytest.mark.gpu, pytest.mark.servers, pytest.mark.timeout(1800)]
+EVICTING = [ON, "--enable-hierarchical-cache", "--hicache-size=1", "--max-total-tokens=4096"]
+EVICTING += ["--swa-full-tokens-ratio=0.9"]
+
+
+def assert_host_hits_are_stocks_gpu_hits(pair, stock):
+    assert differing(ask_all(pair), stock.result()[0]) == []
+    assert pair.prefill.metric("sglang:cached_tokens_total", 'cache_source="host"') > 0
+
+
+@pytest.mark.parametrize(
+    ("backend", "write"), [("nixl", "write_through"), ("mooncake", "write_back")]
+)
+def test_one_rank(cleanup, tmp_path, judge, stock, backend, write):
+    prefill = [*EVICTING, f"--hicache-write-policy={write}"]
+    assert_host_hits_are_stocks_gpu_hits(
+        start(cleanup, tmp_path, backend, prefill, [ON], judge), stock
+    )
+
+
+def test_tp2_prefill_with_one_host_copy_to_tp1_decode(cleanup, tmp_path, judge):
+    stock = stock_answers(cleanup, tmp_path, judge, ["--tp-size=2"])
+    pair = start(cleanup, tmp_path, "mooncake", [*EVICTING, "--tp-size=2"], [ON], judge)
+    assert_host_hits_are_stocks_gpu_hits(pair, stock)
+    assert "shared by 2 ranks" in pair.prefill.log
