@@ -71,7 +71,8 @@ def write_checkpoint(folder: Path, shape: ModelShape, seed: int = 0, device: str
     parts = {f"layers.{at}": draw.layer(at) for at in range(len(shape.ratios))}
     for name, tensors in {**parts, "mtp.0": draw.draft(), "": draw.ends()}.items():
         held = {key: tensor.cpu() for key, tensor in _under(name, tensors)}
-        save_file(held, folder / f"{name or 'ends'}.safetensors")
+        # SGLang looks for the experts' dtype in the first file by name.
+        save_file(held, folder / f"{name or 'others'}.safetensors")
     torch.cuda.empty_cache()
 
 
