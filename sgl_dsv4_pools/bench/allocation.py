@@ -16,7 +16,7 @@ from sgl_dsv4_pools.pools.best_fit import BestFit
 DECODING_AT_ONCE = 8
 
 
-class Replay:
+class AllocatorReplay:
     """Admits requests in order. While 8 are decoding, or the pool is full, a random one ends."""
 
     def __init__(self, spec: PeerSpec) -> None:

@@ -128,7 +128,7 @@ class HostRankBench:
     def touched_memory_bytes(self) -> int:
         """The same once the tier is resident, as pinning makes it on a GPU machine."""
         if isinstance(self.cache, HostCache):
-            self.tier.copy.region.bytes[:: mmap.PAGESIZE].numpy().max()
+            self.tier.copy.memory.bytes[:: mmap.PAGESIZE].numpy().max()
         else:
             for entry in self.cache.host_pool_group.entries:
                 for buffer in entry.host_pool.kv_buffer or ():

@@ -11,10 +11,10 @@ from sgl_dsv4_pools.bench.indexer_stub import HEADS, StubBackend
 from sgl_dsv4_pools.bench.peer import PeerSpec
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.bench.timing import gpu_ms, graph_ms
+from sgl_dsv4_pools.config.flags import DEFAULT_SCRATCH_MB
 from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.plugin.indexer import hook_forward
-from sgl_dsv4_pools.plugin.settings import DEFAULT_SCRATCH_MB
 
 _TOKENS = {"8k": 8192, "128k": 1 << 17, "163840": 163840, "1m": 1 << 20}
 _CAP_BYTES = DEFAULT_SCRATCH_MB << 20

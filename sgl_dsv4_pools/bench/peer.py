@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.plugin.settings import DEFAULT_STAGING_MB
 from sgl_dsv4_pools.testing.process import Process
 from sgl_dsv4_pools.testing.weightless.setup import environment
 

@@ -20,7 +20,7 @@ from sgl_dsv4_pools.testing.process import RunFailed
 
 CASES = ("aged", "aged-both", "scattered", "contiguous", "one-page", "100k", "1m")
 CPU_CASES = CASES[:5]  # a million tokens take 12 GB and many seconds there
-REPLAY = "sgl_dsv4_pools.bench.allocation:Replay"
+REPLAY = "sgl_dsv4_pools.bench.allocation:AllocatorReplay"
 _PAGES_128K, _PAGES_100K, _PAGES_1M = 512, 391, 3907
 _CPU_AGED_REQUESTS = 6
 

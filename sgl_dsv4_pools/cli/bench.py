@@ -14,12 +14,12 @@ from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, Case, Report
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
 from sgl_dsv4_pools.cli.output import progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, has_gpu, load_paged_model, workspace
+from sgl_dsv4_pools.config.features import BACKENDS
+from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB, MAX_STAGING_MB
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
 from sgl_dsv4_pools.planning.traces import interleave, read_conversations
-from sgl_dsv4_pools.plugin.features import BACKENDS
-from sgl_dsv4_pools.plugin.settings import DEFAULT_STAGING_MB, MAX_STAGING_MB
 
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
 

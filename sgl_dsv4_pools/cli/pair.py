@@ -13,11 +13,11 @@ from typing import Any
 
 from sgl_dsv4_pools.cli.output import add_command, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, load_paged_model, workspace
+from sgl_dsv4_pools.config.features import BACKENDS
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
-from sgl_dsv4_pools.plugin.features import BACKENDS
 from sgl_dsv4_pools.testing.pair import Answer, Pair, cold_answer, prompts
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.real.reference import real_prompts, repeatable_answers, stock_words

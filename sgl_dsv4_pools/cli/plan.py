@@ -7,7 +7,9 @@ from typing import Any
 
 from sgl_dsv4_pools.cli.output import add_command, progress
 from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan, require_plottable
-from sgl_dsv4_pools.geometry.description import NO_SPECULATION
+from sgl_dsv4_pools.config.quantities import parse_bytes, parse_tokens, show_bytes
+from sgl_dsv4_pools.config.releases import FULL_RELEASE
+from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS, SWITCH
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION, GB, HostRequest
@@ -17,12 +19,10 @@ from sgl_dsv4_pools.planning.commands import typed_words
 from sgl_dsv4_pools.planning.curve import hit_curve
 from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
 from sgl_dsv4_pools.planning.models import find_model
-from sgl_dsv4_pools.planning.quantities import parse_bytes, parse_tokens, show_bytes
 from sgl_dsv4_pools.planning.report import device_report, host_report, launch_report, staging_report
 from sgl_dsv4_pools.planning.server_rules import server_findings
 from sgl_dsv4_pools.planning.traces import read_conversations
-from sgl_dsv4_pools.plugin.features import FULL_RELEASE
-from sgl_dsv4_pools.plugin.options import CHANGES, SETTINGS, SWITCH
+from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
 EXAMPLES = """sizes: 160 (GB), 160GB, 1.83TiB
 tokens: 131072, 128k, 1M (powers of two)
@@ -146,7 +146,7 @@ def _settings(args: argparse.Namespace) -> dict[str, str]:
     for word in args.env:
         typed = typed_words([word], "")
         name = typed[0].name if typed else "-"
-        is_gone = any(FULL_RELEASE in change.releases for change in CHANGES.get(name, ()))
+        is_gone = any(change.holds_in(FULL_RELEASE) for change in CHANGES.get(name, ()))
         if name.startswith("-") or not setting_for(name) or is_gone:
             raise ConfigError(
                 f"--env takes NAME=value for a cache variable of SGLang {FULL_RELEASE}, "

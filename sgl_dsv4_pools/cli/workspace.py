@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sgl_dsv4_pools.cli.output import progress
+from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape, load_model
-from sgl_dsv4_pools.plugin.features import FULL_RELEASE, has_handoff_seams
 from sgl_dsv4_pools.testing.network import enter_loopback_namespace
 from sgl_dsv4_pools.testing.process import RunFailed
 
@@ -39,7 +39,7 @@ def workspace(backends: Iterable[str], device: str, handoff: bool = False) -> It
             raise ConfigError(
                 f"{module} is not installed. Run this beside SGLang, or use scripts/demo.sh."
             )
-    if handoff and not has_handoff_seams(release := importlib.metadata.version("sglang")):
+    if handoff and not gets_every_feature(release := importlib.metadata.version("sglang")):
         raise ConfigError(f"this needs SGLang {FULL_RELEASE}, and {release} is installed")
     if device == "cuda" and not has_gpu():
         raise ConfigError("this needs an NVIDIA GPU, and none is visible")

@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletio
 
 from sgl_dsv4_pools.host.fence import BACKUP, LOAD, Fence
 from sgl_dsv4_pools.host.pools import HostPool, page_ids
-from sgl_dsv4_pools.kernels.host_copy import Batch, PageCopy, Pages, copy_pages_reference
+from sgl_dsv4_pools.kernels.host_copy import Batch, HostPages, PageCopy, copy_pages_reference
 
 # Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
 # (0.15 ms of the link) and a quarter of what came before (which the model is busy with).
@@ -36,13 +36,13 @@ class Engine(L2TransferEngine):
         super().__init__("kernel")
         self._pools, self._num_layers = pools, num_layers
         self._fence, self._share, self._sharers = fence, share, sharers
-        # By pool, for each layer: the planes before it, and their bytes a page.
-        self._planes_before = [
+        # By pool, for each layer: the mirrors before it, and their bytes a page.
+        self._mirrors_before = [
             [bisect_left(pool.layers, layer) for layer in range(num_layers + 1)] for pool in pools
         ]
         self._bytes_before = [
-            [sum(plane.host.shape[1] for plane in pool.planes[:count]) for count in counts]
-            for pool, counts in zip(pools, self._planes_before, strict=True)
+            [sum(mirror.host.shape[1] for mirror in pool.mirrors[:count]) for count in counts]
+            for pool, counts in zip(pools, self._mirrors_before, strict=True)
         ]
 
     def submit_device_to_host(
@@ -86,8 +86,8 @@ class Engine(L2TransferEngine):
         start.record(stream)
         whole = [range(self._num_layers)]
         for layers in self._stages([len(pair) for pair in pairs]) if kind == LOAD else whole:
-            planes = [range(at[layers.start], at[layers.stop]) for at in self._planes_before]
-            self._copy(planes, batches, kind == BACKUP, stream)
+            mirrors = [range(at[layers.start], at[layers.stop]) for at in self._mirrors_before]
+            self._copy(mirrors, batches, kind == BACKUP, stream)
             for layer in layers if on_layer_done else ():
                 on_layer_done(layer)  # type: ignore[misc]
         if self._fence:
@@ -107,12 +107,14 @@ class Engine(L2TransferEngine):
         return _ClockEvent()
 
     def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any) -> Any:
-        return [Pages(at, torch.from_numpy(pair)) for at, pair in zip(slots, pairs, strict=True)]
+        return [
+            HostPages(at, torch.from_numpy(pair)) for at, pair in zip(slots, pairs, strict=True)
+        ]
 
-    def _copy(self, planes: Any, batches: Any, to_host: bool, stream: Any) -> None:
-        for pool, chosen, pages in zip(self._pools, planes, batches, strict=True):
+    def _copy(self, mirrors: Any, batches: Any, to_host: bool, stream: Any) -> None:
+        for pool, chosen, pages in zip(self._pools, mirrors, batches, strict=True):
             if len(pages.pairs):
-                copy_pages_reference(pool.planes[chosen.start : chosen.stop], pages, to_host)
+                copy_pages_reference(pool.mirrors[chosen.start : chosen.stop], pages, to_host)
 
     def _count(self, fence: Fence, kind: int, number: int, stream: Any) -> None:
         fence.landed(kind, number)
@@ -124,7 +126,7 @@ class CudaEngine(Engine):
     def __init__(self, pools: Sequence[HostPool], *args: Any) -> None:
         super().__init__(pools, *args)
         self.host_to_device_stream = torch.cuda.Stream(priority=-1)  # the model waits for loads
-        self._kernel = PageCopy(pools[0].planes, pools[1].planes)
+        self._kernel = PageCopy(pools[0].mirrors, pools[1].mirrors)
         self.device_bytes = self._kernel.device_bytes
         # Build both kernels now, not in the first request.
         self._kernel((range(0), range(0)), (Batch(), Batch()), False)
@@ -160,8 +162,8 @@ class CudaEngine(Engine):
             address += pair.nbytes
         return batches
 
-    def _copy(self, planes: Any, batches: Any, to_host: bool, stream: Any) -> None:
-        self._kernel(planes, batches, to_host, stream.cuda_stream)
+    def _copy(self, mirrors: Any, batches: Any, to_host: bool, stream: Any) -> None:
+        self._kernel(mirrors, batches, to_host, stream.cuda_stream)
 
     def _count(self, fence: Fence, kind: int, number: int, stream: Any) -> None:
         self._kernel.store(fence.count_address(kind), number, stream.cuda_stream)

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sgl_dsv4_pools.geometry.host import HostRank
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.kernels.host_copy import Plane
+from sgl_dsv4_pools.kernels.host_copy import Mirror
 from sgl_dsv4_pools.kernels.memory import page_rows
 
 
@@ -67,7 +67,7 @@ class HostPool(LogicalHostPool):
         self.size_per_token = self.page_bytes / LOGICAL_PAGE_TOKENS
         self.layers = [buffer.layer for buffer in buffers]
         columns = rows.split([buffer.rows.shape[1] for buffer in buffers], 1) if buffers else ()
-        self.planes = [Plane(b.rows, host) for b, host in zip(buffers, columns, strict=True)]
+        self.mirrors = [Mirror(b.rows, host) for b, host in zip(buffers, columns, strict=True)]
         self.destroy = release
 
     def clear(self) -> None:

@@ -14,8 +14,8 @@ from sglang.srt.mem_cache.host_memory import available_host_memory_bytes
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host, usable_bytes
-from sgl_dsv4_pools.host import machine, region
-from sgl_dsv4_pools.host.region import Handle, Region
+from sgl_dsv4_pools.host import machine
+from sgl_dsv4_pools.host.memory import Handle, HostMemory, create_file, open_file
 
 _MESSAGE_BYTES = 2048
 
@@ -65,7 +65,7 @@ class Ranks:
 class HostCopy(NamedTuple):
     plan: HostPlan
     sizes: HostRank
-    region: Region
+    memory: HostMemory
     share: int  # this rank's place among the `sizes.sharers`
     placement: str
     unshared_because: str | None
@@ -120,15 +120,15 @@ def _map(
     def create() -> None:
         nonlocal handle, descriptor
         if len(group) > 1 and share == 0:
-            handle = region.create_file()
+            handle = create_file()
             descriptor = handle.descriptor
 
     def join() -> None:
         nonlocal descriptor, memory, placement
         leader = ranks.exchange(handle)[group[0]]
         if share:
-            descriptor = region.open_file(Handle(*leader))
-        memory = Region(sizes.region_bytes(plan), descriptor)
+            descriptor = open_file(Handle(*leader))
+        memory = HostMemory(sizes.region_bytes(plan), descriptor)
         placement = memory.place(nodes)
 
     failure = (

@@ -94,9 +94,9 @@ def _engine(
     def release() -> None:
         if device.type == "cuda":
             torch.cuda.synchronize()  # a copy may still be using the memory
-        copy.region.close()
+        copy.memory.close()
 
-    sizes, memory = copy.sizes, copy.region.bytes
+    sizes, memory = copy.sizes, copy.memory.bytes
     pools, start = [], sizes.progress_bytes
     row_bytes = (sizes.page_bytes, sizes.window_bytes)
     for count, size, held in zip(copy.plan, row_bytes, buffers, strict=True):

@@ -132,6 +132,6 @@ def _capacity(plan: HostPlan, sizes: HostRank) -> str:
 
 def _sharing(copy: HostCopy) -> str:
     if copy.sizes.sharers > 1:
-        return f"one copy of {copy.region.size / GB:,.3f} GB shared by {copy.sizes.sharers} ranks"
+        return f"one copy of {copy.memory.size / GB:,.3f} GB shared by {copy.sizes.sharers} ranks"
     why = copy.unshared_because
     return "one copy a rank" + (f" (not shared: {why})" if why else "")

@@ -15,7 +15,7 @@ from sglang.srt.state_capturer.indexer_topk import get_global_indexer_capturer
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, full_scores_bytes, plan_fold
 from sgl_dsv4_pools.indexer import scorers
-from sgl_dsv4_pools.indexer.bank import Plan, PlanBank
+from sgl_dsv4_pools.indexer.bank import BankPlan, PlanBank
 from sgl_dsv4_pools.indexer.fold import select_keys
 from sgl_dsv4_pools.kernels.scores import Queries, multiprocessors
 from sgl_dsv4_pools.kernels.top_k import Selection
@@ -81,7 +81,7 @@ class BoundedIndexer:
         if call.batch.forward_mode.is_idle() or backend.hisparse_coordinator is not None:
             return stock(backend, *args, **kwargs)
         metadata = backend.forward_metadata.indexer_metadata
-        plan: Plan | None = getattr(metadata, _PLAN, None)
+        plan: BankPlan | None = getattr(metadata, _PLAN, None)
         rows = len(metadata.compressed_seq_lens)
         if plan is None and not self._passes_cap(rows, metadata.max_compressed_seq_len):
             return stock(backend, *args, **kwargs)

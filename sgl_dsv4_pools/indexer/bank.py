@@ -8,7 +8,7 @@ import torch
 from sgl_dsv4_pools.geometry.scratch import Fold, bank_capacities, plan_fold
 
 
-class Plan(NamedTuple):
+class BankPlan(NamedTuple):
     capacity: int  # requests
     group: int  # rows a request
     fold: Fold
@@ -29,7 +29,7 @@ class PlanBank:
     ) -> None:
         self._plans = {
             group: [
-                Plan(
+                BankPlan(
                     capacity,
                     group,
                     plan_fold(capacity * group, keys, k, cap_bytes, group=group, by_rows=by_rows),
@@ -43,7 +43,7 @@ class PlanBank:
         # Layers run one after another, so every plan can use the same memory.
         self.scratch = torch.empty(max(sizes, default=0) // 4, dtype=torch.int32, device=device)
 
-    def choose(self, requests: int, group: int) -> Plan | None:
+    def choose(self, requests: int, group: int) -> BankPlan | None:
         """The smallest that covers the batch; or the largest, whose fold then splits it."""
         plans = self._plans.get(group)
         if not plans:

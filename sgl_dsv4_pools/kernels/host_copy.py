@@ -24,24 +24,24 @@ _LINE = tl.constexpr(_LINE_BYTES)
 _PAGE_TOKENS = tl.constexpr(LOGICAL_PAGE_TOKENS)
 
 
-class Plane(NamedTuple):
+class Mirror(NamedTuple):
     """One device buffer and its columns of the host pages: [pages, bytes a page] uint8 each."""
 
     device: torch.Tensor
     host: torch.Tensor
 
 
-class Pages(NamedTuple):
+class HostPages(NamedTuple):
     """The pages to move. `pairs[i]` is (j, h): page j of `slots` goes with host page h."""
 
     slots: torch.Tensor  # [pages * 256] int64: SGLang's token indices on the device
     pairs: torch.Tensor  # [pages moved, 2] int64
 
 
-def copy_pages_reference(planes: Sequence[Plane], pages: Pages, to_host: bool) -> None:
+def copy_pages_reference(mirrors: Sequence[Mirror], pages: HostPages, to_host: bool) -> None:
     on_device = pages.slots[pages.pairs[:, 0] * LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
     on_host = pages.pairs[:, 1].cpu()
-    for device, host in planes:
+    for device, host in mirrors:
         if to_host:
             host.index_copy_(0, on_host, device.index_select(0, on_device).cpu())
         else:
@@ -49,7 +49,7 @@ def copy_pages_reference(planes: Sequence[Plane], pages: Pages, to_host: bool) -
 
 
 class Batch(NamedTuple):
-    """`Pages` by address, for one of a `PageCopy`'s two groups of planes."""
+    """The same by address, for one of a `PageCopy`'s two groups of mirrors."""
 
     slots_at: int = 0
     pairs_at: int = 0
@@ -57,10 +57,10 @@ class Batch(NamedTuple):
 
 
 class PageCopy:
-    """The same on a GPU, for two groups of planes that each have their own page ids."""
+    """The same on a GPU, for two groups of mirrors that each have their own page ids."""
 
-    def __init__(self, first: Sequence[Plane], second: Sequence[Plane]) -> None:
-        pieces = [_pieces(plane) for plane in (*first, *second)]
+    def __init__(self, first: Sequence[Mirror], second: Sequence[Mirror]) -> None:
+        pieces = [_pieces(mirror) for mirror in (*first, *second)]
         self._starts = list(accumulate(map(len, pieces), initial=0))
         self._second = len(first)
         rows = [row for rows in pieces for row in rows]
@@ -72,13 +72,13 @@ class PageCopy:
 
     def __call__(
         self,
-        planes: tuple[range, range],
+        mirrors: tuple[range, range],
         batches: Sequence[Batch],
         to_host: bool,
         stream: int | None = None,
     ) -> None:
         arguments = [self._table_at, int(to_host)]
-        for shift, chosen, batch in zip((0, self._second), planes, batches, strict=True):
+        for shift, chosen, batch in zip((0, self._second), mirrors, batches, strict=True):
             start = self._starts[shift + chosen.start]
             arguments += (start, self._starts[shift + chosen.stop] - start, *batch)
         self._launch(PROGRAMS, *arguments, stream=stream)
@@ -88,9 +88,9 @@ class PageCopy:
         self._store(1, address, value, stream=stream)
 
 
-def _pieces(plane: Plane) -> list[tuple[int, ...]]:
+def _pieces(mirror: Mirror) -> list[tuple[int, ...]]:
     """A page in even pieces: (device address, stride, host address, stride, 8-byte words)."""
-    device, host = plane
+    device, host = mirror
     size = device.shape[1]
     facts = (device.data_ptr(), device.stride(0), host.data_ptr(), host.stride(0), size)
     if any(fact % ALIGNMENT_BYTES for fact in facts):

@@ -11,8 +11,8 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import CommonKVManager
 from sglang.srt.disaggregation.utils import DisaggregationMode
 
-from sgl_dsv4_pools.geometry.description import Description
 from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.protocol.description import Description
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any
 import requests
 from aiohttp import web
 
-from sgl_dsv4_pools.geometry.description import LIMIT_BYTES, Description, HandshakeError
+from sgl_dsv4_pools.protocol.description import LIMIT_BYTES, Description, HandshakeError
 
 PATH = "/dsv4_pools"
 _TIMEOUT_S = 5

@@ -13,19 +13,19 @@ from sglang.srt.disaggregation.common.conn import PrefillServerInfo
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_device
 
-from sgl_dsv4_pools.geometry.description import (
-    Description,
-    HandshakeError,
-    mismatch,
-    speculates_on_decode_only,
-)
-from sgl_dsv4_pools.geometry.ranks import Topology
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.memory import page_rows
 from sgl_dsv4_pools.pairing.base import WATCH_INTERVAL_S, PairedManager
 from sgl_dsv4_pools.pairing.bootstrap import fetch_description
 from sgl_dsv4_pools.pairing.liveness import known_dead
-from sgl_dsv4_pools.pairing.messages import Address
+from sgl_dsv4_pools.protocol.description import (
+    Description,
+    HandshakeError,
+    mismatch,
+    speculates_on_decode_only,
+)
+from sgl_dsv4_pools.protocol.messages import Address
+from sgl_dsv4_pools.protocol.ranks import Topology
 
 logger = logging.getLogger(__name__)
 

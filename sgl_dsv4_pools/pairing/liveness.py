@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Iterable
 
-from sgl_dsv4_pools.pairing.messages import Address
+from sgl_dsv4_pools.protocol.messages import Address
 
 _PROBE_TIMEOUT_S = 0.5
 

@@ -11,14 +11,15 @@ from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 from sglang.srt.disaggregation.transport.base import Copy
 from sglang.srt.environ import envs
 
-from sgl_dsv4_pools.geometry.description import mismatch, speculates_on_decode_only
 from sgl_dsv4_pools.geometry.layout import Entry
-from sgl_dsv4_pools.geometry.ranks import Topology
-from sgl_dsv4_pools.pairing import bootstrap, messages
+from sgl_dsv4_pools.pairing import bootstrap
 from sgl_dsv4_pools.pairing.base import PairedManager
-from sgl_dsv4_pools.pairing.checks import bounds_of, items_held, out_of_bounds, size_mismatch
 from sgl_dsv4_pools.pairing.liveness import known_dead
-from sgl_dsv4_pools.pairing.messages import Address, Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol import messages
+from sgl_dsv4_pools.protocol.checks import bounds_of, items_held, out_of_bounds, size_mismatch
+from sgl_dsv4_pools.protocol.description import mismatch, speculates_on_decode_only
+from sgl_dsv4_pools.protocol.messages import Address, Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol.ranks import Topology
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import Any
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import CommonKVReceiver
 
-from sgl_dsv4_pools.pairing.checks import bounds_of
 from sgl_dsv4_pools.pairing.decode import PrefillPeer
-from sgl_dsv4_pools.pairing.messages import Hello, Refusal, encode_hello, encode_refusal
+from sgl_dsv4_pools.protocol.checks import bounds_of
+from sgl_dsv4_pools.protocol.messages import Hello, Refusal, encode_hello, encode_refusal
 
 
 class PairedReceiver(CommonKVReceiver):

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_SHARING
+from sgl_dsv4_pools.config.quantities import show_bytes
 from sgl_dsv4_pools.geometry.device import DevicePlan, DeviceRank
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
 from sgl_dsv4_pools.planning.launch import Launch
-from sgl_dsv4_pools.planning.quantities import show_bytes
-from sgl_dsv4_pools.plugin.settings import GATHER, HANDOFF, HOST_SHARING
 
 MAX_RANKS = 1024
 HOST_COPY_BYTES = 1 << 20  # a bound: our copies keep only a table of addresses on the GPU

@@ -4,10 +4,10 @@ import re
 import shlex
 from pathlib import Path
 
+from sgl_dsv4_pools.config.sglang_settings import SETTINGS, SWITCH
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.documents import Node, read_yaml
 from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
-from sgl_dsv4_pools.plugin.options import SETTINGS, SWITCH
 
 LIMIT_KIB = 64
 _ASSIGNMENT = re.compile(r"(?:--env=|-e)?([A-Z_][A-Z0-9_]*)=(.*)", re.S)

@@ -6,18 +6,20 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.geometry.description import NO_SPECULATION, Description
+from sgl_dsv4_pools.config import sglang_settings
+from sgl_dsv4_pools.config.flags import OPTIONS, Settings, read_settings
 from sgl_dsv4_pools.geometry.device import DEFAULT_WINDOW_RATIO, DeviceRank, stage_layers
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.layout import CacheOptions, Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.plugin import options
-from sgl_dsv4_pools.plugin.settings import OPTIONS, Settings, read_settings
+from sgl_dsv4_pools.protocol.description import NO_SPECULATION, Description
 
 ROLES = ("prefill", "decode")
 HOPPER, SM100, SM120 = "Hopper", "SM100", "SM120"
-NAMES = {name: key for key, known in options.SETTINGS.items() for name in (key, *known.aliases)}
+NAMES = {
+    name: key for key, known in sglang_settings.SETTINGS.items() for name in (key, *known.aliases)
+}
 _SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
 _DEFAULT_REQUESTS, _DSPARK_BLOCK = 256, 7
 
@@ -33,7 +35,7 @@ def setting_for(name: str) -> str | None:
     if not name.startswith("--"):
         return NAMES.get(name)
     name = name.replace("_", "-")
-    if name in NAMES or name in options.LOOKALIKES:
+    if name in NAMES or name in sglang_settings.LOOKALIKES:
         return NAMES.get(name)
     completions = {key for spelling, key in NAMES.items() if spelling.startswith(name)}
     return completions.pop() if len(completions) == 1 else None
@@ -59,7 +61,9 @@ class Launch:
         self.attn_tp: int = max(self["--tp-size"] // self.attn_dp // self.attn_cp, 1)
 
     def __getitem__(self, key: str) -> Any:
-        return self.given[key][-1][1] if key in self.given else options.SETTINGS[key].default
+        return (
+            self.given[key][-1][1] if key in self.given else sglang_settings.SETTINGS[key].default
+        )
 
     def place_of(self, *keys: str) -> str:
         return next((self.given[key][-1][0].place for key in keys if key in self.given), self.place)
@@ -139,24 +143,26 @@ class Launch:
 
 
 def _parse(key: str, item: Typed) -> Any:
-    known, what = options.SETTINGS[key], f"{item.place}: {item.name}".removeprefix(": ")
-    if known.kind == options.SWITCH:
+    known, what = sglang_settings.SETTINGS[key], f"{item.place}: {item.name}".removeprefix(": ")
+    if known.kind == sglang_settings.SWITCH:
         return item.text is None or boolean(item.text, what)
     if item.text is None:
         raise ConfigError(f"{what} needs a value")
     text = item.text.strip()
-    if text.startswith("$") and known.kind != options.TEXT:
+    if text.startswith("$") and known.kind != sglang_settings.TEXT:
         raise ConfigError(f"{what} is {text[:40]}, and variables are not expanded. Type its value.")
     if isinstance(known.kind, tuple):
         if text.lower() not in known.kind:
             raise ConfigError(f"{what} must be one of {', '.join(known.kind)}; got {text[:40]!r}")
         return text.lower()
-    if known.kind == options.TOKENS:
+    if known.kind == sglang_settings.TOKENS:
         if match := re.fullmatch(r"(\d{1,12}(?:\.\d{1,9})?)([kMG]|[KMG]i)", text):
             text = str(int(Decimal(match[1]) * _SUFFIXES[match[2]]))
         return whole_number(text, f"{what} (k, M, Ki or Mi may follow)", 1, 1 << 40)
-    if known.kind in (options.COUNT, options.INTEGER):
-        return whole_number(text, what, known.least if known.kind == options.COUNT else -1, 1 << 24)
-    if known.kind in (options.SHARE, options.RATIO):
-        return fraction(text, what, 1 if known.kind == options.SHARE else 1000)
+    if known.kind in (sglang_settings.COUNT, sglang_settings.INTEGER):
+        return whole_number(
+            text, what, known.least if known.kind == sglang_settings.COUNT else -1, 1 << 24
+        )
+    if known.kind in (sglang_settings.SHARE, sglang_settings.RATIO):
+        return fraction(text, what, 1 if known.kind == sglang_settings.SHARE else 1000)
     return text

@@ -9,7 +9,8 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
-from sgl_dsv4_pools.geometry.description import STATE_KEY, Description, HandshakeError
+from sgl_dsv4_pools.config.releases import FULL_RELEASE
+from sgl_dsv4_pools.config.sglang_settings import SETTINGS
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import parse_json
 from sgl_dsv4_pools.geometry.model import ModelShape
@@ -18,8 +19,7 @@ from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.launch import HOPPER, ROLES, Launch, Typed
 from sgl_dsv4_pools.planning.pair_rules import live_pair_findings
 from sgl_dsv4_pools.planning.recipes import Deployment
-from sgl_dsv4_pools.plugin.features import FULL_RELEASE
-from sgl_dsv4_pools.plugin.options import SETTINGS
+from sgl_dsv4_pools.protocol.description import STATE_KEY, Description, HandshakeError
 
 LIMIT_MIB, TIMEOUT_S = 16, 10
 # What a server without the plugin does not say.

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from sgl_dsv4_pools.geometry.description import Description, mismatches, speculates_on_decode_only
+from sgl_dsv4_pools.config.features import PAIRING
+from sgl_dsv4_pools.config.releases import (
+    FULL_RELEASE,
+    PAGE_COUNT_FAULT_RELEASE,
+    gets_every_feature,
+)
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.launch import HOPPER, SM100, SM120, Launch
-from sgl_dsv4_pools.plugin.features import FULL_RELEASE, TESTED_RELEASES, has_handoff_seams
-from sgl_dsv4_pools.plugin.settings import PAIRING
+from sgl_dsv4_pools.protocol.description import Description, mismatches, speculates_on_decode_only
 
 _SPECULATION = ("--speculative-algorithm",)
 _CP_SHARDS = "SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER"
@@ -78,7 +82,7 @@ def live_pair_findings(
 
 
 def _page_count_fault(stock: Sequence[Launch], release: str) -> Iterator[Finding]:
-    if stock and release == TESTED_RELEASES[0] and stock[0].backend == "nixl":
+    if stock and release == PAGE_COUNT_FAULT_RELEASE and stock[0].backend == "nixl":
         message = (
             f"over NIXL, stock SGLang {release} registers V4's buffers with differing page counts, "
             "and the first request hangs. Pass --enable-dsv4-pools to both, or upgrade."
@@ -88,7 +92,7 @@ def _page_count_fault(stock: Sequence[Launch], release: str) -> Iterator[Finding
 
 def _has_pairing(launch: Launch, release: str) -> bool:
     plugin = launch.plugin
-    return plugin.enabled and has_handoff_seams(release) and PAIRING not in plugin.disabled
+    return plugin.enabled and gets_every_feature(release) and PAIRING not in plugin.disabled
 
 
 def _mismatch(pair: Sequence[Launch], field: str, message: str) -> Finding:
@@ -127,7 +131,7 @@ def _decode_only_speculation(
     if speculates_on_decode_only(*described):
         message = "decode speculates and prefill does not, so both sides need the plugin"
         place = pair[1].place_of(*_SPECULATION)
-        if has_handoff_seams(release):
+        if gets_every_feature(release):
             cure = ", which they have." if all(has) else ". Pass --enable-dsv4-pools to both."
             yield Finding("note", place, message + cure)
         else:

@@ -4,15 +4,17 @@ import difflib
 from collections.abc import Iterator
 from functools import cache
 
-from sgl_dsv4_pools.geometry.description import NO_SPECULATION
+from sgl_dsv4_pools.config.availability import refuse_unavailable
+from sgl_dsv4_pools.config.features import HOST
+from sgl_dsv4_pools.config.flags import OPTIONS
+from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
+from sgl_dsv4_pools.config.sglang_settings import CHANGES, LOOKALIKES
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.launch import HOPPER, NAMES, SM100, Launch, setting_for
-from sgl_dsv4_pools.plugin.features import FULL_RELEASE, has_handoff_seams, refuse_unavailable
-from sgl_dsv4_pools.plugin.options import CHANGES, LOOKALIKES
-from sgl_dsv4_pools.plugin.settings import HOST, OPTIONS
+from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
 MAX_DRAFT_TOKENS = 10  # what a c4 ring of 16 rows keeps beside its two blocks
 _LIKENESS = 0.88
@@ -218,7 +220,7 @@ def _prefix_cache(launch: Launch, release: str) -> Iterator[Rule]:
         "--enable-hisparse",
         "HiSparse needs --disable-radix-cache. Add it.",
     )
-    has_ours = plugin.enabled and has_handoff_seams(release) and HOST not in plugin.disabled
+    has_ours = plugin.enabled and gets_every_feature(release) and HOST not in plugin.disabled
     is_by_ratio = launch["--hicache-ratio"] and not launch["--hicache-size"]
     yield (
         launch[_HICACHE] and has_radix and not (has_ours or is_by_ratio),
@@ -282,7 +284,7 @@ def _spellings(launch: Launch, release: str) -> Iterator[Finding]:
             yield Finding("warning", item.place, message)
         elif key in launch.given and (launch[key] is not False or not key.startswith("--")):
             for change in CHANGES.get(name if name in NAMES else key, ()):
-                if release in change.releases:
+                if change.holds_in(release):
                     message = f"{item.name}: SGLang {release} {change.effect}. {change.cure}"
                     yield Finding("warning", item.place, message)
 

@@ -7,10 +7,10 @@ from typing import Any
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel, get_spec
 
-from sgl_dsv4_pools.geometry.description import NO_SPECULATION, Description
 from sgl_dsv4_pools.pairing.backends import MooncakePairing, NixlPairing
 from sgl_dsv4_pools.pairing.base import PairingOptions
 from sgl_dsv4_pools.pairing.receiver import PairedReceiver
+from sgl_dsv4_pools.protocol.description import NO_SPECULATION, Description
 from sgl_dsv4_pools.transfer.manager import HandoffOptions
 from sgl_dsv4_pools.transfer.mooncake import MooncakeManager
 from sgl_dsv4_pools.transfer.nixl import NixlManager

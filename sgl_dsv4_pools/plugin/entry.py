@@ -12,23 +12,18 @@ from typing import Any
 import sglang
 from sglang.srt.plugins.hook_registry import HookType
 
+from sgl_dsv4_pools.config.availability import refuse_unavailable
+from sgl_dsv4_pools.config.features import PAIRING, POOLS
+from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
+from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION
-from sgl_dsv4_pools.plugin.features import has_handoff_seams, refuse_unavailable
 from sgl_dsv4_pools.plugin.seams import (
     BOOTSTRAP_ROUTES,
     SCHEDULER,
     StartupError,
     apply_hook,
     require_seams,
-)
-from sgl_dsv4_pools.plugin.settings import (
-    PAIRING,
-    POOLS,
-    Settings,
-    add_flags,
-    given_flags,
-    read_settings,
 )
 
 logger = logging.getLogger(__name__)
@@ -61,7 +56,7 @@ def _launch_settings(flags: dict[str, str]) -> Settings:
             refuse_unavailable(settings, sglang.__version__)
             # Checked before any scheduler starts: one whose hook had moved would run unawares.
             require_seams([POOLS], sglang.__version__)
-            if has_handoff_seams(sglang.__version__) and PAIRING not in settings.disabled:
+            if gets_every_feature(sglang.__version__) and PAIRING not in settings.disabled:
                 _serve_descriptions()
     except ConfigError as error:
         raise SystemExit(f"dsv4-pools: {error}") from None

@@ -8,12 +8,12 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import register_sta
 from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_memory, get_parallel
 
+from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostRequest
 from sgl_dsv4_pools.host.ranks import Ranks
 from sgl_dsv4_pools.host.tier import HostTier
 from sgl_dsv4_pools.plugin import seams
-from sgl_dsv4_pools.plugin.settings import Settings
 
 
 def hook_host_tier(

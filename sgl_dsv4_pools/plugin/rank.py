@@ -15,11 +15,8 @@ from sglang.srt.runtime_context import get_device, get_disagg, get_memory, get_p
 from sglang.srt.utils import is_hip
 
 from sgl_dsv4_pools import __version__
-from sgl_dsv4_pools.geometry.description import STATE_KEY
-from sgl_dsv4_pools.plugin import seams
-from sgl_dsv4_pools.plugin.features import TESTED_RELEASES, Server, reasons_off
-from sgl_dsv4_pools.plugin.seams import StartupError
-from sgl_dsv4_pools.plugin.settings import (
+from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
+from sgl_dsv4_pools.config.features import (
     BEST_FIT,
     FEATURES,
     GATHER,
@@ -29,8 +26,12 @@ from sgl_dsv4_pools.plugin.settings import (
     INDEXER,
     PAIRING,
     POOLS,
-    Settings,
 )
+from sgl_dsv4_pools.config.flags import Settings
+from sgl_dsv4_pools.config.releases import TESTED_RELEASES
+from sgl_dsv4_pools.plugin import seams
+from sgl_dsv4_pools.plugin.seams import StartupError
+from sgl_dsv4_pools.protocol.description import STATE_KEY
 
 logger = logging.getLogger(__name__)
 
@@ -207,12 +208,12 @@ class Rank:
             gauge.labels(**labels, feature=feature).set(feature in self._active)
 
 
-def _this_server() -> Server:
+def _this_server() -> ServerKind:
     disagg, device = get_disagg(), get_device().device
     both = frozenset({"prefill", "decode"})
     roles = both & {disagg.disaggregation_mode}
     platform = "ROCm" if is_hip() else None if device in ("cuda", "cpu") else device.upper()
-    return Server(
+    return ServerKind(
         release=sglang.__version__,
         roles=both if roles and getattr(disagg, "enable_pd_role_switch", False) else roles,
         backend=disagg.disaggregation_transfer_backend,

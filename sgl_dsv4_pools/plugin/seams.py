@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
-from sgl_dsv4_pools.plugin.settings import BEST_FIT, GATHER, HANDOFF, HOST, INDEXER, PAIRING, POOLS
+from sgl_dsv4_pools.config.features import BEST_FIT, GATHER, HANDOFF, HOST, INDEXER, PAIRING, POOLS
 
 POOL_MODULE = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
 TOKEN_POOL = f"{POOL_MODULE}.DeepSeekV4TokenToKVPool"

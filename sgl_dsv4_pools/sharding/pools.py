@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from sgl_dsv4_pools.geometry.description import Description
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import SHARED_RATIOS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, addressed_page_count
@@ -16,6 +15,7 @@ from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.shards import Shards
 from sgl_dsv4_pools.kernels.records import Plane
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+from sgl_dsv4_pools.protocol.description import Description
 
 __all__ = ["ShardedPool", "with_shards"]
 

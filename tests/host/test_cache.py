@@ -9,7 +9,7 @@ from support.host import conversations, start_ranks
 
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
-from sgl_dsv4_pools.host.region import Region
+from sgl_dsv4_pools.host.memory import HostMemory
 
 POLICIES = ("write_through", "write_back")
 
@@ -102,9 +102,9 @@ def test_an_open_session_outlasts_newer_prompts(cleanup, tmp_path):
 
 @pytest.mark.gpu
 def test_a_failed_pin_leaves_the_gpu_usable():
-    region = Region(2 << 20)
-    region.pin()
+    memory = HostMemory(2 << 20)
+    memory.pin()
     with pytest.raises(RuntimeError):
-        region.pin()
+        memory.pin()
     assert torch.ones(2, device="cuda").sum() == 2
-    region.close()
+    memory.close()

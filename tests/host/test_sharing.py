@@ -10,7 +10,7 @@ from support.connectors import DEVICE, on_all
 from support.host import conversations, shared_bytes, start_ranks
 
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRequest
-from sgl_dsv4_pools.host import region
+from sgl_dsv4_pools.host import memory
 
 PROMPTS = conversations(4, 5, 1400, 260)
 
@@ -55,17 +55,17 @@ def test_one_copy_fills_the_budget_and_dies_with_its_ranks(cleanup, tmp_path):
     assert re.match("on NUMA node 0|by first touch .mbind", ranks[0].call("facts")["placement"])
     for rank in ranks:  # no descriptor is left for another process to open
         links = (os.readlink(link) for link in Path(f"/proc/{rank.pid}/fd").iterdir())
-        assert not any(region.NAME in link for link in links)
+        assert not any(memory.NAME in link for link in links)
     assert (shared_memory_kib() - before) * 1024 > 0.9 * GB
     cleanup.close()  # SIGKILL
     assert (shared_memory_kib() - before) * 1024 < 0.1 * GB
 
 
 def test_the_file_is_private_and_a_stranger_is_not_opened(tmp_path):
-    handle = region.create_file()
+    handle = memory.create_file()
     assert stat.S_IMODE(os.fstat(handle.descriptor).st_mode) == 0o600
     with (tmp_path / "other").open("w") as other, pytest.raises(OSError, match="not the group's"):
-        region.open_file(handle._replace(descriptor=other.fileno()))
+        memory.open_file(handle._replace(descriptor=other.fileno()))
     os.close(handle.descriptor)
 
 

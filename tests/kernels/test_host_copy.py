@@ -5,12 +5,18 @@ import torch
 
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.kernels import host_copy
-from sgl_dsv4_pools.kernels.host_copy import Batch, PageCopy, Pages, Plane, copy_pages_reference
+from sgl_dsv4_pools.kernels.host_copy import (
+    Batch,
+    HostPages,
+    Mirror,
+    PageCopy,
+    copy_pages_reference,
+)
 
 DEVICE = "cuda" if has_gpu() else "cpu"  # Triton's interpreter runs the same kernel on a CPU
 
 
-def planes(sizes, device_pages, host_pages, seed):
+def mirrors(sizes, device_pages, host_pages, seed):
     random = torch.Generator().manual_seed(seed)
 
     def rows(count, size):
@@ -18,12 +24,12 @@ def planes(sizes, device_pages, host_pages, seed):
 
     host = rows(host_pages, sum(sizes))
     columns = (host.pin_memory() if has_gpu() else host).split(sizes, 1)
-    return [Plane(rows(device_pages, part.shape[1]).to(DEVICE), part) for part in columns]
+    return [Mirror(rows(device_pages, part.shape[1]).to(DEVICE), part) for part in columns]
 
 
 def pages(on_device, pairs):
     slots = torch.tensor(on_device)[:, None] * 256 + torch.arange(256)
-    return Pages(slots.flatten().to(DEVICE), torch.tensor(pairs, device=DEVICE))
+    return HostPages(slots.flatten().to(DEVICE), torch.tensor(pairs, device=DEVICE))
 
 
 def batch(moved):
@@ -34,7 +40,7 @@ def batch(moved):
 @pytest.mark.parametrize("chosen", [(range(3), range(2)), (range(1, 2), range(0))])
 def test_the_kernel_moves_the_bytes_that_the_reference_moves_and_no_others(to_host, chosen):
     def groups():
-        return planes([37440, 8448, 1728], 9, 7, 0), planes([149760, 16], 4, 3, 1)
+        return mirrors([37440, 8448, 1728], 9, 7, 0), mirrors([149760, 16], 4, 3, 1)
 
     ours, expected = groups(), groups()
     moves = pages([8, 1, 5, 2], [[0, 3], [2, 6], [3, 0]]), pages([3], [[0, 2]])
@@ -48,7 +54,7 @@ def test_the_kernel_moves_the_bytes_that_the_reference_moves_and_no_others(to_ho
 
 def test_pages_that_are_not_aligned_are_refused():
     with pytest.raises(ValueError, match="aligned to 16 B, got 24 B"):
-        PageCopy(planes([24], 2, 2, 0), [])
+        PageCopy(mirrors([24], 2, 2, 0), [])
 
 
 @pytest.mark.gpu
@@ -57,7 +63,7 @@ def test_offsets_past_4_gib_on_both_sides():
     device = torch.zeros((count, size), dtype=torch.uint8, device="cuda")
     host = torch.zeros((count, size), dtype=torch.uint8, pin_memory=True)
     device[-1].random_(256)
-    copy, everything = PageCopy([Plane(device, host)], []), (range(1), range(0))
+    copy, everything = PageCopy([Mirror(device, host)], []), (range(1), range(0))
     for page, to_host in ((count - 1, True), (count - 2, False)):
         move = pages([page], [[0, count - 3]])
         copy(everything, (batch(move), Batch()), to_host)

@@ -5,8 +5,8 @@ import pytest
 from sglang.srt.disaggregation.base.conn import KVPoll
 from support.connectors import eventually, hand_over, on_all
 
-from sgl_dsv4_pools.geometry.description import LIMIT_BYTES
-from sgl_dsv4_pools.pairing.messages import TAG
+from sgl_dsv4_pools.protocol.description import LIMIT_BYTES
+from sgl_dsv4_pools.protocol.messages import TAG
 from sgl_dsv4_pools.testing.network import free_port
 
 pytestmark = pytest.mark.connectors

@@ -23,13 +23,13 @@ from support import V41, release_folder
 from support.commands import run
 
 from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS
 from sgl_dsv4_pools.geometry.device import stage_layers
 from sgl_dsv4_pools.geometry.host import HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.planning.launch import NAMES, setting_for
 from sgl_dsv4_pools.planning.server_rules import _near_miss
-from sgl_dsv4_pools.plugin.options import CHANGES, SETTINGS
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
 
@@ -257,7 +257,7 @@ def test_the_table_of_settings_fits_each_release(release):
     real = json.loads(done.stdout.splitlines()[-1])
     assert [n for n in real if n not in NAMES and (setting_for(n) or _near_miss(n))] == []
     ours = {name for name in NAMES if "dsv4_pools" in name.lower().replace("-", "_")}
-    changed = {name for name, all in CHANGES.items() if any(release in c.releases for c in all)}
+    changed = {name for name, all in CHANGES.items() if any(c.holds_in(release) for c in all)}
     assert set(NAMES) - set(real) - ours == changed | {"--tp", "--dp", "--pp"} | (
         {"--ep"} - set(real)
     )

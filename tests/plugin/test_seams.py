@@ -6,10 +6,11 @@ import sglang
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from sgl_dsv4_pools.bench.runtime import publish_settings
+from sgl_dsv4_pools.config.features import FEATURES
+from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.plugin import entry, seams
 from sgl_dsv4_pools.plugin.rank import Rank
 from sgl_dsv4_pools.plugin.seams import StartupError, apply_hook, require_seams
-from sgl_dsv4_pools.plugin.settings import FEATURES, Settings
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sgl_dsv4_pools.bench.host_spec import HostSpec
 from sgl_dsv4_pools.bench.peer import Peer
-from sgl_dsv4_pools.host.region import NAME
+from sgl_dsv4_pools.host.memory import NAME
 from support import SMALL
 from support.connectors import DEVICE, WITH_TESTS
 from support.forking import ForkedPeer

@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.unified_cache.components import ComponentType
 
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.host import fence, region
+from sgl_dsv4_pools.host import fence, ranks
 from sgl_dsv4_pools.testing.weightless.oracle import Step
 
 
@@ -95,7 +95,7 @@ class CheckedRank(HostRankBench):
             "sharers": copy.sizes.sharers,
             "why": copy.unshared_because,
             "core": type(self.cache.tree_core).__name__,
-            "placement": copy.region.place([0]),
+            "placement": copy.memory.place([0]),
         }
 
     def refusal(self, method, *args):
@@ -147,7 +147,7 @@ class CheckedRank(HostRankBench):
         def refuse(handle):
             raise PermissionError(13, "Permission denied")
 
-        region.open_file = refuse
+        ranks.open_file = refuse
 
     def shrink_dev_shm(self):
         """In a mount namespace of this process's own."""

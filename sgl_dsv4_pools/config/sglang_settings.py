@@ -1,9 +1,9 @@
-"""SGLang's flags and variables that bear on the cache, and the releases that have them. Pure."""
+"""SGLang's flags and variables that bear on the cache, and the releases that have them."""
 
 from typing import NamedTuple
 
-from sgl_dsv4_pools.plugin.features import TESTED_RELEASES
-from sgl_dsv4_pools.plugin.settings import OPTIONS
+from sgl_dsv4_pools.config.flags import OPTIONS
+from sgl_dsv4_pools.config.releases import number
 
 SWITCH, COUNT, INTEGER, TOKENS, RATIO, SHARE, TEXT = range(7)
 
@@ -92,34 +92,41 @@ SETTINGS = {
 
 
 class Change(NamedTuple):
-    """`releases` are those in which the name no longer works as it did, or does not yet."""
+    """From `since` to just before `until`, a name no longer works as it did, or does not yet."""
 
-    releases: tuple[str, ...]
     effect: str
     cure: str
+    since: str = "0"
+    until: str = "999"
+
+    def holds_in(self, release: str) -> bool:
+        return number(self.since) <= number(release) < number(self.until)
 
 
-_OLDEST, _MIDDLE, _NEWEST = ((release,) for release in TESTED_RELEASES)
-_REMOVED, _UNKNOWN = "has removed it, and will not start with it", "does not have it yet"
-_NOT_READ = Change(TESTED_RELEASES, "no longer reads it", "Remove it.")
-_ATTN_DP = "Write --attn-dp-size N in place of --dp-size N --enable-dp-attention."
-_RELEASE_SWA = "Rename it to SGLANG_OPT_RELEASE_PREFILL_SWA."
-_OLD_ATTN_DP = [Change(_OLDEST, _UNKNOWN, "Write --dp-size N --enable-dp-attention.")]
+def _retired(cure: str) -> list[Change]:
+    removed = "has removed it, and will not start with it"
+    return [Change("deprecates it", cure, "0.5.23", "1.0"), Change(removed, cure, "1.0")]
+
+
+def _added(cure: str) -> list[Change]:
+    return [Change("does not have it yet", cure, until="0.5.23")]
+
+
+_NOT_READ = Change("no longer reads it", "Remove it.")
+_OLD_ATTN_DP = _added("Write --dp-size N --enable-dp-attention.")
 CHANGES: dict[str, list[Change]] = {
-    "--enable-dp-attention": [
-        Change(_MIDDLE, "deprecates it", _ATTN_DP),
-        Change(_NEWEST, _REMOVED, _ATTN_DP),
-    ],
+    "--enable-dp-attention": _retired(
+        "Write --attn-dp-size N in place of --dp-size N --enable-dp-attention."
+    ),
     "--attn-dp-size": _OLD_ATTN_DP,
     "--attention-data-parallel-size": _OLD_ATTN_DP,
-    "--enable-hicache": [Change(_OLDEST, _UNKNOWN, "Write --enable-hierarchical-cache.")],
-    "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": [
-        Change(_MIDDLE, "deprecates it", _RELEASE_SWA),
-        Change(_NEWEST, _REMOVED, _RELEASE_SWA),
-    ],
-    "SGLANG_OPT_RELEASE_PREFILL_SWA": [
-        Change(_OLDEST, _UNKNOWN, "Write SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW.")
-    ],
+    "--enable-hicache": _added("Write --enable-hierarchical-cache."),
+    "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": _retired(
+        "Rename it to SGLANG_OPT_RELEASE_PREFILL_SWA."
+    ),
+    "SGLANG_OPT_RELEASE_PREFILL_SWA": _added(
+        "Write SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW."
+    ),
     "SGLANG_OPT_SWA_SPLIT_LEAF_ON_INSERT": [_NOT_READ],
     "SGLANG_OPT_SWA_EVICT_DROP_PAGE_MARGIN": [_NOT_READ],
     "SGLANG_RADIX_DISABLE_REUSE": [

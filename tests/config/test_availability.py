@@ -3,12 +3,14 @@ from dataclasses import replace
 import pytest
 
 from sgl_dsv4_pools import ConfigError
-from sgl_dsv4_pools.plugin.features import Server, reasons_off, refuse_unavailable
-from sgl_dsv4_pools.plugin.settings import FEATURES, Settings
+from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
+from sgl_dsv4_pools.config.features import FEATURES
+from sgl_dsv4_pools.config.flags import Settings
+from sgl_dsv4_pools.config.sglang_settings import CHANGES
 
-PREFILL = Server("1.0.1", frozenset({"prefill"}))
-DECODE = Server("1.0.1", frozenset({"decode"}))
-HOSTED = Server("1.0.1", hicache=True, attn_tp_size=2)
+PREFILL = ServerKind("1.0.1", frozenset({"prefill"}))
+DECODE = ServerKind("1.0.1", frozenset({"decode"}))
+HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
 
 
 @pytest.mark.parametrize(
@@ -16,7 +18,7 @@ HOSTED = Server("1.0.1", hicache=True, attn_tp_size=2)
     [
         ({}, PREFILL, "pools handoff gather pairing", "for PD decode"),
         ({}, DECODE, "pools best-fit pairing", "for PD prefill"),
-        ({}, Server("1.0.1"), "pools", "for PD prefill"),
+        ({}, ServerKind("1.0.1"), "pools", "for PD prefill"),
         ({}, replace(PREFILL, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
         ({}, replace(PREFILL, backend="mori"), "pools", "mori keeps SGLang's own path"),
         ({}, replace(DECODE, hisparse=True), "pools", "HiSparse keeps SGLang's own path"),
@@ -42,3 +44,12 @@ def test_a_flag_that_an_old_release_cannot_serve_is_refused_by_name():
         refuse_unavailable(Settings(True, staging_mb=32), "0.5.21")
     with pytest.raises(ConfigError, match="--dsv4-pools-host-window-fraction asks for the host"):
         refuse_unavailable(Settings(True, host_window_fraction=0.2), "0.5.23")
+
+
+def test_what_a_release_changed_holds_in_later_ones():
+    def effects(release):
+        return [c.effect for c in CHANGES["--enable-dp-attention"] if c.holds_in(release)]
+
+    assert effects("0.5.21") == []
+    assert effects("0.5.23") == effects("0.5.24.post1") == ["deprecates it"]
+    assert effects("1.0.1") == effects("1.10.0") == ["has removed it, and will not start with it"]

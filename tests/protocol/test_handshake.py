@@ -11,12 +11,12 @@ from sglang.srt.mem_cache import deepseek_v4_compress_state, deepseek_v4_memory_
 from support import SMALL, V41
 
 from sgl_dsv4_pools import CacheOptions, Layout
-from sgl_dsv4_pools.geometry.description import Description, HandshakeError, mismatch
 from sgl_dsv4_pools.geometry.model import MAX_LAYERS, ModelShape
-from sgl_dsv4_pools.geometry.ranks import Topology
-from sgl_dsv4_pools.pairing import messages
-from sgl_dsv4_pools.pairing.checks import out_of_bounds
-from sgl_dsv4_pools.pairing.messages import Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol import messages
+from sgl_dsv4_pools.protocol.checks import out_of_bounds
+from sgl_dsv4_pools.protocol.description import Description, HandshakeError, mismatch
+from sgl_dsv4_pools.protocol.messages import Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol.ranks import Topology
 
 PLAIN = Description.of(Layout(SMALL), backend="nixl")
 HELLO = Hello(("::1", 4000), PLAIN, Bounds(33, (9, 10), 8))

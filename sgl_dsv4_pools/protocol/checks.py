@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sgl_dsv4_pools.geometry.description import MUST_MATCH
 from sgl_dsv4_pools.geometry.layout import Entry
-from sgl_dsv4_pools.pairing.messages import Bounds
+from sgl_dsv4_pools.protocol.description import MUST_MATCH
+from sgl_dsv4_pools.protocol.messages import Bounds
 
 RING_ENTRIES = ("c4_state", "c4_indexer_state", "c2_state")  # whose rings widen with speculation
 # The fields that can give an entry another size, likeliest first.

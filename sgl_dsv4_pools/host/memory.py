@@ -49,7 +49,7 @@ def open_file(handle: Handle) -> int:
     return os.open(path, os.O_RDWR)
 
 
-class Region:
+class HostMemory:
     """`size` is whole huge pages. With no `descriptor`, the memory is this process's own."""
 
     def __init__(self, size: int, descriptor: int | None = None) -> None:

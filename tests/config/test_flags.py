@@ -3,7 +3,7 @@ import argparse
 import pytest
 
 from sgl_dsv4_pools import ConfigError
-from sgl_dsv4_pools.plugin.settings import Settings, add_flags, given_flags, read_settings
+from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
 
 ON = {"SGLANG_ENABLE_DSV4_POOLS": "1"}
 

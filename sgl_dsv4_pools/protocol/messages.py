@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.geometry.description import Description, HandshakeError, parse_message, shown
+from sgl_dsv4_pools.protocol.description import Description, HandshakeError, parse_message, shown
 
 TAG = b"DSV4_POOLS"
 _HELLO, _REFUSE = b"hello", b"refuse"

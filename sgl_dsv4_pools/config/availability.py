@@ -1,0 +1,58 @@
+"""Which features a server gets, and why it does not get the others."""
+
+from dataclasses import dataclass
+
+from sgl_dsv4_pools.config import features
+from sgl_dsv4_pools.config.features import BACKENDS, FEATURES, GATHER, POOLS
+from sgl_dsv4_pools.config.flags import OPTIONS, Settings
+from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
+from sgl_dsv4_pools.geometry.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ServerKind:
+    release: str
+    roles: frozenset[str] = frozenset()  # "prefill", "decode", both under role switching, or none
+    backend: str = "mooncake"
+    hisparse: bool = False
+    hicache: bool = False
+    attn_tp_size: int = 1
+    untested_platform: str | None = None
+
+
+def refuse_unavailable(settings: Settings, release: str) -> None:
+    for name, option in OPTIONS.items():
+        if option.asks_for and getattr(settings, name) and not gets_every_feature(release):
+            raise ConfigError(
+                f"{option.flag} asks for {FEATURES[option.asks_for].title}, which needs SGLang "
+                f"{FULL_RELEASE}; this is {release}. Drop the flag (and {option.variable}), "
+                "or upgrade."
+            )
+
+
+def reasons_off(settings: Settings, server: ServerKind) -> dict[str, str]:
+    """The features that this server goes without, each with the first reason that holds."""
+    reasons = {name: _reason_off(name, settings, server) for name in FEATURES}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None:
+    feature, own_path = FEATURES[name], "keeps SGLang's own path"
+    has = {
+        features.PREFILL: "prefill" in server.roles,
+        features.DECODE: "decode" in server.roles,
+        features.PD: bool(server.roles),
+        features.HICACHE: server.hicache,
+        features.ATTENTION_TP: server.attn_tp_size > 1,
+        features.ASKED_INDEXER: settings.indexer,
+    }
+    rules = (
+        (server.untested_platform, f"{server.untested_platform} {own_path}"),
+        (name != POOLS and not gets_every_feature(server.release), f"needs SGLang {FULL_RELEASE}"),
+        *((not has[kind], f"for {kind}") for kind in feature.serves),
+        (name != POOLS and server.hisparse, f"HiSparse {own_path}"),
+        (feature.needs_backend and server.backend not in BACKENDS, f"{server.backend} {own_path}"),
+        ({name, feature.part_of} & settings.disabled, OPTIONS["disabled"].flag),
+        (name == GATHER and not settings.staging_bytes, f"{OPTIONS['staging_mb'].flag} 0"),
+    )
+    return next((reason for holds, reason in rules if holds), None)

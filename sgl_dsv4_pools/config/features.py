@@ -1,0 +1,36 @@
+"""Each feature, and the servers that it is for."""
+
+from typing import NamedTuple
+
+BACKENDS = ("nixl", "mooncake")
+# What a server must be or have, in the words of the start-up line.
+PREFILL, DECODE, PD = "PD prefill", "PD decode", "PD servers"
+HICACHE, ATTENTION_TP = "--enable-hierarchical-cache", "attention TP"
+ASKED_INDEXER = "--dsv4-pools-indexer"
+
+
+class Feature(NamedTuple):
+    title: str
+    serves: tuple[str, ...] = ()
+    part_of: str | None = None  # turning that off turns this off
+    needs_backend: bool = False  # one of `BACKENDS`
+
+
+FEATURES: dict[str, Feature] = {}
+
+
+def _declare(name: str, feature: Feature) -> str:
+    FEATURES[name] = feature
+    return name
+
+
+POOLS = _declare("pools", Feature("our pools"))
+HANDOFF = _declare("handoff", Feature("the handoff", (PREFILL,), needs_backend=True))
+GATHER = _declare("gather", Feature("the gather", (PREFILL,), HANDOFF, needs_backend=True))
+BEST_FIT = _declare("best-fit", Feature("best fit", (DECODE,)))
+PAIRING = _declare("pairing", Feature("pairing", (PD,), needs_backend=True))
+HOST = _declare("host", Feature("the host tier", (HICACHE,)))
+HOST_SHARING = _declare("host-sharing", Feature("a shared copy", (HICACHE, ATTENTION_TP), HOST))
+INDEXER = _declare("indexer", Feature("the bounded indexer", (ASKED_INDEXER,)))
+
+OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

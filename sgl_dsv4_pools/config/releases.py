@@ -1,0 +1,16 @@
+"""The SGLang releases that we know. A new one needs only its line in `TESTED_RELEASES`."""
+
+import re
+
+TESTED_RELEASES = ("0.5.21", "0.5.23", "1.0.1")
+FULL_RELEASE = "1.0.1"  # the first that gets every feature
+PAGE_COUNT_FAULT_RELEASE = "0.5.21"  # whose NIXL connector needs one page count for all entries
+
+
+def number(release: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", release)[:3]))
+
+
+def gets_every_feature(release: str) -> bool:
+    """A source build, which calls itself 0.0.0, is taken to be new; its seams will tell."""
+    return not release.startswith("0.") or release.startswith("0.0.0")

@@ -1,0 +1,1 @@
+"""What two servers tell each other, and the rules that judge it."""
