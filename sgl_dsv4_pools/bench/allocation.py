@@ -22,9 +22,6 @@ class AllocatorReplay:
     def __init__(self, spec: PeerSpec) -> None:
         self._device, self._pool_pages = spec.device, spec.num_pages - 1
 
-    def device_name(self) -> str:
-        return torch.cuda.get_device_name() if self._device == "cuda" else "cpu"
-
     def run(
         self, requests: Sequence[tuple[int, int]], best_fit: bool
     ) -> tuple[list[list[int]], float, bool]:

@@ -23,13 +23,10 @@ def measure_allocator(conversations: Sequence[Sequence[Turn]], device: str, fold
         all_pages = ceil_div(prompt_tokens + output_tokens, LOGICAL_PAGE_TOKENS)
         requests.append((prompt_pages, max(all_pages - prompt_pages, 0)))
     spec = PeerSpec("nixl", device, PRESETS["flash"], POOL_PAGES + 1, 0)
-    replay = Peer("allocator", REPLAY, spec, folder)
-    try:
+    with Peer("allocator", REPLAY, spec, folder) as replay:
         name = replay.call("device_name")
         stock, stock_ms, _ = replay.call("run", requests, False)
         ours, our_ms, sound = replay.call("run", requests, True)
-    finally:
-        replay.stop()
 
     def tokens_a_run(prompts: list[list[int]]) -> float:
         return LOGICAL_PAGE_TOKENS * sum(map(len, prompts)) / sum(map(count_runs, prompts))

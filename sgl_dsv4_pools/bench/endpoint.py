@@ -11,17 +11,21 @@ import torch
 from sglang.srt.disaggregation import utils as pd
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
-from sglang.srt.plugins.hook_registry import HookType
 
 from sgl_dsv4_pools.bench import runtime
 from sgl_dsv4_pools.bench.contents import Contents
 from sgl_dsv4_pools.bench.peer import PeerSpec, Request
+from sgl_dsv4_pools.compat.connectors import CommonKVBootstrapServer
+from sgl_dsv4_pools.compat.seams import apply_hook
+from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.pairing.bootstrap import add_routes
-from sgl_dsv4_pools.plugin import connectors, seams
+from sgl_dsv4_pools.pd.backends import manager_class
+from sgl_dsv4_pools.pd.bootstrap import add_routes
+from sgl_dsv4_pools.pd.options import Options, describe
+from sgl_dsv4_pools.pd.request import STEPS
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool, layout_of
 
 POLL_TIMEOUT_S = 120
@@ -49,20 +53,14 @@ class Endpoint:
         self._build_buffers()
         if self.role == "prefill" and spec.rank == 0:
             if spec.plugin:
-                seams.apply_hook(seams.BOOTSTRAP_ROUTES, HookType.AFTER, add_routes)
+                apply_hook(CommonKVBootstrapServer._setup_routes, "AFTER", add_routes)
             self.bootstrap = self.stock_class("BOOTSTRAP_SERVER")("127.0.0.1", spec.port)
-        self.receiver_class = self.stock_class("RECEIVER")
-        if spec.plugin:
-            self.receiver_class = connectors.paired_receiver(self.receiver_class)
         mode = pd.DisaggregationMode(self.role)
         self.manager = self._manager_class()(self.buffers, mode, server_args, True)
         self.in_flight: dict[int, Any] = {}
 
     def stock_class(self, kind: str) -> Any:
         return pd.get_kv_class(pd.TransferBackend(self.spec.backend), pd.KVClassType[kind])
-
-    def device_name(self) -> str:
-        return torch.cuda.get_device_name() if self.spec.device == "cuda" else "cpu"
 
     def state_indices(self, request: Request) -> list[Any]:
         """One window page, and for a prompt that ends inside a c128 block, that block."""
@@ -95,8 +93,18 @@ class Endpoint:
         spec = self.spec
         if not spec.plugin:
             return self.stock_class("MANAGER")
-        manager = connectors.with_handoff(spec.backend, spec.staging_mb << 20, {"rank": "0"})
-        return connectors.with_pairing(manager, spec.backend, self.pool, partial(os._exit, 1))
+        for step in (*STEPS[HANDOFF], *STEPS[PAIRING]):
+            apply_hook(*step)
+        manager = manager_class(spec.backend)
+        manager.options = Options(
+            features=(HANDOFF, PAIRING),
+            layout=self.pool.layout,
+            description=describe(self.pool, spec.backend),
+            staging_bytes=spec.staging_mb << 20,
+            metric_labels={"rank": "0"},
+            on_dead_thread=partial(os._exit, 1),
+        )
+        return manager
 
     def _pool_class(self) -> Any:
         return TokenToKVPool if self.spec.plugin else DeepSeekV4TokenToKVPool
@@ -199,7 +207,7 @@ class Decode(Endpoint):
         poll_until(
             lambda: self.manager.try_ensure_parallel_info(request.address) or None, True, 0.1
         )
-        receiver = self.receiver_class(self.manager, request.address, request.room)
+        receiver = self.stock_class("RECEIVER")(self.manager, request.address, request.room)
         self.in_flight[request.room] = receiver
         receiver.init(0)
         if poll_until(receiver.poll, KVPoll.WaitingForInput) != KVPoll.Failed:

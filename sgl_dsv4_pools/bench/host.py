@@ -78,7 +78,7 @@ class HostBench:
                 runs = zip(ranks, (False, True, True), (plan, tp, dp), strict=True)
                 stock, *ours = _replay(prompts, list(runs))
                 for name, hits in zip(("tp8", "dp"), ours, strict=True):
-                    cases.append(Case(f"hit-rate/{name}/{budget:g}gb", "%", stock, hits, True))
+                    cases.append(Case(f"hit-rate/{name}/{budget:g}gb", "%", stock, hits, None))
         return sorted(cases, key=lambda case: "/dp/" in case.name)
 
     def copies(self) -> tuple[str, list[Case]]:

@@ -22,9 +22,6 @@ class Timing(NamedTuple):
 
 
 class CopyBench(HostRankBench):
-    def device_name(self) -> str:
-        return torch.cuda.get_device_name() if self.spec.device == "cuda" else "cpu"
-
     def measured_start(self, *args: Any) -> dict[str, float]:
         """Build a cache, and say what that took."""
         self.stop()

@@ -17,16 +17,18 @@ from sglang.srt.mem_cache import common, registry
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.mem_cache.hicache_auto_size import auto_size_hicache
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
-from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench import runtime
 from sgl_dsv4_pools.bench.host_spec import HostSpec, Served
+from sgl_dsv4_pools.compat.hicache import AssemblerFunctions
+from sgl_dsv4_pools.compat.seams import apply_hook
 from sgl_dsv4_pools.geometry.host import HostPlan
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
@@ -34,7 +36,6 @@ from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.ranks import Ranks
 from sgl_dsv4_pools.host.tier import HostTier
 from sgl_dsv4_pools.planning.traces import MAX_TOKENS
-from sgl_dsv4_pools.plugin import seams
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 
@@ -51,7 +52,7 @@ class HostRankBench:
         dist.init_process_group("gloo", address, world_size=spec.world_size, rank=spec.rank)
         self.cache_group = dist.group.WORLD
         self._plan: HostPlan | None = None
-        seams.apply_hook(seams.HOST_PAGES, HookType.AROUND, self._host_pages)
+        apply_hook(AssemblerFunctions._deepseek_v4_num_host_pages, "AROUND", self._host_pages)
         self.pool = self._pool(spec.shape)
         drafts = "--speculative-algorithm" in flags
         self.drafts = (self._pool(ModelShape((0,) * spec.shape.draft_layers)),) if drafts else ()
@@ -109,7 +110,7 @@ class HostRankBench:
         self.tier = HostTier(request, lambda: ranks)
         assembler.register_stack_strategy(self.tier)
         try:
-            with self.tier.sizing(None, params, None, enabled=True):
+            with self.tier.sizing(auto_size_hicache, params, None, enabled=True):
                 yield
         finally:
             assembler._STRATEGIES.remove(self.tier)

@@ -7,14 +7,14 @@ from sglang.kernels.ops.attention.dsv4 import attn_metadata_kernels
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
 from sgl_dsv4_pools.bench import runtime
-from sgl_dsv4_pools.bench.indexer_stub import HEADS, StubBackend
+from sgl_dsv4_pools.bench.indexer_stub import HEADS, ROUNDING, StubBackend, hook_forward
 from sgl_dsv4_pools.bench.peer import PeerSpec
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.bench.timing import gpu_ms, graph_ms
 from sgl_dsv4_pools.config.flags import DEFAULT_SCRATCH_MB
 from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS
 from sgl_dsv4_pools.indexer import scorers
-from sgl_dsv4_pools.plugin.indexer import hook_forward
+from sgl_dsv4_pools.kernels.scores import scores_reference
 
 _TOKENS = {"8k": 8192, "128k": 1 << 17, "163840": 163840, "1m": 1 << 20}
 _CAP_BYTES = DEFAULT_SCRATCH_MB << 20
@@ -34,9 +34,6 @@ class IndexerBench:
         hook_forward()
         self._our_kernel = attn_metadata_kernels._page_table_positions_kernel
         self._gb_per_s, self._tflops = _card_limits()
-
-    def device_name(self) -> str:
-        return torch.cuda.get_device_name()
 
     def run(self, group: str) -> list[Case]:
         return list(getattr(self, f"_{group.replace('-', '_')}")())
@@ -64,9 +61,8 @@ class IndexerBench:
                 yield Case(f"scratch/{route}{name}", "MiB", stock_mib, mib, is_right)
                 yield Case(f"prefill/{route}{name}", "ms", stock_ms, ms, is_right)
             flop = int(backend.queries().lengths.sum()) * _FLOP_A_SCORE
-            yield Case(
-                f"flops/prefill/{name}", "TFLOP/s", self._tflops, flop / ours[0][1] / 1e9, True
-            )
+            _, ms, is_right = ours[0]
+            yield Case(f"flops/prefill/{name}", "TFLOP/s", self._tflops, flop / ms / 1e9, is_right)
 
     def _verify(self) -> Iterator[Case]:
         for name, batch in ((name, batch) for name in ("128k", "1m") for batch in _BATCHES):
@@ -77,13 +73,13 @@ class IndexerBench:
                 times.append(_graph_ms(backend.run_layer))
             is_right = backend.is_right(_BUFFERS - 1)
             yield Case(f"verify/{label}", "ms", times[0], times[1], is_right)
-            pairs_ms, ms = _scorers_ms(backend)
-            yield Case(f"scorer/{label}", "ms", pairs_ms, ms, is_right)
+            pairs_ms, ms, scores_ok = _scorers_ms(backend)
+            yield Case(f"scorer/{label}", "ms", pairs_ms, ms, scores_ok)
             scores = int(backend.queries().lengths.sum())
             moved = scores // _VERIFY_ROWS * (HEAD_DIM + 4) + 4 * scores
-            yield Case(f"bandwidth/{label}", "GB/s", self._gb_per_s, moved / ms / 1e6, True)
+            yield Case(f"bandwidth/{label}", "GB/s", self._gb_per_s, moved / ms / 1e6, scores_ok)
             flop = scores * _FLOP_A_SCORE
-            yield Case(f"flops/verify/{label}", "TFLOP/s", self._tflops, flop / ms / 1e9, True)
+            yield Case(f"flops/verify/{label}", "TFLOP/s", self._tflops, flop / ms / 1e9, scores_ok)
 
     def _configured_context(self) -> Iterator[Case]:
         """One step: the metadata, then every c4 layer. The baseline is 128k configured."""
@@ -112,8 +108,8 @@ def _step(backend: StubBackend) -> None:
         backend.run_layer(layer % _BUFFERS)
 
 
-def _scorers_ms(backend: StubBackend) -> tuple[float, float]:
-    """DeepGEMM's grouped form, and our scorer."""
+def _scorers_ms(backend: StubBackend) -> tuple[float, float, bool]:
+    """DeepGEMM's grouped form, our scorer, and whether ours gave the reference's scores."""
     queries = backend.queries()._replace(group=_VERIFY_ROWS)
     keys = range(queries.page_table.shape[1] * PAGE_KEYS)
     out = torch.empty((len(queries.q), len(keys)), device="cuda")
@@ -121,7 +117,9 @@ def _scorers_ms(backend: StubBackend) -> tuple[float, float]:
     def timed(scorer: scorers.Scorer) -> float:
         return _graph_ms(lambda layer: scorer(queries, backend.pages[layer], keys, out))
 
-    return timed(scorers.DeepGemmPairs(queries.lengths)), timed(scorers.triton_paged)
+    times = timed(scorers.DeepGemmPairs(queries.lengths)), timed(scorers.triton_paged)
+    wanted = scores_reference(queries.rows(slice(-1, None)), backend.pages[_BUFFERS - 1])[0]
+    return *times, bool((out[-1] - wanted).abs().max() <= ROUNDING * wanted.abs().max())
 
 
 def _card_limits() -> tuple[float, float]:

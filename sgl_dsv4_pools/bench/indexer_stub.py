@@ -12,16 +12,23 @@ from sglang.srt.layers.attention.dsv4.indexer import C4IndexerBackendMixin
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
 from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.compat import attention
+from sgl_dsv4_pools.compat.seams import apply_hook
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS
+from sgl_dsv4_pools.indexer import hooks
 from sgl_dsv4_pools.kernels.scores import Queries, scores_reference
 from sgl_dsv4_pools.kernels.top_k import slots_reference
-from sgl_dsv4_pools.plugin import indexer as hooks
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 HEADS = 64
-_ROUNDING = 2e-3  # of a row's largest score: fp8 matrix units keep fewer bits than fp32
+ROUNDING = 2e-3  # of a row's largest score: fp8 matrix units keep fewer bits than fp32
+
+
+def hook_forward() -> None:
+    apply_hook(attention.C4IndexerBackendMixin.forward_c4_indexer, "AROUND", hooks.forward)
+    hooks.widen_page_table_kernel()
 
 
 def fill_keys(pages: torch.Tensor) -> torch.Tensor:
@@ -52,7 +59,7 @@ def selects_the_top(queries: Queries, pages: torch.Tensor, slots: torch.Tensor) 
             return False
         if count < length:
             missed = scores[~chosen].max() - scores[chosen].min()
-            if not missed <= _ROUNDING * scores.abs().max():
+            if not missed <= ROUNDING * scores.abs().max():
                 return False
     return True
 

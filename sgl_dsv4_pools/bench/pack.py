@@ -12,7 +12,7 @@ from sgl_dsv4_pools.bench.results import Case, Report
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.gather import gather_rows_reference
-from sgl_dsv4_pools.transfer.staging import CudaStaging
+from sgl_dsv4_pools.pd.send.staging import CudaStaging
 
 _LINK_GB_PER_S = 50  # a 400 Gb/s NIC
 _MATMULS = 100
@@ -29,21 +29,21 @@ class PackBench:
         ]
         regions = [Region(e.data_ptr(), e.nbytes, e.shape[1]) for e in self._entries]
         self._staging = CudaStaging(regions, spec.staging_mb << 20, device)
-        # Each window takes new pages of every entry, so that the cache cannot serve them.
+        # Each batch takes new pages of every entry, so that the cache cannot serve them.
         count = self._staging.slot_bytes // layout.page_bytes
-        self._windows = torch.randperm(spec.num_pages).split(count)[:-1]
+        self._batches = torch.randperm(spec.num_pages).split(count)[:-1]
         self._rows = range(count * len(self._entries))
-        self._window_bytes = count * layout.page_bytes
+        self._batch_bytes = count * layout.page_bytes
         torch.cuda.synchronize()
 
     def run(self) -> Report:
-        expected = torch.empty(self._window_bytes, dtype=torch.uint8, device="cuda")
+        expected = torch.empty(self._batch_bytes, dtype=torch.uint8, device="cuda")
 
         def reference(pages: torch.Tensor) -> None:
             gather_rows_reference(self._entries, pages.cuda(), self._rows, expected)
 
         rates = self._rate(reference), self._rate(self._pack)
-        same = torch.equal(self._staging.buffer[: self._window_bytes], expected)
+        same = torch.equal(self._staging.buffer[: self._batch_bytes], expected)
         cases = [Case("pack", "GB/s", *rates, same)]
         for name, gb_per_s in (("400g", _LINK_GB_PER_S), ("flat-out", float("inf"))):
             pairs = [(self._matmul_ms(0), self._matmul_ms(gb_per_s)) for _ in range(7)]
@@ -56,13 +56,13 @@ class PackBench:
         self._staging.finish_pack(0)
 
     def _rate(self, pack: Callable[[torch.Tensor], None]) -> float:
-        pack(self._windows[0])
+        pack(self._batches[0])
         torch.cuda.synchronize()
         began = time.perf_counter()
-        for pages in self._windows:
+        for pages in self._batches:
             pack(pages)
         torch.cuda.synchronize()
-        return len(self._windows) * self._window_bytes / (time.perf_counter() - began) / 1e9
+        return len(self._batches) * self._batch_bytes / (time.perf_counter() - began) / 1e9
 
     def _matmul_ms(self, pack_gb_per_s: float) -> float:
         """One 8,192-cube bf16 product, while a second thread packs at the given rate."""
@@ -83,6 +83,6 @@ class PackBench:
     def _pack_until(self, done: threading.Event, gb_per_s: float) -> None:
         began, packed = time.perf_counter(), 0
         while gb_per_s and not done.is_set():
-            self._pack(self._windows[packed % len(self._windows)])
+            self._pack(self._batches[packed % len(self._batches)])
             packed += 1
-            done.wait(began + packed * self._window_bytes / gb_per_s / 1e9 - time.perf_counter())
+            done.wait(began + packed * self._batch_bytes / gb_per_s / 1e9 - time.perf_counter())

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -97,12 +98,11 @@ class Peer(Process):
 def peers(class_path: str, specs: Sequence[Any], log_folder: Path) -> Iterator[list[Peer]]:
     """One for each spec, named for its `meeting_file` and `rank`."""
     with ExitStack() as stack:
-        started = []
-        for spec in specs:
-            name = f"{spec.meeting_file.name}-{spec.rank}"
-            started.append(Peer(name, class_path, spec, log_folder))
-            stack.callback(started[-1].stop)
-        yield started
+        names = (f"{spec.meeting_file.name}-{spec.rank}" for spec in specs)
+        started = (
+            Peer(n, class_path, spec, log_folder) for n, spec in zip(names, specs, strict=True)
+        )
+        yield list(map(stack.enter_context, started))
 
 
 def on_all(peers: Sequence[Peer], method: str, *args: Any) -> list[Any]:
@@ -111,9 +111,16 @@ def on_all(peers: Sequence[Peer], method: str, *args: Any) -> list[Any]:
     return [peer.result() for peer in peers]
 
 
+def _device_name(device: str) -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if device == "cuda" else "cpu"
+
+
 def serve(pipe: Connection) -> None:
     class_path, spec = pipe.recv()
     served = pkgutil.resolve_name(class_path)(spec)
+    served.device_name = partial(_device_name, spec.device)
     while True:
         method, args = pipe.recv()
         try:

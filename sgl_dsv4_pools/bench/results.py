@@ -11,7 +11,7 @@ class Case(NamedTuple):
     unit: Unit
     baseline: float | None  # None where the baseline failed
     ours: float
-    verified: bool
+    verified: bool | None  # None where there is nothing to check
 
 
 class Report(NamedTuple):

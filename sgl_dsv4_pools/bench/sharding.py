@@ -37,5 +37,7 @@ def measure_sharding(
                 busy = ranks[: 1 if group == "tokens-per-gpu" else world]
                 for by_rank in zip(*on_all(busy, "run", group, world), strict=True):
                     worst = max(by_rank, key=lambda case: case.ours)
-                    cases.append(worst._replace(verified=all(case.verified for case in by_rank)))
+                    cases.append(
+                        worst._replace(verified=worst.verified and all(c.verified for c in by_rank))
+                    )
         return Report(ranks[0].call("device_name"), cases)

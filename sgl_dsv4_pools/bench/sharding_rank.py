@@ -42,9 +42,6 @@ class ShardRank:
         self.groups = {n: dist.new_group(list(range(n))) for n in WORLDS if n <= spec.world_size}
         self.transports = list(TRANSPORTS) if self.device == "cuda" else ["distributed"]
 
-    def device_name(self) -> str:
-        return torch.cuda.get_device_name() if self.device == "cuda" else "cpu"
-
     def run(self, group: str, world: int) -> list[Case]:
         return list(getattr(self, f"_{group.replace('-', '_')}")(world))
 
@@ -65,7 +62,7 @@ class ShardRank:
         for name, transport in TRANSPORTS.items():
             slabs = transport(pool.planes, _SLAB_REQUESTS * _ROWS * _K, pool.shards, 0).nbytes
             ours = tokens * GB / (allocated_bytes(pool) + slabs)
-            yield Case(_named(f"tokens-per-gpu/w{world}", name), "tokens/GB", baseline, ours, True)
+            yield Case(_named(f"tokens-per-gpu/w{world}", name), "tokens/GB", baseline, ours, None)
 
     def _bytes_per_step(self, world: int) -> Iterator[Case]:
         group, twins = self._start(world, 1)
@@ -86,7 +83,7 @@ class ShardRank:
             yield Case(label, "KiB", apart / 1024, moved / 1024, is_right)
         for stride in _STRIDES:
             found = torch.isin(exact.keys, select(group, row, keys, _K, stride=stride).keys)
-            yield Case(f"recall/stride-{stride}", "%", 100, 100 * found.float().mean().item(), True)
+            yield Case(f"recall/stride-{stride}", "%", 100, 100 * found.float().mean().item(), None)
 
     def _step(self, world: int) -> Iterator[Case]:
         """One layer of a verify step. Whatever needs no collective runs in a CUDA graph."""

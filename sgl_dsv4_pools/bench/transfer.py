@@ -62,11 +62,8 @@ def measure_transfer(
 def _trials(name: str, load: Workload, spec: PeerSpec, folder: Path) -> list[Trial]:
     on_gpu, rng = load.device == "cuda", random.Random(0)
     if name.startswith("aged"):
-        stock = ours = load.maps.requests
-        if name == "aged-both":
-            targets = _best_fit_targets(load.maps, spec, folder)
-            ours = [PageMap(m.source, target) for m, target in zip(stock, targets, strict=True)]
-        trials = list(map(Trial, stock, ours))
+        sides = [load.maps.requests] * 2 if name == "aged" else _allocated(load.maps, spec, folder)
+        trials = list(map(Trial, *sides))
         if not on_gpu:
             trials = trials[:: -(-len(trials) // _CPU_AGED_REQUESTS)]
     else:
@@ -87,14 +84,14 @@ def _trials(name: str, load: Workload, spec: PeerSpec, folder: Path) -> list[Tri
     return [Trial(*(PageMap(*map(squeezed, page_map)) for page_map in trial)) for trial in trials]
 
 
-def _best_fit_targets(maps: PageMaps, spec: PeerSpec, folder: Path) -> list[list[int]]:
-    """Decode's pages for the same requests, from a pool that has served them ten times over."""
-    replay = Peer("allocator", REPLAY, replace(spec, num_pages=maps.pool_pages + 2), folder)
-    try:
-        sizes = [(len(request.source), 0) for request in maps.requests]
-        return replay.call("run", sizes * 11, True)[0][-len(sizes) :]
-    finally:
-        replay.stop()
+def _allocated(maps: PageMaps, spec: PeerSpec, folder: Path) -> list[list[PageMap]]:
+    """The requests with decode's pages from its real allocator, without best fit and with it,
+    in a pool that has served them ten times over."""
+    sources = [request.source for request in maps.requests]
+    sizes = [(len(source), 0) for source in sources] * 11
+    with Peer("allocator", REPLAY, replace(spec, num_pages=maps.pool_pages + 2), folder) as replay:
+        runs = [replay.call("run", sizes, best_fit)[0] for best_fit in (False, True)]
+    return [list(map(PageMap, sources, targets[-len(sources) :])) for targets in runs]
 
 
 class _Rig:
@@ -113,8 +110,7 @@ class _Rig:
         def start(name: str, class_path: str, **changes: Any) -> Peer:
             spec = replace(self._spec, **changes)
             peer = Peer(f"{spec.backend}-{name}", class_path, spec, self._folder)
-            self._cleanup.callback(peer.stop)
-            return peer
+            return self._cleanup.enter_context(peer)
 
         source_pages, target_pages = self._pool_pages
         self.prefills = {

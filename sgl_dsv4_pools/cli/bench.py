@@ -86,7 +86,7 @@ def _run(args: argparse.Namespace) -> int:
     else:
         header = (f"on {report.device}", "unit", "baseline", "ours", "gain", "verified")
         print(table(header, [_row(case) for case in report.cases]))
-    return 0 if all(case.verified for case in report.cases) else 1
+    return int(any(case.verified is False for case in report.cases))
 
 
 def _row(case: Case) -> tuple[str, ...]:
@@ -94,7 +94,7 @@ def _row(case: Case) -> tuple[str, ...]:
     if case.baseline and case.ours:
         ratio = case.baseline / case.ours
         gain = f"{ratio if case.unit in LOWER_IS_BETTER else 1 / ratio:.2f}x"
-    verified = "yes" if case.verified else "NO"
+    verified = {True: "yes", False: "NO", None: "-"}[case.verified]
     return case.name, case.unit, baseline, _figure(case.ours), gain, verified
 
 
@@ -145,16 +145,15 @@ def _host(args: argparse.Namespace) -> Report:
 
 def _indexer(args: argparse.Namespace) -> Report:
     spec = PeerSpec("nixl", "cuda", load_paged_model("flash"), 0, 0)
-    with workspace(["deep_gemm"], "cuda", handoff=True) as folder:
-        bench = Peer("indexer", "sgl_dsv4_pools.bench.indexer:IndexerBench", spec, folder)
-        try:
-            cases = []
-            for group in args.case or _INDEXER_GROUPS:
-                progress(f"Measuring {group}; the first run also builds SGLang's kernels")
-                cases += bench.call("run", group)
-            return Report(bench.call("device_name"), cases)
-        finally:
-            bench.stop()
+    with (
+        workspace(["deep_gemm"], "cuda", handoff=True) as folder,
+        Peer("indexer", "sgl_dsv4_pools.bench.indexer:IndexerBench", spec, folder) as bench,
+    ):
+        cases = []
+        for group in args.case or _INDEXER_GROUPS:
+            progress(f"Measuring {group}; the first run also builds SGLang's kernels")
+            cases += bench.call("run", group)
+        return Report(bench.call("device_name"), cases)
 
 
 def _sharding(args: argparse.Namespace) -> Report:
@@ -167,8 +166,5 @@ def _pack(args: argparse.Namespace) -> Report:
     spec = PeerSpec("nixl", "cuda", load_paged_model(args.model), 4096, 0)
     with workspace([], "cuda") as folder:
         progress("Packing, alone and beside a matmul")
-        bench = Peer("pack", "sgl_dsv4_pools.bench.pack:PackBench", spec, folder)
-        try:
+        with Peer("pack", "sgl_dsv4_pools.bench.pack:PackBench", spec, folder) as bench:
             return bench.call("run")
-        finally:
-            bench.stop()

@@ -114,13 +114,10 @@ def _start_weightless(
     progress("Starting three SGLang servers; this takes a minute")
     judge = Weightless(args.device)
     pair = Pair(cleanup, folder, args.backend, *words, judge)
-    single = Server("single", folder, ["--disable-radix-cache"], judge)
-    try:
+    with Server("single", folder, ["--disable-radix-cache"], judge) as single:
         wait_until_ready(single, pair.prefill, pair.decode)
         progress("Asking the cold single server")
         return pair, [(prompt, Answer(cold_answer(single, prompt), 0, [])) for prompt in prompts()]
-    finally:
-        single.stop()
 
 
 def _start_real(

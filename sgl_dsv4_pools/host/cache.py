@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from sglang.srt.mem_cache.unified_cache.cache_action import BackupKV
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from torch import Tensor
 
+from sgl_dsv4_pools.compat.hicache import CacheInitParams
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.resume import ResumePoints
 
@@ -27,7 +29,7 @@ class _Turn(NamedTuple):
 
 
 class HostCache(UnifiedRadixCache):
-    def __init__(self, params: Any) -> None:
+    def __init__(self, params: CacheInitParams) -> None:
         # Our locks go oldest first, which would overrule another policy or an open session.
         is_lru = params.eviction_policy.lower() == "lru"
         self._locks_resume_points = is_lru and not params.enable_session_radix_cache
@@ -35,7 +37,7 @@ class HostCache(UnifiedRadixCache):
         self.window_misses: Any = None  # a counter of tokens, once metrics are on
         super().__init__(params)
 
-    def init_hicache(self, server_args: Any, params: Any) -> None:
+    def init_hicache(self, server_args: object, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
         self._forget()
 
@@ -50,10 +52,10 @@ class HostCache(UnifiedRadixCache):
         self._doubled: OrderedDict[int, int] = OrderedDict()  # node -> window tokens
         self._doubled_tokens = 0
 
-    def _lock(self, node: int) -> Any:
+    def _lock(self, node: int) -> object:
         return self.inc_host_lock_ref(node).to_dec_params() if self._locks_resume_points else None
 
-    def _unlock(self, node: int, lock: Any) -> None:
+    def _unlock(self, node: int, lock: object) -> None:
         self.dec_host_lock_ref(node, lock)
 
     # Learning where conversations resume.
@@ -65,7 +67,7 @@ class HostCache(UnifiedRadixCache):
             self._protect(result.last_device_node)
         return result
 
-    def checkpoint_into_tree(self, req: Any, *, up_to: int, **kwargs: Any) -> None:
+    def checkpoint_into_tree(self, req: Any, *, up_to: int, **kwargs: object) -> None:
         if self.disable:
             super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
             return
@@ -111,8 +113,13 @@ class HostCache(UnifiedRadixCache):
     # Choosing which backups carry a window.
 
     def _execute_kv_backup(
-        self, node_id: int, device_value: Any, comp_xfers: Any, sidecar_xfers: Any, **options: Any
-    ) -> Any:
+        self,
+        node_id: int,
+        device_value: Tensor,
+        comp_xfers: Any,
+        sidecar_xfers: object,
+        **options: Any,
+    ) -> Tensor | None:
         nodes = options.get("node_ids") or [node_id]
         tokens = sum(len(transfer.device_indices) for transfer in comp_xfers.get(WINDOW, ()))
         if tokens and len(nodes) > 1:
@@ -127,7 +134,7 @@ class HostCache(UnifiedRadixCache):
             self._doubled[nodes[0]] = tokens
         return indices
 
-    def _track_write_through_node(self, node_id: int, *args: Any, **kwargs: Any) -> None:
+    def _track_write_through_node(self, node_id: int, *args: object, **kwargs: object) -> None:
         super()._track_write_through_node(node_id, *args, **kwargs)
         self._resume.backed_up(node_id)
 
@@ -169,7 +176,7 @@ class HostCache(UnifiedRadixCache):
 
     # Evicting.
 
-    def _evict_device_leaf(self, node_id: int, tracker: Any) -> Any:
+    def _evict_device_leaf(self, node_id: int, tracker: object) -> object:
         if (
             not self.is_write_back
             and node_id in self._resume
@@ -185,7 +192,7 @@ class HostCache(UnifiedRadixCache):
                 self.writing_check(write_back=True)
         return super()._evict_device_leaf(node_id, tracker)
 
-    def evict_host(self, num_tokens: int, component_type: Any = FULL) -> int:
+    def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
         freed = super().evict_host(num_tokens, component_type)
         while (
             component_type == FULL

@@ -10,8 +10,9 @@ import torch
 from sglang.srt.managers.cache_controller import LayerLoadingEvent
 from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletion
 
+from sgl_dsv4_pools.compat.hicache import L2Transfer
 from sgl_dsv4_pools.host.fence import BACKUP, LOAD, Fence
-from sgl_dsv4_pools.host.pools import HostPool, page_ids
+from sgl_dsv4_pools.host.pools import HostIds, HostPool, page_ids
 from sgl_dsv4_pools.kernels.host_copy import Batch, HostPages, PageCopy, copy_pages_reference
 
 # Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
@@ -46,7 +47,7 @@ class Engine(L2TransferEngine):
         ]
 
     def submit_device_to_host(
-        self, transfers: Sequence[Any], after_stream: Any = None
+        self, transfers: Sequence[L2Transfer], after_stream: torch.Stream | None = None
     ) -> TransferCompletion:
         if after_stream is not None:
             self.device_to_host_stream.wait_stream(after_stream)
@@ -54,10 +55,10 @@ class Engine(L2TransferEngine):
 
     def submit_host_to_device(
         self,
-        transfers: Sequence[Any],
+        transfers: Sequence[L2Transfer],
         *,
         transfer_layer_id_max: int,
-        start_event: Any = None,
+        start_event: object = None,
         on_layer_done: Callable[[int], None] | None = None,
     ) -> TransferCompletion:
         """It waits for all that the current stream holds, which includes `start_event`."""
@@ -66,11 +67,11 @@ class Engine(L2TransferEngine):
     def _submit(
         self,
         kind: int,
-        transfers: Sequence[Any],
-        stream: Any,
+        transfers: Sequence[L2Transfer],
+        stream: torch.Stream,
         on_layer_done: Callable[[int], None] | None,
     ) -> TransferCompletion:
-        slots: list[Any] = [None] * len(self._pools)
+        slots: list[torch.Tensor | None] = [None] * len(self._pools)
         host_pages = [_NO_PAGES] * len(self._pools)
         for transfer in transfers:
             at = self._pools.index(transfer.host_pool)
@@ -103,20 +104,24 @@ class Engine(L2TransferEngine):
                 yield range(first, stop)
                 first, done = stop, moved
 
-    def _event(self) -> Any:
+    def _event(self) -> torch.Event:
         return _ClockEvent()
 
-    def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any) -> Any:
+    def _prepare(
+        self, slots: list[torch.Tensor], pairs: list[HostIds], stream: torch.Stream
+    ) -> Any:
         return [
             HostPages(at, torch.from_numpy(pair)) for at, pair in zip(slots, pairs, strict=True)
         ]
 
-    def _copy(self, mirrors: Any, batches: Any, to_host: bool, stream: Any) -> None:
+    def _copy(
+        self, mirrors: list[range], batches: Any, to_host: bool, stream: torch.Stream
+    ) -> None:
         for pool, chosen, pages in zip(self._pools, mirrors, batches, strict=True):
             if len(pages.pairs):
                 copy_pages_reference(pool.mirrors[chosen.start : chosen.stop], pages, to_host)
 
-    def _count(self, fence: Fence, kind: int, number: int, stream: Any) -> None:
+    def _count(self, fence: Fence, kind: int, number: int, stream: torch.Stream) -> None:
         fence.landed(kind, number)
 
 
@@ -136,10 +141,12 @@ class CudaEngine(Engine):
         self._slots_made = torch.cuda.Event()
         self._in_use: list[torch.Tensor] = []
 
-    def _event(self) -> Any:
+    def _event(self) -> torch.Event:
         return torch.cuda.Event(enable_timing=True)
 
-    def _prepare(self, slots: list[Any], pairs: list[Any], stream: Any) -> Any:
+    def _prepare(
+        self, slots: list[torch.Tensor], pairs: list[HostIds], stream: torch.Stream
+    ) -> Any:
         pinned = torch.empty((sum(map(len, pairs)), 2), dtype=torch.int64, pin_memory=True)
         np.concatenate(pairs, out=pinned.numpy())
         current = torch.cuda.current_stream(stream.device_index)
@@ -162,14 +169,16 @@ class CudaEngine(Engine):
             address += pair.nbytes
         return batches
 
-    def _copy(self, mirrors: Any, batches: Any, to_host: bool, stream: Any) -> None:
-        self._kernel(mirrors, batches, to_host, stream.cuda_stream)
+    def _copy(
+        self, mirrors: list[range], batches: Any, to_host: bool, stream: torch.Stream
+    ) -> None:
+        self._kernel((mirrors[0], mirrors[1]), batches, to_host, stream.cuda_stream)
 
-    def _count(self, fence: Fence, kind: int, number: int, stream: Any) -> None:
+    def _count(self, fence: Fence, kind: int, number: int, stream: torch.Stream) -> None:
         self._kernel.store(fence.count_address(kind), number, stream.cuda_stream)
 
 
-def _numbered(ids: Any) -> Any:
+def _numbered(ids: HostIds) -> HostIds:
     pairs = np.empty((len(ids), 2), np.int64)
     pairs[:, 0], pairs[:, 1] = np.arange(len(ids)), ids
     return pairs
@@ -178,7 +187,7 @@ def _numbered(ids: Any) -> Any:
 class LayerEvents(LayerLoadingEvent):
     """Records on a known stream: looking up the current one for each layer takes 0.4 ms."""
 
-    def __init__(self, num_layers: int, stream: Any) -> None:
+    def __init__(self, num_layers: int, stream: torch.Stream) -> None:
         super().__init__(num_layers)
         self._stream = stream
 
@@ -189,7 +198,7 @@ class LayerEvents(LayerLoadingEvent):
 class _ClockEvent(torch.cpu.Event):
     """SGLang times a copy by its events, which on a CPU keep no time."""
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: torch.Stream = None) -> None:
         self.at = time.perf_counter()
 
     def elapsed_time(self, later: "_ClockEvent") -> float:

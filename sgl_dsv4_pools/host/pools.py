@@ -1,16 +1,23 @@
 """The two host pools: pages of compressed KV, and windows with their state."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 
+from sgl_dsv4_pools.compat.pools import BufInfos, SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.geometry.host import HostRank
+from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.host_copy import Mirror
 from sgl_dsv4_pools.kernels.memory import page_rows
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+
+HostIds = npt.NDArray[np.int64]
 
 
 class Buffer(NamedTuple):
@@ -25,8 +32,10 @@ class DeviceBuffers(NamedTuple):
     windows: list[Buffer]
 
     @classmethod
-    def of(cls, pool: Any, drafts: Sequence[Any] = ()) -> "DeviceBuffers":
-        def buffers(owner: Any, entries: Any, infos: Any) -> list[Buffer]:
+    def of(cls, pool: TokenToKVPool, drafts: Sequence[TokenToKVPool] = ()) -> "DeviceBuffers":
+        def buffers(
+            owner: TokenToKVPool, entries: Sequence[Entry], infos: BufInfos
+        ) -> list[Buffer]:
             regions = (Region(*fields) for fields in zip(*infos, strict=True))
             return [
                 # Nothing in a draft waits for a layer, so its windows come with the first.
@@ -42,7 +51,7 @@ class DeviceBuffers(NamedTuple):
             windows += buffers(owner, entries, owner.get_state_buf_infos())
         return cls(*(sorted(group, key=lambda buffer: buffer.layer) for group in (pages, windows)))
 
-    def sizes(self, allocator: Any) -> HostRank:
+    def sizes(self, allocator: SWATokenToKVPoolAllocator) -> HostRank:
         page_bytes, window_bytes = (sum(b.rows.shape[1] for b in group) for group in self)
         return HostRank(
             page_bytes=page_bytes,
@@ -86,5 +95,5 @@ class HostPool(LogicalHostPool):
         return super().alloc(need_size)
 
 
-def page_ids(host_indices: torch.Tensor) -> Any:
+def page_ids(host_indices: torch.Tensor) -> HostIds:
     return host_indices.numpy()[::LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS

@@ -3,21 +3,20 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass
 class _Point:
     turn: list[int] | None  # the ends of one prompt and its output; None where prompts fork
     is_leaf: bool
-    lock: Any = None  # held once the node is on the host
+    lock: object = None  # held once the node is on the host
 
 
 class ResumePoints:
     """`lock(node)` keeps a node's host copy from eviction, and `unlock(node, lock)` ends that."""
 
     def __init__(
-        self, limit: int, lock: Callable[[int], Any], unlock: Callable[[int, Any], object]
+        self, limit: int, lock: Callable[[int], object], unlock: Callable[[int, object], object]
     ) -> None:
         self._limit, self._lock, self._unlock = limit, lock, unlock
         self._points: OrderedDict[int, _Point] = OrderedDict()

@@ -1,7 +1,5 @@
 """Our pools and copies, assembled into SGLang's HiCache controller."""
 
-from typing import Any
-
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as stock
@@ -10,6 +8,8 @@ from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.runtime_context import get_memory
 
+from sgl_dsv4_pools.compat.hicache import CacheInitParams, CacheOperation
+from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.engine import CudaEngine, Engine, LayerEvents
 from sgl_dsv4_pools.host.fence import Fence
 from sgl_dsv4_pools.host.pools import DeviceBuffers, HostPool
@@ -23,25 +23,29 @@ class Controller(HybridCacheController):
         stream = engine.host_to_device_stream
         counter.events = [LayerEvents(counter.num_layers, stream) for _ in counter.events]
 
-    def attach_storage_backend(self, *_: Any, **__: Any) -> None:
+    def attach_storage_backend(self, *_: object, **__: object) -> None:
         raise ValueError(
             "dsv4-pools: a storage backend needs SGLang's own host pools, which are chosen at "
             "start-up. Start with --hicache-storage-backend, or with --dsv4-pools-disable host."
         )
 
-    def _move_op_indices(self, op: Any) -> tuple[Any, Any, Any]:
+    def _move_op_indices(self, op: CacheOperation) -> tuple[torch.Tensor, torch.Tensor, object]:
         """Our copies read the indices where they are."""
         return op.host_indices, op.device_indices, op.pool_transfers
 
     _move_write_operation = _move_op_indices
 
-    def _transfer_num_bytes(self, op: Any) -> int:
+    def _transfer_num_bytes(self, op: CacheOperation) -> int:
         return int(super()._transfer_num_bytes(op))  # a page's bytes do not divide by its tokens
 
 
 def build_stack(
-    cache: Any, params: Any, buffers: DeviceBuffers, copy: HostCopy, load_cache_event: Any
-) -> Any:
+    cache: HostCache,
+    params: CacheInitParams,
+    buffers: DeviceBuffers,
+    copy: HostCopy,
+    load_cache_event: object,
+) -> stock.StackBuildResult:
     allocator = params.token_to_kv_pool_allocator
     pool = allocator.get_kvcache()
     num_layers = len(pool.layout.layers)

@@ -2,17 +2,23 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers.cp.base import is_cp_sharded_padded
-from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import _DeepSeekV4Strategy
+from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import (
+    _DeepSeekV4Strategy,
+    register_stack_strategy,
+)
 from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
-from sglang.srt.runtime_context import get_memory
+from sglang.srt.runtime_context import get_memory, get_parallel
 
+from sgl_dsv4_pools.compat.hicache import CacheInitParams
+from sgl_dsv4_pools.compat.seams import StartupError
+from sgl_dsv4_pools.config.flags import Settings
+from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.cache import HostCache
@@ -41,16 +47,32 @@ class HostTier(_DeepSeekV4Strategy):
         self.is_decided = False
 
     @contextmanager
-    def sizing(self, stock: Any, params: Any, draft_plan: Any, *, enabled: bool) -> Iterator[None]:
+    def sizing(
+        self,
+        stock: Callable[..., AbstractContextManager[None]],
+        params: CacheInitParams,
+        draft_plan: object,
+        *,
+        enabled: bool,
+    ) -> Iterator[None]:
         """Around `auto_size_hicache`, inside which SGLang builds its cache."""
-        ranks, allocator = self._ranks(), params.token_to_kv_pool_allocator
-        self.is_decided = True
+        ranks, self.is_decided = self._ranks(), True
         # Only the last pipeline stage has drafts, and all stages must take one path.
         if untested := next(filter(None, ranks.exchange(_untested(params))), None):
             logger.info("dsv4-pools host tier: %s keeps SGLang's own path", untested)
             with stock(params, draft_plan, enabled=enabled):
                 yield
             return
+        try:
+            self._size(ranks, params)
+        except ConfigError as error:
+            raise StartupError(f"dsv4-pools: {error}") from None
+        # Our budget has replaced SGLang's check, whose reserve would refuse a small container.
+        with host_memory_budget_scope((1 << 62, 0)):
+            yield
+
+    def _size(self, ranks: Ranks, params: CacheInitParams) -> None:
+        allocator = params.token_to_kv_pool_allocator
         pool = allocator.get_kvcache()
         self._buffers = DeviceBuffers.of(pool, params.mtp_draft_device_pools)
         sizes = self._buffers.sizes(allocator)
@@ -66,23 +88,26 @@ class HostTier(_DeepSeekV4Strategy):
             device = torch.device(pool.device)
             self.copy = map_host_copy(ranks, self._request, sizes, device, self._unshared_because)
             self.plan = self.copy.plan
-        # Our budget has replaced SGLang's check, whose reserve would refuse a small container.
-        with host_memory_budget_scope((1 << 62, 0)):
-            yield
 
-    def num_host_pages(self, stock: Any, **arguments: Any) -> tuple[int, int, int]:
+    def page_counts(
+        self, stock: Callable[..., tuple[int, int, int]], **arguments: object
+    ) -> tuple[int, int, int]:
         """Around `_deepseek_v4_num_host_pages`: pages, windows and c128 pages."""
         return stock(**arguments) if self.plan is None else (*self.plan, self.plan.pages)
 
-    def create_cache(self, stock: Any, context: Any, *, cache_class: Any = None) -> Any:
+    def create_cache(
+        self, stock: Callable[..., object], context: object, *, cache_class: type | None = None
+    ) -> object:
         """Around `create_unified_radix_cache`."""
         ours = HostCache if self.copy is not None else None
         return stock(context, cache_class=cache_class or ours)
 
-    def matches(self, kvcache: Any, components: Any) -> bool:
+    def matches(self, kvcache: object, components: object) -> bool:
         return self.copy is not None and super().matches(kvcache, components)
 
-    def build(self, *, cache: Any, params: Any, load_cache_event: Any, **_: Any) -> Any:
+    def build(
+        self, *, cache: HostCache, params: CacheInitParams, load_cache_event: object, **_: object
+    ) -> object:
         copy = self.copy
         assert copy is not None
         stack = build_stack(cache, params, self._buffers, copy, load_cache_event)
@@ -110,7 +135,39 @@ class HostTier(_DeepSeekV4Strategy):
         return stack
 
 
-def _untested(params: Any) -> str | None:
+def tier_of_this_rank(
+    settings: Settings, unshared_because: str | None, labels: Mapping[str, str]
+) -> HostTier:
+    tier = HostTier(_request(settings), _this_rank, unshared_because, labels)
+    register_stack_strategy(tier)
+    return tier
+
+
+def _request(settings: Settings) -> HostRequest:
+    memory = get_memory()
+    # SGLang clears the fraction exactly when it is given a size or a ratio.
+    is_sized = memory.hicache_host_memory_fraction is None
+    wants_less = memory.hicache_host_memory_mode == "buffer_only"  # its default ratio is lower
+    return HostRequest(
+        size_gb=memory.hicache_size,
+        ratio=memory.hicache_ratio if is_sized or wants_less else None,
+        memory_fraction=memory.hicache_host_memory_fraction or settings.host_memory_fraction,
+        window_fraction=settings.host_window_fraction,
+    )
+
+
+def _this_rank() -> Ranks:
+    parallel = get_parallel()
+    world = parallel.world_group
+    return Ranks(
+        world=world.cpu_group if world.world_size > 1 else None,
+        node=parallel.node_rank,
+        twins=parallel.attn_tp_group.ranks[0],
+        replicas=parallel.dp_size,
+    )
+
+
+def _untested(params: CacheInitParams) -> str | None:
     pool = params.token_to_kv_pool_allocator.get_kvcache()
     drafts = params.mtp_draft_device_pools
     cases = {

@@ -12,11 +12,16 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.state_capturer.indexer_topk import get_global_indexer_capturer
 
+from sgl_dsv4_pools.compat.attention import (
+    DeepseekV4AttnBackend,
+    ForwardBatch,
+    PagedIndexerMetadata,
+)
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, full_scores_bytes, plan_fold
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.indexer.bank import BankPlan, PlanBank
-from sgl_dsv4_pools.indexer.fold import select_keys
+from sgl_dsv4_pools.indexer.fold import RowTopK, select_keys
 from sgl_dsv4_pools.kernels.scores import Queries, multiprocessors
 from sgl_dsv4_pools.kernels.top_k import Selection
 
@@ -63,7 +68,7 @@ class BoundedIndexer:
             groups * is_ours, max_requests, keys, k, cap_bytes, device, self._by_rows
         )
 
-    def choose_plan(self, metadata: Any, group: int) -> None:
+    def choose_plan(self, metadata: PagedIndexerMetadata, group: int) -> None:
         """Call when the metadata of a batch with `group` rows a request has been built."""
         rows, keys = len(metadata.compressed_seq_lens), metadata.max_compressed_seq_len
         plan = self.bank.choose(rows // group, group)
@@ -75,7 +80,9 @@ class BoundedIndexer:
             if self._pairs and in_one_call and group % 2 == 0:
                 setattr(metadata, _PAIRS, scorers.DeepGemmPairs(metadata.compressed_seq_lens))
 
-    def forward(self, stock: Callable[..., None], backend: Any, *args: Any, **kwargs: Any) -> None:
+    def forward(
+        self, stock: Callable[..., None], backend: DeepseekV4AttnBackend, *args: Any, **kwargs: Any
+    ) -> None:
         """Around `forward_c4_indexer`."""
         call = _Call(*args, **kwargs)
         if call.batch.forward_mode.is_idle() or backend.hisparse_coordinator is not None:
@@ -119,7 +126,9 @@ class BoundedIndexer:
         """DeepGEMM's dense scorer gives each SM two rows; fewer leave some idle."""
         return 2 * multiprocessors(self._device)
 
-    def _runs(self, batch: Any, metadata: Any, rows: int) -> Iterator[tuple[slice, int, bool]]:
+    def _runs(
+        self, batch: ForwardBatch, metadata: PagedIndexerMetadata, rows: int
+    ) -> Iterator[tuple[slice, int, bool]]:
         """Runs of rows, with the pages that they can see and whether they are one long request."""
         width, first = metadata.page_table.shape[1], 0
         if self._has_dense and _rows_follow_requests(batch, metadata, rows):
@@ -136,7 +145,7 @@ class BoundedIndexer:
             yield slice(first, rows), width, False
 
     def _select(
-        self, queries: Queries, pages: torch.Tensor, out: Selection, is_dense: bool, top_k: Any
+        self, queries: Queries, pages: torch.Tensor, out: Selection, is_dense: bool, top_k: RowTopK
     ) -> None:
         rows, keys = len(queries.lengths), queries.page_table.shape[1] * PAGE_KEYS
         dense = {"group": self._wave_rows, "max_rows": rows, "gathers": True} if is_dense else {}
@@ -153,12 +162,12 @@ class _Call:
         x: torch.Tensor,
         q_lora: torch.Tensor,
         c4_indexer: Any,
-        forward_batch: Any,
-        alt_streams: Any = None,
+        forward_batch: ForwardBatch,
+        alt_streams: object = None,
         enable_multi_stream: bool = False,
-        q_lora_ready: Any = None,
+        q_lora_ready: object = None,
         skip_compressor: bool = False,
-        q_lora_quant: Any = None,
+        q_lora_quant: object = None,
     ) -> None:
         self.indexer, self.batch, self._inputs = c4_indexer, forward_batch, (x, q_lora)
         self._multi_stream = enable_multi_stream
@@ -168,20 +177,24 @@ class _Call:
             else {"skip_compressor": skip_compressor, "q_lora_quant": q_lora_quant}
         )
 
-    def prepare(self, backend: Any, positions: torch.Tensor) -> tuple[Any, torch.Tensor]:
+    def prepare(
+        self, backend: DeepseekV4AttnBackend, positions: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """SGLang's own steps up to scoring: they store this batch's keys, and make q."""
         rows = min(map(len, (*self._inputs, positions)))
         x, q_lora = (part[:rows] for part in self._inputs)
         if len(self._inputs[1]) != rows and not self._multi_stream:
             self._options["q_lora_quant"] = None  # it was made from the padded rows
-        prepare = getattr(
-            backend, f"_forward_prepare_{'multi_stream' if self._multi_stream else 'normal'}"
+        prepare: Callable[..., tuple[torch.Tensor, torch.Tensor]] = (
+            backend._forward_prepare_multi_stream
+            if self._multi_stream
+            else backend._forward_prepare_normal
         )
         q, weights = prepare(x, q_lora, self.indexer, positions[:rows], self.batch, **self._options)
         return q, weights.squeeze(2).float()
 
 
-def _rows_follow_requests(batch: Any, metadata: Any, rows: int) -> bool:
+def _rows_follow_requests(batch: ForwardBatch, metadata: PagedIndexerMetadata, rows: int) -> bool:
     """Whether the host's lengths describe these rows: not so in graphs, or split batches."""
     return (
         batch.forward_mode in (ForwardMode.EXTEND, ForwardMode.MIXED)
@@ -195,7 +208,9 @@ def _rows_follow_requests(batch: Any, metadata: Any, rows: int) -> bool:
     )
 
 
-def _sglang_top_k(metadata: Any, scores: torch.Tensor, queries: Queries, out: Selection) -> None:
+def _sglang_top_k(
+    metadata: PagedIndexerMetadata, scores: torch.Tensor, queries: Queries, out: Selection
+) -> None:
     from sglang.kernels.ops.attention.dsv4 import plan_topk_v2, topk_transform_paged_v2
 
     is_whole_batch = len(queries.lengths) == len(metadata.compressed_seq_lens)

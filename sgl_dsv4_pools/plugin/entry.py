@@ -7,28 +7,20 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import sglang
-from sglang.srt.plugins.hook_registry import HookType
 
+from sgl_dsv4_pools.compat.seams import StartupError, apply_hook, path_of, require_seams
+from sgl_dsv4_pools.compat.server import Scheduler, ServerArgs
 from sgl_dsv4_pools.config.availability import refuse_unavailable
 from sgl_dsv4_pools.config.features import PAIRING, POOLS
 from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
 from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION
-from sgl_dsv4_pools.plugin.seams import (
-    BOOTSTRAP_ROUTES,
-    SCHEDULER,
-    StartupError,
-    apply_hook,
-    require_seams,
-)
 
 logger = logging.getLogger(__name__)
 
-_SERVER_ARGS = "sglang.srt.server_args.ServerArgs"
 # ServerArgs pickles its underscored attributes, which is how the flags reach every rank.
 _FLAGS_ATTRIBUTE = "_dsv4_pools_flags"
 _FRACTION_ATTRIBUTE = "_dsv4_pools_memory_fraction"
@@ -38,11 +30,11 @@ _FRACTION = "hicache_host_memory_fraction"
 def register() -> None:
     enabled = _launch_settings({}).enabled
     try:
-        apply_hook(f"{_SERVER_ARGS}.add_cli_args", HookType.AFTER, _add_flags)
-        apply_hook(f"{_SERVER_ARGS}.from_cli_args", HookType.AFTER, _keep_flags)
+        apply_hook(ServerArgs.add_cli_args, "AFTER", _add_flags)
+        apply_hook(ServerArgs.from_cli_args, "AFTER", _keep_flags)
         # A scheduler's process has imported its module by now. Others need not pay for it.
-        if enabled or SCHEDULER.rpartition(".")[0] in sys.modules:
-            apply_hook(f"{SCHEDULER}.__init__", HookType.AROUND, _start_scheduler)
+        if enabled or path_of(Scheduler).rpartition(".")[0] in sys.modules:
+            apply_hook(Scheduler.constructor, "AROUND", _start_scheduler)
     except StartupError as error:
         if enabled:
             raise SystemExit(str(error)) from error  # SGLang swallows any Exception here
@@ -68,9 +60,10 @@ def _launch_settings(flags: dict[str, str]) -> Settings:
 @cache
 def _serve_descriptions() -> None:
     """Prefill's bootstrap server runs in the launcher's process, not in a scheduler's."""
-    from sgl_dsv4_pools.pairing.bootstrap import add_routes
+    from sgl_dsv4_pools.compat.connectors import CommonKVBootstrapServer
+    from sgl_dsv4_pools.pd.bootstrap import add_routes
 
-    apply_hook(BOOTSTRAP_ROUTES, HookType.AFTER, add_routes)
+    apply_hook(CommonKVBootstrapServer._setup_routes, "AFTER", add_routes)
 
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
@@ -78,7 +71,7 @@ def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(**{_FRACTION_ATTRIBUTE: parser.get_default(_FRACTION)})
 
 
-def _keep_flags(server_args: Any, _: type, args: argparse.Namespace) -> None:
+def _keep_flags(server_args: ServerArgs, _: type, args: argparse.Namespace) -> None:
     flags = given_flags(args)
     enabled = _launch_settings(flags).enabled
     if not enabled:
@@ -98,21 +91,25 @@ def _keep_flags(server_args: Any, _: type, args: argparse.Namespace) -> None:
 
 
 def _start_scheduler(
-    init: Callable[..., None], scheduler: Any, server_args: Any, *args: Any, **kwargs: Any
+    init: Callable[..., None],
+    scheduler: Scheduler,
+    server_args: ServerArgs,
+    *args: object,
+    **kwargs: object,
 ) -> None:
     settings = read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
     if not settings.enabled:
         init(scheduler, server_args, *args, **kwargs)
         return
-    from sgl_dsv4_pools.plugin.rank import Rank  # imports our pools, so only when asked for
+    from sgl_dsv4_pools.plugin.start import Start  # imports our pools, so only when asked for
 
-    rank = Rank(replace(settings, host_memory_fraction=_given_fraction(server_args)), scheduler)
-    rank.apply_hooks()
+    start = Start(replace(settings, host_memory_fraction=_given_fraction(server_args)), scheduler)
+    start.apply_hooks()
     init(scheduler, server_args, *args, **kwargs)
-    rank.finish_start()
+    start.finish()
 
 
-def _given_fraction(server_args: Any) -> float | None:
+def _given_fraction(server_args: ServerArgs) -> float | None:
     """Without our parser, as under `Engine`, any value but the default was given."""
     value = getattr(server_args, _FRACTION, None)
     fallback = None if value == DEFAULT_MEMORY_FRACTION else value

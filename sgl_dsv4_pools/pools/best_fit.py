@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
+
+from sgl_dsv4_pools.compat.pools import Event, PagedTokenToKVPoolAllocator
 
 _PADDING = 1 << 40  # ids from here up fill a fixed shape, and are ordered last
 
@@ -29,7 +30,7 @@ def fewest_runs_first(free_pages: torch.Tensor, needed: int | torch.Tensor) -> t
 class _GraphedOrder:
     """`fewest_runs_first` as one CUDA graph: launching its kernels one by one takes 0.4 ms."""
 
-    def __init__(self, num_pages: int, device: Any) -> None:
+    def __init__(self, num_pages: int, device: torch.device) -> None:
         self._padding = _PADDING + torch.arange(num_pages, device=device)
         self._pages = self._padding.clone()
         self._needed = torch.ones((), dtype=torch.int32, device=device)
@@ -54,16 +55,18 @@ class BestFit:
     writes are not ordered with our streams.
     """
 
-    def __init__(self, allocator: Any, forward_stream: Any = None) -> None:
+    def __init__(
+        self, allocator: PagedTokenToKVPoolAllocator, forward_stream: torch.Stream | None = None
+    ) -> None:
         self._allocator = allocator
         self._forward_stream = forward_stream
         self._order: Callable[[torch.Tensor, int], torch.Tensor] = fewest_runs_first
         if allocator.free_pages.is_cuda:
             self._order = _GraphedOrder(allocator.num_pages, allocator.free_pages.device)
         # The last tensor that each free parked, with an event behind the forwards then queued.
-        self._frees: deque[tuple[torch.Tensor, Any]] = deque()
+        self._frees: deque[tuple[torch.Tensor, Event | None]] = deque()
         self._release = allocator._release_page_ids
-        allocator._release_page_ids = self._release_and_mark
+        allocator._release_page_ids = self._release_and_mark  # type: ignore[method-assign]
 
     def prepare(self, num_tokens: int) -> None:
         """Order the free list for a prompt of `num_tokens` that is about to be allocated."""

@@ -8,13 +8,12 @@ import torch
 from sglang.srt.mem_cache import deepseek_v4_memory_pool as stock
 from sglang.srt.runtime_context import get_exec, get_spec
 
+from sgl_dsv4_pools.compat.pools import BufInfos
 from sgl_dsv4_pools.geometry.layout import CacheOptions, Component, Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import addressed_page_count
 from sgl_dsv4_pools.geometry.regions import Region, advertised_regions, require_disjoint
 from sgl_dsv4_pools.pools.buffers import GIB, IndexerPool, KVPool, UniformFP8KVPool
-
-BufInfos = tuple[list[int], list[int], list[int]]  # addresses, lengths, item lengths
 
 _OUR_KV_POOL = {
     stock.DeepSeekV4SingleKVPool: KVPool,

@@ -1,4 +1,4 @@
-"""What prefill checks in a decode rank's registration and in each request. Pure."""
+"""What prefill checks in a decode rank's registration and in each request."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +43,9 @@ def size_mismatch(
     return None
 
 
-def out_of_bounds(side: str, bounds: Bounds, kv: Any, state: Sequence[Any], aux: Any) -> str | None:
+def out_of_bounds(
+    side: str, bounds: Bounds, kv: Any, state: Sequence[Any], aux: int | None
+) -> str | None:
     """Why these indices would address memory outside `side`'s buffers, if they would."""
     # A pipeline stage may hold none of a component, and then has no bound for it.
     held = [*bounds.state_items, *[None] * len(state)]
@@ -62,16 +64,6 @@ def out_of_bounds(side: str, bounds: Bounds, kv: Any, state: Sequence[Any], aux:
             pool = f"its pool of {count:,}" if count else "its pool"
             return f"{side} named {what} {lowest if lowest < 0 else highest:,}, outside {pool}."
     return None
-
-
-def bounds_of(kv_args: Any) -> Bounds:
-    """How many items every buffer of each kind holds, from a `KVArgs`."""
-    state = map(items_held, kv_args.state_data_lens, kv_args.state_item_lens)
-    return Bounds(
-        items_held(kv_args.kv_data_lens, kv_args.kv_item_lens) or None,
-        tuple(state),
-        items_held(kv_args.aux_data_lens, kv_args.aux_item_lens),
-    )
 
 
 def items_held(lengths: Sequence[int], item_lengths: Sequence[int]) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
+from sgl_dsv4_pools.config.features import PAIRING
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import SHARED_RATIOS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, addressed_page_count
@@ -105,18 +106,20 @@ def with_shards(manager: type, pool: ShardedPool) -> type:
 
     Its senders take a replicated pool's page ids. To decode, the shards are CP ranks.
     """
-    shards, pairing = pool.shards, getattr(manager, "pairing", None)
+    shards = pool.shards
+    given: Any = getattr(manager, "options", None)
     if shards.block != PAGE_KEYS:
         raise ConfigError(
             f"a handoff moves whole pages, and blocks of {shards.block} records split them. "
             f"Use Shards({shards.world}, {PAGE_KEYS})."
         )
-    if pairing is None:
+    if given is None or PAIRING not in given.features:
         raise ConfigError("a sharded handoff needs the pairing feature. Do not disable it.")
-    description = Description({**pairing.description.fields, "cp_shards": shards.world > 1})
+    description = Description({**given.description.fields, "cp_shards": shards.world > 1})
 
     class ShardManager(manager):
         kv_shard_size, kv_shard_rank = shards.world, pool.shard_rank  # SGLang's sender filters
+        options = replace(given, description=description)
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             as_cp = {"attn_cp_size": shards.world, "attn_cp_rank": pool.shard_rank}
@@ -126,5 +129,4 @@ def with_shards(manager: type, pool: ShardedPool) -> type:
         def _should_skip_cp_replicated_state_transfer(self) -> bool:
             return pool.shard_rank != 0
 
-    ShardManager.pairing = replace(pairing, description=description)
     return ShardManager

@@ -101,8 +101,7 @@ class Pair:
 
     def restart(self, role: str) -> Server:
         """Start a server in place of one that has been stopped."""
-        server = self._launch[role]()
-        self._cleanup.callback(server.stop)
+        server = self._cleanup.enter_context(self._launch[role]())
         setattr(self, role, server)
         return server
 

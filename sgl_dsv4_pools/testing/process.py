@@ -8,6 +8,9 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
+
+_Self = TypeVar("_Self", bound="Process")
 
 
 class RunFailed(RuntimeError):
@@ -44,6 +47,12 @@ class Process:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     @property
     def is_running(self) -> bool:

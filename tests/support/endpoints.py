@@ -10,7 +10,7 @@ from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
 from sgl_dsv4_pools.bench import endpoint
 from sgl_dsv4_pools.bench.endpoint import Decode, Prefill
-from sgl_dsv4_pools.pairing import receiver, settling
+from sgl_dsv4_pools.pd import admit_on_decode, release
 from support.page_strategies import ALWAYS_GATHER
 
 
@@ -54,11 +54,11 @@ class ProbedDecode(Probed, Decode):
         return self.manager.is_abort_release_safe(room, len(receiver.bootstrap_infos))
 
     def garble_hello(self, body):
-        encode = receiver.encode_hello
-        receiver.encode_hello = lambda hello: [*encode(hello)[:3], body]
+        encode = admit_on_decode.encode_hello
+        admit_on_decode.encode_hello = lambda hello: [*encode(hello)[:3], body]
 
     def tell_prefill(self, room, frames):
-        self.in_flight[room]._tell_prefill(frames)
+        admit_on_decode.tell_prefill(self.in_flight[room], frames)
 
     def soil_draft_window(self):
         self.draft_pool.get_swa_raw_buffer(0).fill_(7)
@@ -79,14 +79,15 @@ class EagerPrefill(Probed, Prefill):
     def __init__(self, spec):
         super().__init__(spec)
         if spec.plugin:
-            self.manager.handoff = self.manager.handoff._replace(cost=ALWAYS_GATHER)
+            handoff = self.manager.dsv4_pools.handoff
+            handoff.sender = handoff.sender._replace(cost=ALWAYS_GATHER)
 
     def gathered_bytes(self):
         labels = {"rank": "0", "path": "gathered"}
         return REGISTRY.get_sample_value("sglang:dsv4_pools_handoff_bytes_total", labels)
 
     def free_slots(self):
-        return self.manager.handoff.staging.slots.num_free
+        return self.manager.dsv4_pools.handoff.sender.staging.slots.num_free
 
     def send_all(self, requests):
         for request in requests:
@@ -119,7 +120,7 @@ class EagerPrefill(Probed, Prefill):
         self.resume.set()
 
     def fail_next_write(self):
-        settling.SETTLE_S = 2
+        release.SETTLE_S = 2
 
         transport = self.manager.transport
         status, failed = transport.status, []

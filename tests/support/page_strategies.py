@@ -1,14 +1,14 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from sgl_dsv4_pools.transfer.plan import CostModel, Pages
+from sgl_dsv4_pools.pd.send.plan import CostModel, PagePairs
 
 POOL_PAGES = 48
-ALWAYS_GATHER = CostModel(write_us=1e6, window_us=0, pack_us_per_mb=0)
+ALWAYS_GATHER = CostModel(write_us=1e6, batch_us=0, pack_us_per_mb=0)
 costs = st.builds(
     CostModel,
     write_us=st.sampled_from([0, 1, 10, 1000]),
-    window_us=st.sampled_from([0, 1, 50]),
+    batch_us=st.sampled_from([0, 1, 50]),
     pack_us_per_mb=st.sampled_from([0, 1e4, 1e5]),
 )
 
@@ -24,4 +24,4 @@ def page_ids(draw):
 @st.composite
 def page_pairs(draw):
     count = draw(st.integers(1, POOL_PAGES))
-    return Pages(draw(page_ids())[:count], draw(page_ids())[:count])
+    return PagePairs(draw(page_ids())[:count], draw(page_ids())[:count])

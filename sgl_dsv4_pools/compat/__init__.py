@@ -1,0 +1,1 @@
+"""What we assume of SGLang: its names, their types, and what differs by release."""

@@ -1,0 +1,291 @@
+"""The PD connectors, and the messages and tables that they keep."""
+
+from collections.abc import Iterator, Sequence
+from threading import Lock
+from typing import Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from sgl_dsv4_pools.compat.seams import describes
+from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
+from sgl_dsv4_pools.protocol.messages import Address
+
+PageIds = npt.NDArray[np.int32 | np.int64]
+StateIds = Sequence[PageIds]  # by state component
+RankRow = dict[str, Any]  # what a prefill's bootstrap server says of one of its ranks
+Key = object  # of a registered buffer
+Handle = object  # of a posted write
+
+_PD = (HANDOFF, PAIRING)  # one manager serves both
+_COMMON, _NIXL = "srt.disaggregation.common.conn.", "srt.disaggregation.nixl.conn."
+_MOONCAKE = "srt.disaggregation.mooncake.conn."
+
+
+@describes("srt.disaggregation.utils", needed_by=_PD)
+class PDFunctions(Protocol):
+    @staticmethod
+    def get_kv_class(transfer_backend: object, class_type: object) -> type: ...
+
+
+@describes("srt.disaggregation.base.conn.", needed_by=_PD)
+class KVArgs(Protocol):
+    gpu_id: int
+    num_draft_entries: int
+    kv_layer_ids: list[int]
+    kv_data_ptrs: list[int]
+    kv_data_lens: list[int]
+    kv_item_lens: list[int]
+    aux_data_lens: list[int]
+    aux_item_lens: list[int]
+    state_types: list[str]
+    state_data_ptrs: list[list[int]]
+    state_data_lens: list[list[int]]
+    state_item_lens: list[list[int]]
+
+
+@describes(_NIXL, _MOONCAKE, needed_by=_PD)
+class KVArgsRegisterInfo(Protocol):
+    """A decode rank's buffers."""
+
+    endpoint: str
+    dst_port: int
+    dst_kv_ptrs: list[int]
+    dst_kv_item_lens: list[int]
+    dst_state_item_lens: list[list[int]]
+
+
+@describes(f"{_NIXL}KVArgsRegisterInfo", needed_by=_PD)
+class NixlRegisterInfo(KVArgsRegisterInfo, Protocol):
+    dst_num_slots: int | None
+    dst_homogeneous_mem_kind: str | None
+
+
+@describes(_NIXL, _MOONCAKE, needed_by=_PD)
+class TransferInfo(Protocol):
+    """Where a decode rank wants one request."""
+
+    room: int
+    endpoint: str
+    dst_port: int
+    is_dummy: bool
+    dst_kv_indices: PageIds
+    dst_state_indices: StateIds
+    dst_aux_index: int
+
+
+@describes(f"{_MOONCAKE}TransferInfo", needed_by=_PD)
+class MooncakeTransferInfo(TransferInfo, Protocol):
+    mooncake_session_id: str
+
+
+@describes(_NIXL, _MOONCAKE, needed_by=_PD)
+class BufferKeys(Protocol):
+    kv: Sequence[Key]
+    state: Sequence[Sequence[Key]]
+
+    def pair(self, *pointers: object) -> Iterator[tuple[Key, int]]: ...
+
+
+@describes(_NIXL, _MOONCAKE, needed_by=_PD)
+class PeerBuffers(Protocol):
+    remote: Any
+    keys: BufferKeys
+
+
+@describes(_COMMON, needed_by=_PD)
+class PrefillServerInfo(Protocol):
+    transfer_backend: str | None
+    attn_cp_size: int
+    pp_size: int
+    target_tp_rank: int
+    target_cp_ranks: list[int]
+    target_pp_ranks: list[int]
+    required_prefill_response_num: int
+
+
+@describes(_COMMON, needed_by=_PD)
+class DeferredAbortAckState(Protocol):
+    generation: int
+
+
+@describes("srt.disaggregation.transport.base.", needed_by=_PD)
+class Transport(Protocol):
+    def write_all(self, remote: object, copies: Sequence[object]) -> list[Handle]: ...
+    def status(self, handle: Handle) -> Any: ...
+    def status_all(self, handles: Sequence[Handle]) -> Any: ...
+
+
+@describes(_COMMON, needed_by=_PD)
+class CommonKVManager(Protocol):
+    kv_args: KVArgs
+    disaggregation_mode: object
+    transfer_backend: str
+    local_ip: str
+    rank_port: int
+    attn_tp_rank: int
+    attn_cp_rank: int
+    attn_cp_size: int
+    pp_rank: int
+    pp_size: int
+    enable_all_cp_ranks_for_transfer: bool
+    enable_deferred_decode_kv_release: bool
+    request_status: dict[int, int]
+    failure_records: dict[int, str]
+    # On prefill.
+    bootstrap_timeout: float
+    transfer_infos: dict[int, object]
+    # On decode.
+    prefill_info_table: dict[str, PrefillServerInfo]
+    prefill_response_tracker: dict[int, set[int]]
+    addr_to_rooms_tracker: dict[str, set[int]]
+    connection_pool: dict[str, list[RankRow]]
+    connection_lock: Lock
+    _deferred_abort_ack_tracker: dict[int, DeferredAbortAckState]
+
+    def __init__(self, args: KVArgs, disaggregation_mode: object, *rest: object) -> None: ...
+    def _register_topology_row(self, url: str, payload: dict[str, object]) -> None: ...
+    def _serve_control_messages(self, recv: object, parse: object, handle: object) -> None: ...
+    def try_ensure_parallel_info(self, bootstrap_addr: str) -> bool: ...
+    def _check_prefill_state_entries(self, info: PrefillServerInfo) -> None: ...
+    def _resolve_rank_mapping(self, info: PrefillServerInfo) -> None: ...
+    def _prefill_unique_rank(self) -> int: ...
+    def _should_skip_cp_replicated_state_transfer(self) -> bool: ...
+    def prepare_send_state_indices(self, state_indices: StateIds) -> StateIds | None: ...
+    def get_mla_kv_ptrs_with_pp(
+        self, src_kv_ptrs: Sequence[object], dst_kv_ptrs: list[Any], state_type: str | None = None
+    ) -> tuple[object, list[Any], object]: ...
+    def update_status(self, bootstrap_room: int, status: int) -> None: ...
+    def record_failure(self, bootstrap_room: int, failure_reason: str) -> None: ...
+    def _room_notify_targets(self, bootstrap_room: int) -> list[Address]: ...
+    def conclude_transfer(
+        self, *, bootstrap_room: int, status: int, targets: object, failure_reason: str
+    ) -> int | None: ...
+    def conclude_failure(
+        self, *, bootstrap_room: int, failure_reason: str, targets: list[Address] | None = None
+    ) -> None: ...
+    def send_kv_status_message(
+        self, *, targets: list[Address], bootstrap_room: int, status: int, failure_reason: str
+    ) -> None: ...
+    def apply_prefill_status(
+        self, *, bootstrap_room: int, status: int, prefill_rank: int, failure_reason: str
+    ) -> None: ...
+    def _handle_node_failure(self, failed_bootstrap_addr: str) -> None: ...
+    def _forget_sends(self, bootstrap_room: int) -> None: ...
+    def poison_deferred_ack_room(self, room: int) -> None: ...
+    def awaits_dequeued_chunk(self, bootstrap_room: int) -> bool: ...
+    def _pop_staging_outstanding(self, room: int) -> None: ...
+    def _maybe_ack_drained_abort(self, room: int) -> None: ...
+    def note_abort_ack(self, bootstrap_room: int, prefill_rank: int, generation: int) -> None: ...
+
+
+@describes(f"{_NIXL}NixlKVManager", f"{_MOONCAKE}MooncakeKVManager", needed_by=_PD)
+class KVManager(CommonKVManager, Protocol):
+    """What each backend defines for itself, alike."""
+
+    transport: Transport
+    transfer_queues: list[object]
+    decode_kv_args_table: dict[str, Any]
+    _stopped: bool
+    _local_keys: BufferKeys
+    _staging_keys: dict[int, Key]
+    _peers: dict[str, PeerBuffers]
+
+    def init_engine(self) -> None: ...
+    def _register_staging_memory(self, ptr: int, size: int) -> None: ...
+    def transfer_worker(self, queue: object, *rest: object) -> None: ...
+    def add_transfer_request(
+        self, bootstrap_room: int, kv_indices: PageIds, index_slice: slice, is_last_chunk: bool,
+        aux_index: int | None = None, state_indices: StateIds | None = None,
+        num_kv_tokens: int | None = None, *, wait_event: object = None,
+        indices_event: object = None, trace_ctx: object = None,
+    ) -> None: ...  # fmt: skip
+
+
+@describes(_NIXL[:-1], needed_by=_PD)
+class NixlFunctions(Protocol):
+    _require_posted: object
+
+
+@describes(_NIXL, needed_by=_PD)
+class NixlKVManager(KVManager, Protocol):
+    src_mem_kind: str
+
+    def _prepare_state_xfer(self, peer_info: NixlRegisterInfo) -> None: ...
+    def _build_transfer_dst_indices(
+        self, *, peer_info: NixlRegisterInfo, n_src: int, n_dst: int
+    ) -> list[int]: ...
+    def send_kvcache(
+        self, peer_name: str, prefill_kv_indices: PageIds, dst_kv_indices: PageIds
+    ) -> list[Handle]: ...
+    def maybe_send_extra(
+        self, peer_name: str, prefill_state_indices: StateIds, dst_state_data_ptrs: object,
+        dst_state_indices: StateIds, *rest: object, **more: object,
+    ) -> Iterator[Handle]: ...  # fmt: skip
+    def _transfer_copies(self, peer_name: str, copies: Sequence[object]) -> list[Handle]: ...
+    def _await_handles(self, handles: list[Handle], *, failure_seen: bool) -> tuple[bool, bool]: ...
+
+
+@describes(_MOONCAKE, needed_by=_PD)
+class MooncakeKVManager(KVManager, Protocol):
+    enable_custom_mem_pool: bool
+    custom_mem_pool_type: str | None
+    executors: list[Any]
+
+    def _validate_peer_state_layout(
+        self, registration_info: KVArgsRegisterInfo
+    ) -> tuple[bool, str | None]: ...
+    def _send_kvcache_generic(
+        self, mooncake_session_id: str, item_lens: list[int], prefill_data_indices: PageIds,
+        dst_data_indices: PageIds, executor: object, state_type: str | None, force_flat: bool,
+        src_layer_ids: object, dst_layer_ids: object, dst_device_data_indices: PageIds | None,
+        dst_device_entries: object, dst_item_lens: list[int] | None, bootstrap_room: int | None,
+        *, src_keys: Sequence[Key], dst_keys: Sequence[Key],
+    ) -> int: ...  # fmt: skip
+    def _generic_entry_pairs(
+        self, *, num_src_entries: int, num_dst_entries: int, item_lens: list[int],
+        dst_item_lens: None, state_type: str | None, force_flat: bool, src_layer_ids: object,
+        dst_layer_ids: object,
+    ) -> list[tuple[int, int, int]] | None: ...  # fmt: skip
+    def maybe_send_extra(
+        self, req: MooncakeTransferInfo, prefill_state_indices: StateIds, *rest: object
+    ) -> int: ...
+    def _transfer_copies(self, mooncake_session_id: str, copies: Sequence[object]) -> int: ...
+
+
+@describes(_COMMON, needed_by=_PD)
+class CommonKVReceiver(Protocol):
+    kv_mgr: KVManager
+    bootstrap_addr: str
+    bootstrap_room: int
+    bootstrap_infos: list[RankRow]
+    prefill_info: PrefillServerInfo
+    conclude_state: int | None
+    abort_notified: bool
+
+    def init(self, prefill_dp_rank: int) -> None: ...
+    def _get_bootstrap_info_from_server(
+        self, prefill_dp_rank: int, prefill_cp_rank: int, target_tp_rank: int, target_pp_rank: int
+    ) -> RankRow | None: ...
+    def _register_kv_args(self) -> bool: ...
+    def _send_bootstrap_message(
+        self, *, bootstrap_info: RankRow, message: list[bytes], operation: str
+    ) -> bool: ...
+    def send_metadata(
+        self, kv_indices: PageIds, aux_index: int, state_indices: StateIds, *rest: object
+    ) -> None: ...
+    def _send_abort_notification(self, *, force_arm: bool = False) -> None: ...
+
+
+@describes(_COMMON, needed_by=(PAIRING,))
+class CommonKVBootstrapServer(Protocol):
+    app: Any
+
+    def _setup_routes(self) -> None: ...
+
+
+@describes("srt.disaggregation.decode.", needed_by=(PAIRING,))
+class DecodeTransferQueue(Protocol):
+    deferred_kv_release_timeout: float
+
+    def constructor(self, *args: object) -> None: ...

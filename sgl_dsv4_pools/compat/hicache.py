@@ -1,0 +1,110 @@
+"""The radix cache and HiCache."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
+from sgl_dsv4_pools.compat.seams import describes
+from sgl_dsv4_pools.config.features import HOST
+
+_HOST, _HYBRID = (HOST,), "srt.mem_cache.hybrid_cache"
+
+
+@describes("srt.mem_cache.cache_init_params.", needed_by=_HOST)
+class CacheInitParams(Protocol):
+    token_to_kv_pool_allocator: SWATokenToKVPoolAllocator
+    page_size: int
+    eviction_policy: str
+    enable_session_radix_cache: bool
+    mtp_draft_device_pools: Sequence[Any]
+    sidecar_draft_device_pools: Sequence[object]
+    tp_cache_group: object
+    attn_cp_cache_group: object
+    attn_tp_cache_group: object
+    pp_cache_group: object
+
+
+@describes("srt.mem_cache.hicache_auto_size", needed_by=_HOST)
+class SizingFunctions(Protocol):
+    @staticmethod
+    def auto_size_hicache(params: CacheInitParams, draft_plan: object, enabled: bool) -> object: ...
+
+
+@describes("srt.mem_cache.registry", needed_by=_HOST)
+class RegistryFunctions(Protocol):
+    @staticmethod
+    def create_unified_radix_cache(ctx: object, cache_class: type | None) -> object: ...
+
+
+@describes(f"{_HYBRID}.hybrid_pool_assembler", needed_by=_HOST)
+class AssemblerFunctions(Protocol):
+    _DeepSeekV4Strategy: type
+
+    @staticmethod
+    def _deepseek_v4_num_host_pages(
+        params: object, kvcache: object, page_size: int, swa_page_size: int,
+        c128_attn_allocator: object,
+    ) -> tuple[int, int, int]: ...  # fmt: skip
+    @staticmethod
+    def register_stack_strategy(strategy: object) -> None: ...
+    @staticmethod
+    def _evict_swa_for_device_alloc(cache: object, required_size: int) -> None: ...
+    @staticmethod
+    def _swa_allocation_callbacks(*allocator: object) -> dict[str, object]: ...
+
+
+@describes("srt.mem_cache.pool_host.common", needed_by=_HOST)
+class PinningFunctions(Protocol):
+    _cuda_host_register: Callable[[Tensor, int], None]
+    _cuda_host_unregister: Callable[[Tensor], None]
+
+
+@describes("srt.mem_cache.l2_transfer.", needed_by=_HOST)
+class L2Transfer(Protocol):
+    host_pool: Any
+    host_indices: Tensor
+    device_indices: Tensor
+
+
+@describes("srt.mem_cache.l2_transfer.", needed_by=_HOST)
+class L2TransferEngine(Protocol):
+    def submit_device_to_host(self, transfers: object, after_stream: object) -> object: ...
+    def submit_host_to_device(
+        self, transfers: object, transfer_layer_id_max: int, start_event: object,
+        on_layer_done: object,
+    ) -> object: ...  # fmt: skip
+
+
+@describes(f"{_HYBRID}.hybrid_cache_controller.", needed_by=_HOST)
+class CacheOperation(Protocol):
+    host_indices: Tensor
+    device_indices: Tensor
+    pool_transfers: object
+
+
+@describes(f"{_HYBRID}.hybrid_cache_controller.", needed_by=_HOST)
+class HybridCacheController(Protocol):
+    def _move_op_indices(self, op: CacheOperation) -> tuple[Tensor, Tensor, object]: ...
+    def _move_write_operation(self, op: CacheOperation) -> tuple[Tensor, Tensor, object]: ...
+    def _transfer_num_bytes(self, op: CacheOperation) -> float: ...
+
+
+@describes("srt.mem_cache.unified_radix_cache.", needed_by=_HOST)
+class UnifiedRadixCache(Protocol):
+    def _reset_full(self) -> None: ...
+    def checkpoint_into_tree(self, req: object, up_to: int, **kwargs: object) -> None: ...
+    def _apply_cache_action(self, *action: object) -> None: ...
+    def _evict_device_leaf(self, node_id: int, tracker: object) -> object: ...
+    def _execute_and_commit_kv_backup(self, action: object, write_back: bool) -> object: ...
+    def _execute_kv_backup(
+        self, node_id: int, device_value: Tensor, comp_xfers: object, sidecar_xfers: object,
+        node_ids: list[int], start_owner: object,
+    ) -> Tensor | None: ...  # fmt: skip
+    def _track_write_through_node(
+        self, node_id: int, lock_params: object, publish_node_ids: object
+    ) -> None: ...
+    def _can_fence_write_back_on_streams(self) -> bool: ...
+    def _fence_write_back_on_streams(self) -> None: ...
+    def evict_host(self, num_tokens: int, component_type: object) -> int: ...

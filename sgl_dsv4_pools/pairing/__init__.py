@@ -1,1 +1,0 @@
-"""Safe pairing: the handshake, transfer ranks and completion, faults."""

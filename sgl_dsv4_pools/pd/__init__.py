@@ -1,0 +1,1 @@
+"""One request's way from prefill to decode. Start at `request.py`."""

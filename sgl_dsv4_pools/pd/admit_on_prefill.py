@@ -1,0 +1,187 @@
+"""Prefill judges each decode rank and each request, and fails the rooms that cannot work."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from sglang.srt.disaggregation.base.conn import KVPoll, StateType
+from sglang.srt.environ import envs
+
+from sgl_dsv4_pools.compat.connectors import (
+    KVArgsRegisterInfo,
+    KVManager,
+    PageIds,
+    StateIds,
+    TransferInfo,
+)
+from sgl_dsv4_pools.geometry.layout import Entry
+from sgl_dsv4_pools.pd import bootstrap
+from sgl_dsv4_pools.pd.options import Options, bounds_of
+from sgl_dsv4_pools.protocol import messages
+from sgl_dsv4_pools.protocol.checks import items_held, out_of_bounds, size_mismatch
+from sgl_dsv4_pools.protocol.description import mismatch, speculates_on_decode_only
+from sgl_dsv4_pools.protocol.messages import Address, Bounds, Hello, Refusal
+
+logger = logging.getLogger(__name__)
+
+_STATE_COMPONENTS = {StateType.SWA: "window", StateType.DSV4_REQUEST_STATE: "request"}
+
+
+class DecodePeer(NamedTuple):
+    refusal: str | None = None
+    bounds: Bounds = Bounds()
+    wider_rings: bool = False  # it speculates and we do not
+
+
+class DecodePeers:
+    def __init__(self, manager: KVManager, options: Options) -> None:
+        self._manager, self._options = manager, options
+        self._greetings: dict[Address, Hello | Refusal] = {}
+        self._peers: dict[Address, DecodePeer] = {}
+        self._refused_at: dict[int, float] = {}
+        self._has_warned = False
+
+    def publish(self, put: Callable[[str, object], None], route_url: str) -> None:
+        if envs.SGLANG_RUST_SERVER.get():
+            logger.warning(
+                "dsv4-pools: SGLang's Rust server cannot publish our layout description, so "
+                "decode servers will take this prefill for a stock one"
+            )
+        else:
+            description = json.loads(self._options.description.encode())
+            put(route_url.removesuffix("/route") + bootstrap.PATH, description)
+
+    def parse(self, stock: Callable[[list[bytes]], object], frames: list[bytes]) -> object:
+        return messages.decode(frames) if frames[0] == messages.TAG else stock(frames)
+
+    def handle(self, stock: Callable[[object], None], body: Any) -> None:
+        if isinstance(body, Refusal) and body.room is not None:
+            self._refuse_room(body.room, body.reason)
+        elif isinstance(body, Hello | Refusal):
+            self._greetings[body.sender] = body
+        elif hasattr(body, "dst_kv_ptrs"):
+            self._register(stock, body)
+        elif hasattr(body, "dst_kv_indices") and (reason := self._objection(body)):
+            self._refuse_room(body.room, reason, (body.endpoint, body.dst_port))
+        else:
+            stock(body)
+
+    def has_wider_rings(self, info: KVArgsRegisterInfo | TransferInfo) -> bool:
+        return self._peers.get((info.endpoint, info.dst_port), DecodePeer()).wider_rings
+
+    def check_own_ids(
+        self, room: int, pages: PageIds, state: StateIds | None, aux: int | None
+    ) -> None:
+        if reason := out_of_bounds("prefill", self._own_bounds, pages, state or (), aux):
+            self._manager.conclude_failure(bootstrap_room=room, failure_reason=reason)
+
+    def check(self) -> None:
+        """A refused room whose request never reached this server has no sender to clear it."""
+        manager = self._manager
+        for room, since in list(self._refused_at.items()):
+            if manager.request_status.get(room) != KVPoll.Failed:
+                del self._refused_at[room]
+            elif time.monotonic() > since + manager.bootstrap_timeout:
+                manager.request_status.pop(room, None)
+                manager.failure_records.pop(room, None)
+
+    @cached_property
+    def _own_bounds(self) -> Bounds:
+        return bounds_of(self._manager.kv_args)
+
+    def _register(self, stock: Callable[[object], None], info: KVArgsRegisterInfo) -> None:
+        address = (info.endpoint, info.dst_port)
+        try:
+            peer = self._peers[address] = self._judge(info, self._greetings.pop(address, None))
+            if peer.refusal is None:
+                stock(info)
+        except Exception as error:  # SGLang's own checks raise, which would end this thread
+            peer = DecodePeer(f"prefill cannot pair with this decode: {error}")
+            self._peers[address] = peer
+        if peer.refusal:
+            logger.error("dsv4-pools: refusing decode rank %s:%s: %s", *address, peer.refusal)
+
+    def _judge(self, info: KVArgsRegisterInfo, greeting: Hello | Refusal | None) -> DecodePeer:
+        if isinstance(greeting, Refusal):
+            return DecodePeer(greeting.reason)
+        if greeting is None:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "dsv4-pools: a decode peer has no plugin. Its buffer sizes are checked, but "
+                    "not layouts of equal size, its model's identity, or (over Mooncake) its page "
+                    "counts"
+                )
+            lengths = getattr(info, "dst_state_data_lens", None) or ()
+            state = tuple(map(items_held, lengths, info.dst_state_item_lens))
+            bounds = Bounds(getattr(info, "dst_num_slots", None), state)
+            return DecodePeer(self._sizes_differ(info, False), bounds)
+        ours, theirs = self._options.description, greeting.description
+        wider_rings = speculates_on_decode_only(ours, theirs)
+        refusal = mismatch(ours, theirs) or self._sizes_differ(info, wider_rings)
+        return DecodePeer(refusal, greeting.bounds, wider_rings)
+
+    def _sizes_differ(self, info: KVArgsRegisterInfo, wider_rings: bool) -> str | None:
+        # HiSparse receives c4 on the host, with a stride of its own that NIXL honours.
+        kinds = getattr(info, "dst_kv_mem_kinds", None) or ["VRAM"] * len(info.dst_kv_item_lens)
+        sizes = [
+            n if k == "VRAM" else None for n, k in zip(info.dst_kv_item_lens, kinds, strict=True)
+        ]
+        if (
+            drafts := self._manager.kv_args.num_draft_entries
+        ):  # a dense draft's KV follows the model's
+            sizes, ours = sizes[:-drafts], self._manager.kv_args.kv_item_lens[-drafts:]
+            if info.dst_kv_item_lens and info.dst_kv_item_lens[-drafts:] != ours:
+                return (
+                    "prefill and decode disagree on the draft's KV. "
+                    "Pass the same --speculative-draft-model-path to both."
+                )
+        components: list[tuple[Sequence[Entry], str | None, Sequence[int | None]]]
+        components = [(self._options.layout.kv_entries, None, sizes)] if sizes else []
+        for index, kind in enumerate(self._manager.kv_args.state_types):
+            if index >= len(info.dst_state_item_lens):
+                return (
+                    "prefill speculates and decode does not. Pass the same "
+                    "--speculative-algorithm to both, or speculate on decode alone."
+                )
+            if state := self._state_entries(index):
+                components.append((state, kind, info.dst_state_item_lens[index]))
+        for entries, state_type, their_sizes in components:
+            _, paired, _ = self._manager.get_mla_kv_ptrs_with_pp(
+                list(entries), list(their_sizes), state_type
+            )
+            if reason := size_mismatch(entries, paired, wider_rings):
+                return reason
+        return None
+
+    def _state_entries(self, index: int) -> list[Entry]:
+        """The target model's entries in a state component; none for a draft's."""
+        kinds = self._manager.kv_args.state_types
+        component = (
+            _STATE_COMPONENTS.get(kinds[index]) if kinds.index(kinds[index]) == index else None
+        )
+        return [
+            entry for entry in self._options.layout.state_entries if entry.component == component
+        ]
+
+    def _objection(self, info: TransferInfo) -> str | None:
+        peer = self._peers.get((info.endpoint, info.dst_port), DecodePeer())
+        if peer.refusal or info.is_dummy:
+            return peer.refusal
+        bounds, state = peer.bounds, info.dst_state_indices or ()
+        if getattr(info, "dst_device_kv_indices", None) is not None:  # HiSparse's host pages
+            bounds = bounds._replace(kv_pages=None)
+        return out_of_bounds("decode", bounds, info.dst_kv_indices, state, info.dst_aux_index)
+
+    def _refuse_room(self, room: int, reason: str, tell: Address | None = None) -> None:
+        """Fail the room's sender, whether it has been made yet or not."""
+        logger.error("dsv4-pools: room %s is refused: %s", room, reason)
+        self._refused_at[room] = time.monotonic()
+        self._manager.update_status(room, KVPoll.Bootstrapping)
+        targets = {*self._manager._room_notify_targets(room), *filter(None, [tell])}
+        self._manager.conclude_failure(
+            bootstrap_room=room, failure_reason=reason, targets=list(targets)
+        )

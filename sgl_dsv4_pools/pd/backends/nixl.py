@@ -1,0 +1,121 @@
+"""SGLang's NIXL manager, forwarding to a `PDRank`."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from sglang.srt.disaggregation.nixl.conn import _require_posted
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_device
+
+from sgl_dsv4_pools.compat.connectors import Handle, NixlRegisterInfo, PageIds, StateIds
+from sgl_dsv4_pools.pd.handoff import EntryMatch
+from sgl_dsv4_pools.pd.mtp import widened_state
+from sgl_dsv4_pools.pd.options import Options
+from sgl_dsv4_pools.pd.rank import PDRank
+from sgl_dsv4_pools.pd.send.pipeline import Progress
+from sgl_dsv4_pools.pd.send.plan import CostModel
+
+if TYPE_CHECKING:
+    from sgl_dsv4_pools.compat.connectors import NixlKVManager
+else:
+    from sglang.srt.disaggregation.nixl.conn import NixlKVManager
+
+_GPU_COST = CostModel(write_us=5.0, batch_us=150.0, pack_us_per_mb=0.6)
+_CPU_COST = CostModel(write_us=1.0, batch_us=200.0, pack_us_per_mb=150.0)
+# UCX posts a batch from one thread unless it has 1,024 writes. Over CUDA IPC a write
+# takes 8 to 17 us to post, and with the gather every batch is shorter than that.
+_WRITES_A_THREAD = 8
+
+
+class Manager(NixlKVManager):
+    options: ClassVar[Options]  # SGLang calls the constructor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.dsv4_pools = PDRank(self, self.options)
+        super().__init__(*args, **kwargs)
+        self.dsv4_pools.start(_GPU_COST if get_device().device == "cuda" else _CPU_COST)
+
+    def init_engine(self) -> None:
+        setting = envs.SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS
+        params = json.loads(setting.get())
+        if (
+            self.dsv4_pools.hands_off
+            and self.dsv4_pools.is_prefill
+            and get_device().device == "cuda"
+            and envs.SGLANG_DISAGGREGATION_NIXL_BACKEND.get() == "UCX"
+            and isinstance(params, dict)
+        ):
+            params.setdefault("split_batch_size", str(_WRITES_A_THREAD))
+        with setting.override(json.dumps(params)):
+            super().init_engine()
+
+    def _prepare_state_xfer(self, peer_info: NixlRegisterInfo) -> None:
+        if not self.dsv4_pools.decodes.has_wider_rings(peer_info):
+            super()._prepare_state_xfer(peer_info)
+
+    def _build_transfer_dst_indices(
+        self, *, peer_info: NixlRegisterInfo, n_src: int, n_dst: int
+    ) -> list[int]:
+        if n_src == n_dst or self.kv_args.kv_layer_ids or self.kv_args.num_draft_entries:
+            return super()._build_transfer_dst_indices(
+                peer_info=peer_info, n_src=n_src, n_dst=n_dst
+            )
+        # SGLang's own raises for a V4 pipeline stage, though it can slice the entries by stage.
+        _, theirs, _ = self.get_mla_kv_ptrs_with_pp(list(range(n_src)), list(range(n_dst)))
+        return theirs
+
+    def add_transfer_request(self, *args: Any, **kwargs: Any) -> None:
+        self.dsv4_pools.note_chunk(*args, **kwargs)
+        super().add_transfer_request(*args, **kwargs)
+
+    def transfer_worker(self, queue: object, *rest: object) -> None:
+        self.dsv4_pools.run_vital(partial(super().transfer_worker, queue, *rest))
+
+    def send_kvcache(self, peer: str, source: PageIds, target: PageIds) -> list[Handle]:
+        handoff, match = self.dsv4_pools.handoff, partial(self._match_kv, peer)
+        link = self.dsv4_pools.hands_off and handoff.link(peer, self._local_keys.kv, match)
+        if not link:
+            return super().send_kvcache(peer, source, target)
+        pages = handoff.checked_pages(source, target, self.decode_kv_args_table[peer].dst_num_slots)
+        handles: list[Any] = handoff.sender.send(link, handoff.sender.plan(link, pages))
+        # Raising tells decode that its pages are free, which is true only if no write
+        # started and did not finish. Otherwise the worker gets the handles to judge.
+        if all(h.xfer is None or link.progress(h) is Progress.DONE for h in handles):
+            _require_posted(
+                [handle for handle in handles if handle.xfer is None],
+                create_msg="NIXL could not create the KV transfer",
+                post_msg="NIXL could not post the KV transfer",
+            )
+        return handles
+
+    def maybe_send_extra(  # type: ignore[override]
+        self,
+        peer: str,
+        ours: StateIds,
+        pointers: object,
+        theirs: StateIds,
+        *rest: object,
+        **more: object,
+    ) -> Iterator[Handle]:
+        if self.dsv4_pools.decodes.has_wider_rings(self.decode_kv_args_table[peer]):
+            return iter(self._transfer_copies(peer, widened_state(self, peer, ours, theirs)))
+        return super().maybe_send_extra(peer, ours, pointers, theirs, *rest, **more)
+
+    def _await_handles(self, handles: list[Handle], *, failure_seen: bool) -> tuple[bool, bool]:
+        settled, failed = super()._await_handles(handles, failure_seen=failure_seen)
+        if not settled:
+            self.dsv4_pools.given_up.note(handles)
+        return settled, failed
+
+    def _match_kv(self, peer: str) -> EntryMatch | None:
+        info, sizes = self.decode_kv_args_table[peer], self.kv_args.kv_item_lens
+        if info.dst_homogeneous_mem_kind != self.src_mem_kind:  # HiSparse receives on the host
+            return None
+        theirs = self._build_transfer_dst_indices(
+            peer_info=info, n_src=len(sizes), n_dst=len(info.dst_kv_ptrs)
+        )
+        if [info.dst_kv_item_lens[at] for at in theirs] != sizes:
+            return None
+        return EntryMatch([self._peers[peer].keys.kv[at] for at in theirs], sizes)

@@ -1,0 +1,48 @@
+"""Prefill's description, served beside SGLang's own bootstrap routes."""
+
+import requests
+from aiohttp import web
+
+from sgl_dsv4_pools.compat.connectors import CommonKVBootstrapServer
+from sgl_dsv4_pools.protocol.description import LIMIT_BYTES, Description, HandshakeError
+
+PATH = "/dsv4_pools"
+_TIMEOUT_S = 5
+
+
+def add_routes(_: None, server: CommonKVBootstrapServer) -> None:
+    """Runs after the bootstrap server's `_setup_routes`."""
+    published: list[Description] = []
+
+    async def put(request: web.Request) -> web.Response:
+        try:
+            description = Description.decode(await request.read())  # aiohttp stops at 1 MiB
+        except HandshakeError as error:
+            return web.Response(status=400, text=str(error))
+        if published and published[0] != description:
+            return web.Response(status=400, text="the prefill ranks' cache layouts differ")
+        published[:] = [description]
+        return web.Response(text="OK")
+
+    async def get(_: web.Request) -> web.Response:
+        if not published:
+            return web.Response(status=404)
+        return web.Response(body=published[0].encode(), content_type="application/json")
+
+    server.app.router.add_put(PATH, put)
+    server.app.router.add_get(PATH, get)
+
+
+def fetch_description(bootstrap_address: str) -> Description | None:
+    """None for a prefill that has no plugin. Raises `requests.RequestException` to retry."""
+    url = f"http://{bootstrap_address}{PATH}"
+    with requests.get(url, timeout=_TIMEOUT_S, stream=True) as reply:
+        if reply.status_code == 404:
+            return None
+        reply.raise_for_status()
+        body = b""
+        for chunk in reply.iter_content(LIMIT_BYTES):
+            body += chunk
+            if len(body) > LIMIT_BYTES:
+                break
+    return Description.decode(body)

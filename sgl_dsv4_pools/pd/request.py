@@ -1,0 +1,194 @@
+"""One request's way through SGLang's connectors: admit, send, conclude, release.
+
+Each step stands in for a method that both backends inherit, and is given that method as
+`stock`. SGLang calls a request's place in a connector its room.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from sglang.srt.environ import envs
+
+from sgl_dsv4_pools.compat.connectors import (
+    CommonKVManager,
+    CommonKVReceiver,
+    DecodeTransferQueue,
+    KVManager,
+    PageIds,
+    PrefillServerInfo,
+    RankRow,
+    StateIds,
+)
+from sgl_dsv4_pools.compat.seams import Hook
+from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
+from sgl_dsv4_pools.pd.admit_on_decode import peer_of
+from sgl_dsv4_pools.pd.rank import rank_of
+from sgl_dsv4_pools.protocol.ranks import Topology
+
+Stock = Callable[..., Any]
+Function = TypeVar("Function", bound=Callable[..., object])
+STEPS: dict[str, list[Hook]] = {HANDOFF: [], PAIRING: []}
+
+
+def _replaces(seam: object, feature: str = PAIRING) -> Callable[[Function], Function]:
+    def declare(step: Function) -> Function:
+        def hook(method: Stock, owner: object, *args: object, **kwargs: object) -> object:
+            return step(partial(method, owner), owner, *args, **kwargs)
+
+        STEPS[feature].append((seam, "AROUND", hook))
+        return step
+
+    return declare
+
+
+# 1. Admit. Each side judges the other before any byte moves.
+
+
+@_replaces(CommonKVManager._register_topology_row)
+def publish_prefill(stock: Stock, prefill: KVManager, url: str, payload: object) -> None:
+    # First, so that a decode which finds this server ready finds its description too.
+    rank_of(prefill).decodes.publish(stock, url)
+    stock(url, payload)
+
+
+@_replaces(CommonKVManager.try_ensure_parallel_info)
+def meet_prefill(stock: Stock, decode: KVManager, bootstrap_addr: str) -> bool:
+    return rank_of(decode).prefills.meet(bootstrap_addr, stock)
+
+
+@_replaces(CommonKVManager._check_prefill_state_entries)
+def check_state_components(stock: Stock, decode: KVManager, info: PrefillServerInfo) -> None:
+    if not rank_of(decode).prefills.meeting.draftless:  # else our draft's rightly has no partner
+        stock(info)
+
+
+@_replaces(CommonKVManager._resolve_rank_mapping)
+def choose_senders(stock: Stock, decode: KVManager, info: PrefillServerInfo) -> None:
+    stock(info)
+    rank_of(decode).prefills.meeting.choose_senders(info)
+
+
+@_replaces(CommonKVReceiver.init)
+def open_room(stock: Stock, receiver: CommonKVReceiver, prefill_dp_rank: int) -> None:
+    rank = rank_of(receiver.kv_mgr)
+    if rank.prefills.admit(receiver, prefill_dp_rank):
+        stock(prefill_dp_rank)
+        rank.dead_prefills.watch(receiver)
+
+
+@_replaces(CommonKVReceiver._get_bootstrap_info_from_server)
+def find_prefill_rank(
+    stock: Stock, receiver: CommonKVReceiver, dp: int, cp: int, tp: int, pp: int
+) -> RankRow | None:
+    if (row := stock(dp, cp, tp, pp)) is not None:
+        topology = peer_of(receiver).topology(receiver.prefill_info)
+        row["transfer_rank"] = topology.transfer_rank(tp, cp, pp)
+    return row
+
+
+@_replaces(CommonKVReceiver._register_kv_args)
+def greet_prefill(stock: Stock, receiver: CommonKVReceiver) -> bool:
+    return rank_of(receiver.kv_mgr).prefills.greet(receiver) and stock()
+
+
+@_replaces(CommonKVReceiver.send_metadata)
+def name_pages(
+    stock: Stock,
+    receiver: CommonKVReceiver,
+    kv_indices: PageIds,
+    aux_index: int | None = None,
+    state_indices: StateIds | None = None,
+    *rest: object,
+    **more: object,
+) -> None:
+    if peer_of(receiver).draftless and state_indices:
+        rank_of(receiver.kv_mgr).draft_windows.clear(state_indices)
+    stock(kv_indices, aux_index, state_indices, *rest, **more)
+
+
+@_replaces(CommonKVManager._serve_control_messages)
+def serve_messages(
+    stock: Stock, manager: KVManager, recv: object, parse: Stock, handle: Stock
+) -> None:
+    """On prefill, this is where each decode rank and each request is judged."""
+    rank = rank_of(manager)
+    if rank.is_prefill:
+        parse, handle = partial(rank.decodes.parse, parse), partial(rank.decodes.handle, handle)
+
+    def parse_or_drop(frames: list[bytes]) -> object:
+        try:
+            return parse(frames)
+        except Exception as error:  # SGLang drops a message only for a ValueError
+            raise ValueError(f"{type(error).__name__}: {error}") from error
+
+    rank.run_vital(partial(stock, recv, parse_or_drop, handle))
+
+
+# 2. Send. A backend's manager queues each chunk through `PDRank.note_chunk`, and its transfer
+# thread moves it with `Handoff`.
+
+
+@_replaces(CommonKVManager.prepare_send_state_indices)
+def choose_state(stock: Stock, prefill: KVManager, state_indices: StateIds) -> StateIds | None:
+    # Every CP rank holds all of the state. SGLang's NIXL worker would send it from each.
+    return None if prefill._should_skip_cp_replicated_state_transfer() else stock(state_indices)
+
+
+# 3. Conclude. Every sending rank reports; `conclude.py` fails the rooms of one that has died.
+
+
+@_replaces(CommonKVManager._prefill_unique_rank)
+def sign_report(_: Stock, prefill: KVManager) -> int:
+    shards = prefill.enable_all_cp_ranks_for_transfer
+    topology = Topology(prefill.attn_cp_size, prefill.pp_size, shards)
+    return topology.transfer_rank(prefill.attn_tp_rank, prefill.attn_cp_rank, prefill.pp_rank)
+
+
+@_replaces(CommonKVManager.conclude_transfer, HANDOFF)
+def report(stock: Stock, prefill: KVManager, *, bootstrap_room: int, **how: object) -> int | None:
+    conclude = partial(stock, bootstrap_room=bootstrap_room, **how)
+    return rank_of(prefill).handoff.time_conclusion(bootstrap_room, conclude)
+
+
+@_replaces(CommonKVManager._forget_sends, HANDOFF)
+def forget_room(stock: Stock, manager: KVManager, bootstrap_room: int) -> None:
+    rank_of(manager).handoff.forget(bootstrap_room)
+    stock(bootstrap_room)
+
+
+@_replaces(CommonKVManager.record_failure)
+def fail_room(stock: Stock, manager: KVManager, bootstrap_room: int, failure_reason: str) -> None:
+    if (rank := rank_of(manager)).is_prefill:
+        rank.given_up.note_targets(bootstrap_room)
+    stock(bootstrap_room, failure_reason)
+
+
+# 4. Release. Decode frees a failed request's pages once every prefill rank has acknowledged
+# its abort, and `release.py` decides when that is.
+
+
+@_replaces(CommonKVManager.poison_deferred_ack_room)
+def give_up_writes(_: Stock, prefill: KVManager, room: int) -> None:
+    rank_of(prefill).given_up.hold(room)
+
+
+@_replaces(CommonKVManager.awaits_dequeued_chunk)
+def is_sending(stock: Stock, prefill: KVManager, bootstrap_room: int) -> bool:
+    # The scheduler sleeps on this, and must not for a write that has been given up.
+    return not rank_of(prefill).given_up.holds(bootstrap_room) and stock(bootstrap_room)
+
+
+@_replaces(CommonKVManager._maybe_ack_drained_abort)
+def acknowledge_abort(stock: Stock, prefill: KVManager, room: int) -> None:
+    if not rank_of(prefill).given_up.holds(room):
+        stock(room)
+
+
+@_replaces(DecodeTransferQueue.constructor)
+def hold_pages(stock: Stock, queue: DecodeTransferQueue, *args: object, **kwargs: object) -> None:
+    """SGLang reuses a failed request's pages after 30 s, though a slow prefill may yet write."""
+    stock(*args, **kwargs)
+    if not envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT.is_set():
+        waiting_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        queue.deferred_kv_release_timeout = max(queue.deferred_kv_release_timeout, waiting_s)

@@ -1,0 +1,1 @@
+"""Write planning, staging and the pipeline between them. No SGLang."""

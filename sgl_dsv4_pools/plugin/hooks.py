@@ -1,0 +1,129 @@
+"""The table of hooks that turn the features on inside one scheduler."""
+
+import json
+import os
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt.configs.model_config import is_deepseek_v4
+from sglang.srt.runtime_context import get_device, get_parallel
+
+from sgl_dsv4_pools.compat import attention, connectors, hicache, pools, server
+from sgl_dsv4_pools.compat.seams import Hook, StartupError
+from sgl_dsv4_pools.config import features
+from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
+from sgl_dsv4_pools.config.flags import Settings
+from sgl_dsv4_pools.pd.backends import manager_class
+from sgl_dsv4_pools.protocol.description import STATE_KEY
+
+
+class Hooks:
+    def __init__(self, settings: Settings, kind: ServerKind, scheduler: server.Scheduler) -> None:
+        self._settings, self._backend, self._scheduler = settings, kind.backend, scheduler
+        self.off = reasons_off(settings, kind)
+        self.active = [feature for feature in features.FEATURES if feature not in self.off]
+        self.staging_bytes = settings.staging_bytes if features.GATHER in self.active else 0
+
+    def of(self, feature: str) -> Iterator[Hook]:
+        """A feature's modules are imported only here: older releases lack their imports."""
+        if feature == features.POOLS:
+            from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+
+            yield pools.DeepSeekV4TokenToKVPool, "REPLACE", TokenToKVPool
+        elif feature in (features.HANDOFF, features.PAIRING):
+            from sgl_dsv4_pools.pd.request import STEPS
+
+            yield from STEPS[feature]
+            if feature == features.PAIRING:
+                yield server.SchedulerState.get_internal_state, "AFTER", self._add_description
+            if feature == features.PAIRING or features.PAIRING in self.off:  # once for both
+                self._manager = manager_class(self._backend)
+                yield connectors.PDFunctions.get_kv_class, "AFTER", self._our_manager
+        elif feature == features.GATHER:
+            yield server.KVCacheConfigurator._profile_available_bytes, "AFTER", self._less_staging
+        elif feature == features.BEST_FIT:
+            yield pools.DecodeFunctions.alloc_for_decode_prealloc, "BEFORE", self._order_pages
+        elif feature == features.HOST:
+            from sgl_dsv4_pools.host.tier import tier_of_this_rank
+
+            unshared_because = self.off.get(features.HOST_SHARING)
+            tier = self.tier = tier_of_this_rank(self._settings, unshared_because, rank_labels())
+            yield hicache.SizingFunctions.auto_size_hicache, "AROUND", tier.sizing
+            yield hicache.AssemblerFunctions._deepseek_v4_num_host_pages, "AROUND", tier.page_counts
+            yield hicache.RegistryFunctions.create_unified_radix_cache, "AROUND", tier.create_cache
+        elif feature == features.INDEXER:
+            from sgl_dsv4_pools.indexer import hooks as indexer
+
+            backend = attention.DeepseekV4AttnBackend
+            indexer.widen_page_table_kernel()
+            yield backend.constructor, "AFTER", indexer.attacher(self._settings.scratch_bytes)
+            yield backend.make_forward_metadata_from_raw_verify, "AFTER", indexer.plan_verify
+            yield backend.make_forward_metadata_from_raw_decode, "AFTER", indexer.plan_decode
+            yield backend.forward_c4_indexer, "AROUND", indexer.forward
+
+    def start_best_fit(self) -> None:
+        from sgl_dsv4_pools.pools.best_fit import BestFit
+
+        allocator: Any = self._scheduler.token_to_kv_pool_allocator
+        stream = self._scheduler.forward_stream if get_device().device == "cuda" else None
+        self._best_fit = BestFit(getattr(allocator, "full_attn_allocator", allocator), stream)
+
+    def _our_manager(self, found: type, transfer_backend: Any, class_type: Any) -> type:
+        from sgl_dsv4_pools.pd.options import Options, describe
+
+        if (transfer_backend.value, class_type.name) != (self._backend, "MANAGER"):
+            return found
+        if not issubclass(self._manager, found):
+            raise bypassed("KV manager", found)
+        pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
+        description, labels = describe(pool, self._backend), rank_labels()
+        self._manager.options = Options(
+            self.active, pool.layout, description, self.staging_bytes, labels, _stop_server
+        )
+        return self._manager
+
+    def _add_description(self, reply: Any, *_: object, **__: object) -> None:
+        from sgl_dsv4_pools.pd.options import describe
+
+        pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
+        reply.internal_state[STATE_KEY] = json.loads(describe(pool, self._backend).encode())
+
+    def _less_staging(self, available_bytes: int, *_: object, **__: object) -> int:
+        if available_bytes <= self.staging_bytes:
+            raise StartupError(
+                f"dsv4-pools: {self.staging_bytes >> 20} MiB of staging would use up the "
+                f"{available_bytes >> 20} MiB left for the KV cache. "
+                "Lower --dsv4-pools-staging-mb or raise --mem-fraction-static."
+            )
+        return available_bytes - self.staging_bytes
+
+    def _order_pages(self, *_: object, delta_len: int, **__: object) -> None:
+        self._best_fit.prepare(delta_len)
+
+
+def rank_labels() -> dict[str, str]:
+    ranks = get_parallel()
+    return {name: str(getattr(ranks, name) or 0) for name in ("tp_rank", "pp_rank", "dp_rank")}
+
+
+def require_v4(_: None, scheduler: server.Scheduler) -> None:
+    config = scheduler.model_config.hf_config
+    if not is_deepseek_v4(config):
+        raise StartupError(
+            f"dsv4-pools: the model is {config.architectures[0]}, not DeepSeek-V4. "
+            "Drop --enable-dsv4-pools (and SGLANG_ENABLE_DSV4_POOLS) for this model."
+        )
+
+
+def bypassed(what: str, found: type) -> StartupError:
+    name = f"{found.__module__}.{found.__qualname__}"
+    return StartupError(
+        f"dsv4-pools: our hook did not apply: SGLang built its {what} as {name}. "
+        "Remove the plugin that replaces it, or start without --enable-dsv4-pools."
+    )
+
+
+def _stop_server() -> None:
+    """As SGLang's watchdog does. Every launcher, `Engine` too, shuts down on this signal."""
+    os.kill(os.getppid(), signal.SIGQUIT)

@@ -1,1 +1,0 @@
-"""The prefill-to-decode handoff: write planning and staging, once for both backends."""
