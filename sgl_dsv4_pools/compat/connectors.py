@@ -106,7 +106,14 @@ class PrefillServerInfo(Protocol):
 
 @describes(_COMMON, needed_by=_PD)
 class DeferredAbortAckState(Protocol):
-    generation: int
+    prefill_ranks: set[int]
+
+
+@describes("srt.disaggregation.common.messages.", needed_by=_PD)
+class AbortNotification(Protocol):
+    generation: int | None
+    decode_ip: str
+    decode_port: int
 
 
 @describes("srt.disaggregation.transport.base.", needed_by=_PD)
@@ -114,6 +121,29 @@ class Transport(Protocol):
     def write_all(self, remote: object, copies: Sequence[object]) -> list[Handle]: ...
     def status(self, handle: Handle) -> Any: ...
     def status_all(self, handles: Sequence[Handle]) -> Any: ...
+
+
+@describes("srt.disaggregation.nixl.transport.", needed_by=_PD)
+class NixlTransport(Protocol):
+    _agent: object
+
+    def write_prepared(self, **blocks: object) -> list[Handle]: ...
+
+
+@describes("srt.disaggregation.nixl.transport.", needed_by=_PD)
+class NixlRemoteBuffers(Protocol):
+    agent_name: str
+
+
+@describes("srt.disaggregation.mooncake.transport.", needed_by=_PD)
+class MooncakeTransport(Protocol):
+    _registrations: dict[Key, tuple[int, int]]
+
+
+@describes("srt.disaggregation.mooncake.transport.", needed_by=_PD)
+class MooncakeRemoteBuffers(Protocol):
+    session_id: str
+    bases: dict[Key, int]
 
 
 @describes(_COMMON, needed_by=_PD)
@@ -129,7 +159,6 @@ class CommonKVManager(Protocol):
     pp_rank: int
     pp_size: int
     enable_all_cp_ranks_for_transfer: bool
-    enable_deferred_decode_kv_release: bool
     request_status: dict[int, int]
     failure_records: dict[int, str]
     # On prefill.
@@ -164,19 +193,16 @@ class CommonKVManager(Protocol):
     def conclude_failure(
         self, *, bootstrap_room: int, failure_reason: str, targets: list[Address] | None = None
     ) -> None: ...
-    def send_kv_status_message(
-        self, *, targets: list[Address], bootstrap_room: int, status: int, failure_reason: str
-    ) -> None: ...
     def apply_prefill_status(
         self, *, bootstrap_room: int, status: int, prefill_rank: int, failure_reason: str
     ) -> None: ...
     def _handle_node_failure(self, failed_bootstrap_addr: str) -> None: ...
     def _forget_sends(self, bootstrap_room: int) -> None: ...
     def poison_deferred_ack_room(self, room: int) -> None: ...
-    def awaits_dequeued_chunk(self, bootstrap_room: int) -> bool: ...
-    def _pop_staging_outstanding(self, room: int) -> None: ...
     def _maybe_ack_drained_abort(self, room: int) -> None: ...
-    def note_abort_ack(self, bootstrap_room: int, prefill_rank: int, generation: int) -> None: ...
+    def is_abort_release_safe(self, bootstrap_room: int, required_acks: int) -> bool: ...
+    def clear_deferred_abort_state(self, bootstrap_room: int) -> None: ...
+    def submit_prefill_recompute(self, kv_receiver: object, payload: object) -> None: ...
 
 
 @describes(f"{_NIXL}NixlKVManager", f"{_MOONCAKE}MooncakeKVManager", needed_by=_PD)
@@ -205,6 +231,7 @@ class KVManager(CommonKVManager, Protocol):
 @describes(_NIXL[:-1], needed_by=_PD)
 class NixlFunctions(Protocol):
     _require_posted: object
+    _NixlPostError: type
 
 
 @describes(_NIXL, needed_by=_PD)
@@ -223,6 +250,7 @@ class NixlKVManager(KVManager, Protocol):
         dst_state_indices: StateIds, *rest: object, **more: object,
     ) -> Iterator[Handle]: ...  # fmt: skip
     def _transfer_copies(self, peer_name: str, copies: Sequence[object]) -> list[Handle]: ...
+    def _reload_invalidated_peers(self, room_transfer_infos: dict[str, object]) -> None: ...
     def _await_handles(self, handles: list[Handle], *, failure_seen: bool) -> tuple[bool, bool]: ...
 
 
@@ -231,7 +259,10 @@ class MooncakeKVManager(KVManager, Protocol):
     enable_custom_mem_pool: bool
     custom_mem_pool_type: str | None
     executors: list[Any]
+    engine: object
+    max_transfer_batch_indices: int
 
+    def register_buffer_to_engine(self) -> None: ...
     def _validate_peer_state_layout(
         self, registration_info: KVArgsRegisterInfo
     ) -> tuple[bool, str | None]: ...
@@ -274,6 +305,7 @@ class CommonKVReceiver(Protocol):
     def send_metadata(
         self, kv_indices: PageIds, aux_index: int, state_indices: StateIds, *rest: object
     ) -> None: ...
+    def invalidate_cached_bootstrap_infos(self) -> None: ...
     def _send_abort_notification(self, *, force_arm: bool = False) -> None: ...
 
 
@@ -289,3 +321,8 @@ class DecodeTransferQueue(Protocol):
     deferred_kv_release_timeout: float
 
     def constructor(self, *args: object) -> None: ...
+
+
+@describes("srt.disaggregation.decode.", needed_by=(PAIRING,))
+class DecodePreallocQueue(Protocol):
+    def _create_receiver_and_enqueue(self, req: object, is_rebootstrap: bool) -> object: ...

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.compat.seams import describes
-from sgl_dsv4_pools.config.features import GATHER, PAIRING, POOLS
+from sgl_dsv4_pools.config.features import GATHER, PAIRING, POOLS, WEIGHTS_CHECK, WINDOW_FIT
 
 
 @describes("srt.server_args.", needed_by=())  # hooked with the flag off too
@@ -22,6 +22,7 @@ class Scheduler(Protocol):
     model_config: Any
     tree_cache: object
     forward_stream: object
+    weight_updater: Any
 
     def constructor(self, server_args: ServerArgs, port_args: object) -> None: ...
     def init_model_config(self) -> None: ...
@@ -35,6 +36,41 @@ class SchedulerState(Protocol):
 @describes("srt.mem_cache.kv_cache_configurator.", needed_by=(GATHER,))
 class KVCacheConfigurator(Protocol):
     def _profile_available_bytes(self, pre_model_load_memory: float) -> int: ...
+
+
+@describes("srt.managers.scheduler.Scheduler", needed_by=(WINDOW_FIT,))
+class WindowScheduler(Protocol):
+    tree_cache: Any
+    chunked_prefill_size: int | None
+    max_req_input_len: int
+
+    def wait_for_launched_forward(self) -> None: ...
+
+
+@describes("srt.managers.req.", needed_by=(PAIRING, WINDOW_FIT))
+class Req(Protocol):
+    bootstrap_room: int
+    prefix_len: int
+
+
+@describes("srt.managers.scheduler_components.prefill_admission.", needed_by=(WINDOW_FIT,))
+class PrefillAdder(Protocol):
+    can_run_list: list[Req]
+    chunked_req_waits: bool
+
+    def add_chunked_req(self, req: Req, *rest: object) -> Req | None: ...
+
+
+@describes("srt.managers.scheduler_components.weight_updater.", needed_by=(WEIGHTS_CHECK,))
+class SchedulerWeightUpdaterManager(Protocol):
+    """Updates from tensors or a process group happen in a session, which the last method ends."""
+
+    tp_worker: Any
+    offload_tags: set[str]
+
+    def update_weights_from_disk(self, recv_req: object) -> object: ...
+    def update_weights_from_ipc(self, recv_req: object) -> object: ...
+    def end_weight_update(self, recv_req: object) -> object: ...
 
 
 def mend_release(release: str, device: str) -> None:

@@ -42,6 +42,7 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.PREFILL: "prefill" in server.roles,
         features.DECODE: "decode" in server.roles,
         features.PD: bool(server.roles),
+        features.PREFILLING: server.roles != {"decode"},
         features.HICACHE: server.hicache,
         features.ATTENTION_TP: server.attn_tp_size > 1,
         features.ASKED_INDEXER: settings.indexer,

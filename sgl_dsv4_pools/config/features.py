@@ -6,7 +6,7 @@ BACKENDS = ("nixl", "mooncake")
 # What a server must be or have, in the words of the start-up line.
 PREFILL, DECODE, PD = "PD prefill", "PD decode", "PD servers"
 HICACHE, ATTENTION_TP = "--enable-hierarchical-cache", "attention TP"
-ASKED_INDEXER = "--dsv4-pools-indexer"
+ASKED_INDEXER, PREFILLING = "--dsv4-pools-indexer", "servers that prefill"
 
 
 class Feature(NamedTuple):
@@ -32,5 +32,7 @@ PAIRING = _declare("pairing", Feature("pairing", (PD,), needs_backend=True))
 HOST = _declare("host", Feature("the host tier", (HICACHE,)))
 HOST_SHARING = _declare("host-sharing", Feature("a shared copy", (HICACHE, ATTENTION_TP), HOST))
 INDEXER = _declare("indexer", Feature("the bounded indexer", (ASKED_INDEXER,)))
+WEIGHTS_CHECK = _declare("weights-check", Feature("the weights check", (PD,), PAIRING, True))
+WINDOW_FIT = _declare("window-fit", Feature("fitting the window pool", (PREFILLING,)))
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

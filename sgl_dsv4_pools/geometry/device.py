@@ -9,6 +9,7 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, physica
 
 DEFAULT_WINDOW_RATIO = 0.1  # SGLang's for V4
 MIN_WINDOWS = 2  # SGLang admits no request with fewer
+MIN_PREFILL_WINDOWS = 3  # the last chunk's window, the next chunk, and a page that SGLang spares
 
 
 class DevicePlan(NamedTuple):
@@ -71,6 +72,37 @@ class DeviceRank:
         if ratio == 128 and options.online_c128:
             return rows * (1 + options.draft_tokens) * entry.page_bytes
         return ceil_div(rows, ratio) * ratio * entry.page_bytes // (128 if ratio == 128 else ring)
+
+
+def windows_to_serve(
+    chunk_tokens: int | None, context_tokens: int | None, frees_late: bool, overlaps: bool = True
+) -> int:
+    """The window pages with fewer of which a server that prefills waits for good on some prompt.
+
+    `frees_late` is stock SGLang without its radix cache, which keeps the windows of a chunk, or
+    of two under its overlap scheduler, until it has admitted the next.
+    """
+    needed = MIN_PREFILL_WINDOWS
+    if frees_late and chunk_tokens:
+        chunk = ceil_div(chunk_tokens, LOGICAL_PAGE_TOKENS)
+        needed = max(2 * chunk + 2, chunk + 4) if overlaps else chunk + 3
+    return min(needed, ceil_div(context_tokens or 1 << 40, LOGICAL_PAGE_TOKENS) + 2)
+
+
+def window_shortfall(windows: int, needed: int) -> str | None:
+    if windows >= needed:
+        return None
+    return (
+        f"the window pool has {windows * LOGICAL_PAGE_TOKENS:,} tokens, and with fewer than "
+        f"{needed * LOGICAL_PAGE_TOKENS:,} a long prompt would hang the server. Raise "
+        "--swa-full-tokens-ratio or --max-total-tokens"
+        + (", or lower --chunked-prefill-size." if needed > MIN_PREFILL_WINDOWS else ".")
+    )
+
+
+def longest_unchunked_prompt(window_tokens: int) -> int:
+    """SGLang admits one only with more than a page to spare."""
+    return window_tokens - 2 * LOGICAL_PAGE_TOKENS
 
 
 def stage_layers(num_layers: int, stages: int) -> list[range]:

@@ -100,5 +100,7 @@ def deep_gemm_dense(
     scales = scales.index_select(0, ids).view(torch.float32).view(-1)
     ends = (queries.lengths - keys.start).clamp_(0, len(keys))
     return deep_gemm.fp8_mqa_logits(
-        queries.q, (values, scales), queries.weights, torch.zeros_like(ends), ends, False, len(keys)
+        *(queries.q, (values, scales), queries.weights, torch.zeros_like(ends), ends),
+        clean_logits=False,  # releases differ in what comes between
+        max_seqlen_k=len(keys),
     )

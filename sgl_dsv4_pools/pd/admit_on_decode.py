@@ -1,18 +1,23 @@
 """Decode judges each prefill, and tells it who we are."""
 
+import copy
 import dataclasses
 import logging
+import time
+import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import requests
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common import conn
 
-from sgl_dsv4_pools.compat.connectors import CommonKVReceiver, KVManager, PrefillServerInfo
+from sgl_dsv4_pools.compat.connectors import CommonKVReceiver, KVManager, PrefillServerInfo, RankRow
 from sgl_dsv4_pools.pd.bootstrap import fetch_description
 from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.protocol.description import (
+    ON_PROOF,
     Description,
     HandshakeError,
     mismatch,
@@ -26,9 +31,12 @@ logger = logging.getLogger(__name__)
 _WHOLE_SERVER = dict.fromkeys(
     ("prefill_dp_rank", "prefill_cp_rank", "target_tp_rank", "target_pp_rank"), -1
 )
-_PEER = "dsv4_pools_peer"  # on SGLang's record of a prefill
+# What we note on SGLang's records of a prefill, of one of its ranks, and of a request.
+_PEER, _WEIGHTS, _PAGES = "dsv4_pools_peer", "dsv4_pools_weights", "dsv4_pools_pages"
+_UNREADABLE = (requests.RequestException, AttributeError, TypeError, ValueError)
 # A stock prefill ignores an abort for a request that has not reached it yet.
 _ABORT_REPEATS = 5
+_KEEP_REFUSAL_S = 60.0  # after the last request for that prefill
 
 
 class PrefillPeer(NamedTuple):
@@ -36,6 +44,10 @@ class PrefillPeer(NamedTuple):
     refusal: str | None = None
     has_plugin: bool = False
     draftless: bool = False  # we speculate and it does not
+
+    @property
+    def acknowledges_on_proof(self) -> bool:
+        return bool(self.description and self.description.fields.get(ON_PROOF))
 
     def topology(self, info: PrefillServerInfo) -> Topology:
         shards = bool(self.description and self.description.fields.get("cp_shards"))
@@ -53,22 +65,65 @@ def peer_of(receiver: CommonKVReceiver) -> PrefillPeer:
     return getattr(getattr(receiver, "prefill_info", None), _PEER, PrefillPeer())
 
 
+def address_of(row: RankRow) -> Address:
+    return row["rank_ip"], row["rank_port"]
+
+
+class Receivers:
+    """The requests that have reached a prefill, for as long as the scheduler keeps them."""
+
+    def __init__(self) -> None:
+        self._by_room = weakref.WeakValueDictionary[int, CommonKVReceiver]()
+        self.get = self._by_room.get
+
+    def add(self, receiver: CommonKVReceiver) -> None:
+        if getattr(receiver, "bootstrap_infos", None):
+            self._by_room[receiver.bootstrap_room] = receiver
+
+    def by_room(self) -> dict[int, CommonKVReceiver]:
+        receivers = (reference() for reference in self._by_room.valuerefs())
+        return {receiver.bootstrap_room: receiver for receiver in receivers if receiver}
+
+    @staticmethod
+    def note_pages(receiver: CommonKVReceiver, count: int) -> None:
+        setattr(receiver, _PAGES, count)
+
+    @staticmethod
+    def pages_of(receiver: CommonKVReceiver) -> int:
+        return getattr(receiver, _PAGES, 0)
+
+
+@dataclasses.dataclass
+class _Refused:
+    info: PrefillServerInfo
+    verdict: PrefillPeer  # our own, before SGLang's checks
+    wanted_at: float
+    is_being_asked: bool = False
+
+
 class PrefillPeers:
+    """Only a first meeting waits for HTTP on the scheduler's thread, as it does in SGLang."""
+
     def __init__(self, manager: KVManager, options: Options) -> None:
         self._manager, self._options = manager, options
         self.meeting = PrefillPeer()  # the one that SGLang is checking
         self._has_warned = False
+        self._refused: dict[str, _Refused] = {}
         self._aborts_to_repeat: dict[CommonKVReceiver, int] = {}
+        self._errands = ThreadPoolExecutor(4, "dsv4-pools-refusal")
 
     def meet(self, address: str, stock_checks: Callable[[str], bool]) -> bool:
         """True also for a prefill that is refused: its requests then fail with the reason."""
         table = self._manager.prefill_info_table
         if address in table:
             return True
+        if refused := self._refused.get(address):  # SGLang's heartbeat has dropped it
+            table[address] = refused.info
+            return True
         try:
             info = _fetch_info(address)
             peer = self.meeting = self._judge(address, info)
-        except (requests.RequestException, AttributeError, TypeError, ValueError) as error:
+        except _UNREADABLE as error:
             logger.error("dsv4-pools: cannot ask prefill %s for its layout: %s", address, error)
             return False
         if peer.refusal is None:
@@ -78,16 +133,15 @@ class PrefillPeers:
                 info = table.get(address, info)
             except (RuntimeError, AssertionError) as error:  # it would end the scheduler
                 peer = peer._replace(refusal=str(error))
-        if peer.refusal:
-            logger.error("dsv4-pools: refusing prefill %s: %s", address, peer.refusal)
         setattr(info, _PEER, peer)
         table[address] = info
+        if peer.refusal:
+            logger.error("dsv4-pools: refusing prefill %s: %s", address, peer.refusal)
+            self._refused[address] = _Refused(info, self.meeting, time.monotonic())
         return True
 
     def admit(self, receiver: CommonKVReceiver, prefill_dp_rank: int) -> bool:
         """Otherwise the request has been failed."""
-        # Also the requests queued behind a refusal: each one asks again.
-        self._manager.try_ensure_parallel_info(receiver.bootstrap_addr)
         if info := self._manager.prefill_info_table.get(receiver.bootstrap_addr):
             receiver.prefill_info = info
         if reason := peer_of(receiver).refusal:
@@ -97,15 +151,44 @@ class PrefillPeers:
     def greet(self, receiver: CommonKVReceiver) -> bool:
         if not peer_of(receiver).has_plugin:
             return True
-        hello = Hello(self._address, self._options.description, bounds_of(self._manager.kv_args))
+        options, weights = self._options, self._options.weights()
+        hello = Hello(self._address, options.description, bounds_of(self._manager.kv_args), weights)
+        for row in receiver.bootstrap_infos:
+            row[_WEIGHTS] = weights
         return tell_prefill(receiver, encode_hello(hello))
+
+    def greet_if_weights_changed(self, receiver: CommonKVReceiver) -> None:
+        weights = self._options.weights()
+        if any(row.get(_WEIGHTS, weights) != weights for row in receiver.bootstrap_infos or ()):
+            self.greet(receiver)
 
     def check(self) -> None:
         for receiver, left in list(self._aborts_to_repeat.items()):
-            receiver._send_abort_notification()
+            self._errands.submit(receiver._send_abort_notification)
             self._aborts_to_repeat[receiver] = left - 1
             if left == 1:
                 del self._aborts_to_repeat[receiver]
+        for address, refused in list(self._refused.items()):
+            if time.monotonic() > refused.wanted_at + _KEEP_REFUSAL_S:
+                self._forget_refusal(address)
+            elif not refused.is_being_asked:
+                refused.is_being_asked = True
+                self._errands.submit(self._ask_again, address, refused)
+
+    def _ask_again(self, address: str, refused: _Refused) -> None:
+        """So that a prefill which is restarted with the right flags is served at once."""
+        try:
+            info = _fetch_info(address)
+            is_same = self._judge(address, info) == refused.verdict and info == refused.info
+        except _UNREADABLE as error:
+            is_same = isinstance(error, requests.Timeout)
+        refused.is_being_asked = False
+        if not is_same:
+            self._forget_refusal(address)
+
+    def _forget_refusal(self, address: str) -> None:
+        if self._refused.pop(address, None):
+            self._manager.prefill_info_table.pop(address, None)
 
     @property
     def _address(self) -> Address:
@@ -133,26 +216,32 @@ class PrefillPeers:
         return PrefillPeer(refusal=mismatch(stated, ours))
 
     def _refuse(self, receiver: CommonKVReceiver, reason: str, prefill_dp_rank: int) -> None:
-        """Fail the request here, and on prefill, which would otherwise wait for us."""
-        manager, room = self._manager, receiver.bootstrap_room
-        # One rank is enough: a prefill's ranks agree on each request's fate. Every stage
-        # polls for itself, though.
+        if refused := self._refused.get(receiver.bootstrap_addr):
+            refused.wanted_at = time.monotonic()
+        receiver.abort_notified = True
+        self._errands.submit(self._tell_of_refusal, copy.copy(receiver), reason, prefill_dp_rank)
+        self._manager.record_failure(receiver.bootstrap_room, reason)
+        self._manager.update_status(receiver.bootstrap_room, KVPoll.Failed)
+        receiver.conclude_state = KVPoll.Failed
+
+    def _tell_of_refusal(
+        self, receiver: CommonKVReceiver, reason: str, prefill_dp_rank: int
+    ) -> None:
+        """Prefill would otherwise wait for us.
+
+        One rank is enough, as they agree on each request's fate. Every stage polls for itself.
+        """
         stages = range(receiver.prefill_info.pp_size)
         rows = [
             receiver._get_bootstrap_info_from_server(prefill_dp_rank, 0, 0, pp) for pp in stages
         ]
         receiver.bootstrap_infos = [row for row in rows if row is not None]
         if peer_of(receiver).has_plugin:
-            tell_prefill(receiver, encode_refusal(Refusal(self._address, room, reason)))
+            refusal = Refusal(self._address, receiver.bootstrap_room, reason)
+            tell_prefill(receiver, encode_refusal(refusal))
         else:
             receiver._send_abort_notification()
             self._aborts_to_repeat[receiver] = _ABORT_REPEATS
-        receiver.abort_notified = True
-        # Not remembered, so a prefill that is restarted with the right flags is served at once.
-        manager.prefill_info_table.pop(receiver.bootstrap_addr, None)
-        manager.record_failure(room, reason)
-        manager.update_status(room, KVPoll.Failed)
-        receiver.conclude_state = KVPoll.Failed
 
 
 def tell_prefill(receiver: CommonKVReceiver, frames: list[bytes]) -> bool:

@@ -3,8 +3,10 @@
 import json
 import logging
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
@@ -19,40 +21,56 @@ from sgl_dsv4_pools.compat.connectors import (
 )
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.pd import bootstrap
+from sgl_dsv4_pools.pd.liveness import Life, Lifelines
 from sgl_dsv4_pools.pd.options import Options, bounds_of
+from sgl_dsv4_pools.pd.reuse import ALIVE, ENDED, Holds, silent
 from sgl_dsv4_pools.protocol import messages
 from sgl_dsv4_pools.protocol.checks import items_held, out_of_bounds, size_mismatch
-from sgl_dsv4_pools.protocol.description import mismatch, speculates_on_decode_only
-from sgl_dsv4_pools.protocol.messages import Address, Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol.description import (
+    ON_PROOF,
+    Description,
+    mismatch,
+    speculates_on_decode_only,
+)
+from sgl_dsv4_pools.protocol.messages import UNKNOWN_DECODE, Address, Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
 
 logger = logging.getLogger(__name__)
 
 _STATE_COMPONENTS = {StateType.SWA: "window", StateType.DSV4_REQUEST_STATE: "request"}
+ROLL_CALL_S = 30.0
+_FORGET_SILENT_S = 600.0  # by then a decode that lives has dropped us, and registers anew
+_RECENT_ROOMS = 1 << 14
 
 
 class DecodePeer(NamedTuple):
     refusal: str | None = None
     bounds: Bounds = Bounds()
     wider_rings: bool = False  # it speculates and we do not
+    weights: WeightDigests = MappingProxyType({})
 
 
 class DecodePeers:
-    def __init__(self, manager: KVManager, options: Options) -> None:
-        self._manager, self._options = manager, options
+    def __init__(self, manager: KVManager, options: Options, lifelines: Lifelines) -> None:
+        self._manager, self._options, self._lifelines = manager, options, lifelines
         self._greetings: dict[Address, Hello | Refusal] = {}
         self._peers: dict[Address, DecodePeer] = {}
+        self._present: Holds[Address, None] = Holds()
+        self._next_roll_call = 0.0
         self._refused_at: dict[int, float] = {}
+        # Whether each decode rank's latest rooms came with their pages, or as an abort first.
+        self._recent: OrderedDict[tuple[Address, int], bool] = OrderedDict()
         self._has_warned = False
 
-    def publish(self, put: Callable[[str, object], None], route_url: str) -> None:
+    def publish(self, put: Callable[[str, object], None], route_url: str, proves: bool) -> None:
         if envs.SGLANG_RUST_SERVER.get():
             logger.warning(
                 "dsv4-pools: SGLang's Rust server cannot publish our layout description, so "
                 "decode servers will take this prefill for a stock one"
             )
         else:
-            description = json.loads(self._options.description.encode())
-            put(route_url.removesuffix("/route") + bootstrap.PATH, description)
+            description = Description({**self._options.description.fields, ON_PROOF: proves})
+            put(route_url.removesuffix("/route") + bootstrap.PATH, json.loads(description.encode()))
 
     def parse(self, stock: Callable[[list[bytes]], object], frames: list[bytes]) -> object:
         return messages.decode(frames) if frames[0] == messages.TAG else stock(frames)
@@ -61,13 +79,19 @@ class DecodePeers:
         if isinstance(body, Refusal) and body.room is not None:
             self._refuse_room(body.room, body.reason)
         elif isinstance(body, Hello | Refusal):
-            self._greetings[body.sender] = body
+            self._greet(body)
         elif hasattr(body, "dst_kv_ptrs"):
             self._register(stock, body)
         elif hasattr(body, "dst_kv_indices") and (reason := self._objection(body)):
             self._refuse_room(body.room, reason, (body.endpoint, body.dst_port))
         else:
+            if getattr(body, "generation", None) is not None:  # an abort that awaits our answer
+                self._came_with_pages((body.decode_ip, body.decode_port), body.room, False)
             stock(body)
+
+    def is_present(self, address: Address) -> bool:
+        """Until it has exited, or has long been silent."""
+        return address in self._present
 
     def has_wider_rings(self, info: KVArgsRegisterInfo | TransferInfo) -> bool:
         return self._peers.get((info.endpoint, info.dst_port), DecodePeer()).wider_rings
@@ -79,14 +103,44 @@ class DecodePeers:
             self._manager.conclude_failure(bootstrap_room=room, failure_reason=reason)
 
     def check(self) -> None:
-        """A refused room whose request never reached this server has no sender to clear it."""
-        manager = self._manager
+        manager, now = self._manager, time.monotonic()
+        # A refused room whose request never reached this server has no sender to clear it.
         for room, since in list(self._refused_at.items()):
             if manager.request_status.get(room) != KVPoll.Failed:
                 del self._refused_at[room]
-            elif time.monotonic() > since + manager.bootstrap_timeout:
+            elif now > since + manager.bootstrap_timeout:
                 manager.request_status.pop(room, None)
                 manager.failure_records.pop(room, None)
+        if now >= self._next_roll_call:
+            self._next_roll_call = now + ROLL_CALL_S
+            self._call_roll(now)
+
+    def _call_roll(self, now: float) -> None:
+        signs = {Life.ALIVE: ALIVE, Life.EXITED: ENDED, Life.SILENT: silent(_FORGET_SILENT_S)}
+        lives = self._lifelines.look(self._present.held())
+        for address in self._present.review(lambda at, _: signs[lives.get(at, Life.ALIVE)], now):
+            self._peers.pop(address, None)
+            self._greetings.pop(address, None)
+
+    def note_present(self, address: Address) -> None:
+        self._present.drop(address)
+        self._present.hold(address, [None])
+
+    def _greet(self, greeting: Hello | Refusal) -> None:
+        self.note_present(greeting.sender)
+        self._greetings[greeting.sender] = greeting
+        if isinstance(greeting, Hello) and (peer := self._peers.get(greeting.sender)):
+            self._peers[greeting.sender] = peer._replace(weights=greeting.weights)
+
+    def _came_with_pages(self, address: Address, room: int, has_pages: bool) -> bool:
+        """Whether a room's first message did. An abort can overtake it on a new connection, and
+        is then acknowledged at once, so those pages must not be written to."""
+        first = self._recent.setdefault((address, room), has_pages)
+        if has_pages:
+            self._recent[address, room] = True  # a client may use the room again
+        if len(self._recent) > _RECENT_ROOMS:
+            self._recent.popitem(last=False)
+        return first
 
     @cached_property
     def _own_bounds(self) -> Bounds:
@@ -94,6 +148,7 @@ class DecodePeers:
 
     def _register(self, stock: Callable[[object], None], info: KVArgsRegisterInfo) -> None:
         address = (info.endpoint, info.dst_port)
+        self.note_present(address)
         try:
             peer = self._peers[address] = self._judge(info, self._greetings.pop(address, None))
             if peer.refusal is None:
@@ -122,7 +177,7 @@ class DecodePeers:
         ours, theirs = self._options.description, greeting.description
         wider_rings = speculates_on_decode_only(ours, theirs)
         refusal = mismatch(ours, theirs) or self._sizes_differ(info, wider_rings)
-        return DecodePeer(refusal, greeting.bounds, wider_rings)
+        return DecodePeer(refusal, greeting.bounds, wider_rings, greeting.weights)
 
     def _sizes_differ(self, info: KVArgsRegisterInfo, wider_rings: bool) -> str | None:
         # HiSparse receives c4 on the host, with a stride of its own that NIXL honours.
@@ -168,9 +223,14 @@ class DecodePeers:
         ]
 
     def _objection(self, info: TransferInfo) -> str | None:
-        peer = self._peers.get((info.endpoint, info.dst_port), DecodePeer())
+        address = (info.endpoint, info.dst_port)
+        if not self._came_with_pages(address, info.room, True):
+            return "decode gave this request up before its pages were named"
+        peer = self._peers.get(address, DecodePeer(UNKNOWN_DECODE))
         if peer.refusal or info.is_dummy:
             return peer.refusal
+        if reason := weights_mismatch(self._options.weights(), peer.weights):
+            return reason
         bounds, state = peer.bounds, info.dst_state_indices or ()
         if getattr(info, "dst_device_kv_indices", None) is not None:  # HiSparse's host pages
             bounds = bounds._replace(kv_pages=None)

@@ -1,117 +1,70 @@
-"""Failing the requests whose peer has died, long before SGLang's timeouts would."""
-
-import time
-from collections.abc import Iterable
-from typing import NamedTuple
+"""Failing the requests whose peer has exited, long before SGLang's timeouts would."""
 
 from sglang.srt.disaggregation.base.conn import KVPoll
-from sglang.srt.environ import envs
 
 from sgl_dsv4_pools.compat.connectors import CommonKVReceiver, KVManager
-from sgl_dsv4_pools.pd.admit_on_decode import peer_of
-from sgl_dsv4_pools.pd.liveness import known_dead
+from sgl_dsv4_pools.pd.admit_on_decode import Receivers, address_of
+from sgl_dsv4_pools.pd.liveness import Life, Lifelines
 from sgl_dsv4_pools.protocol.messages import Address
 
-WATCH_INTERVAL_S = 1.0
 
+class DeadPeers:
+    """Most requests end within a round of the watch, so only older ones' peers are looked at."""
 
-class DeadDecodes:
-    def __init__(self, prefill: KVManager) -> None:
-        self._prefill = prefill
-        self._open_last_round: set[int] = set()
+    def __init__(self, manager: KVManager, lifelines: Lifelines, receivers: Receivers) -> None:
+        self._manager, self._lifelines, self._receivers = manager, lifelines, receivers
+        self._last_round: set[int] = set()
 
-    def check(self) -> None:
-        prefill = self._prefill
-        rooms = {room for room in list(prefill.transfer_infos) if _is_open(prefill, room)}
-        waiting = {
-            room: prefill._room_notify_targets(room) for room in rooms & self._open_last_round
-        }
-        self._open_last_round = rooms
-        dead = known_dead(address for targets in waiting.values() for address in targets)
+    def check_on_prefill(self) -> None:
+        prefill = self._manager
+        rooms = self._older({room for room in list(prefill.transfer_infos) if self._is_open(room)})
+        waiting = {room: prefill._room_notify_targets(room) for room in rooms}
+        dead = self._exited([address for targets in waiting.values() for address in targets])
         for room, targets in waiting.items():
             if gone := dead.intersection(targets):
                 reason = "decode rank {}:{} has exited".format(*gone.pop())
                 living = [target for target in targets if target not in dead]
                 prefill.conclude_failure(bootstrap_room=room, failure_reason=reason, targets=living)
 
+    def check_on_decode(self) -> None:
+        decode, receivers = self._manager, self._receivers.by_room()
+        in_use = decode.request_status.keys(), decode._deferred_abort_ack_tracker.keys()
+        rooms = self._older({room for room in receivers if any(room in keys for keys in in_use)})
+        rows = [(receivers[room], row) for room in rooms for row in receivers[room].bootstrap_infos]
+        dead = self._exited([address_of(row) for _, row in rows])
+        for receiver, row in rows:
+            if address_of(row) in dead:
+                self._fail(receiver, row["transfer_rank"], address_of(row))
+                self._forget_prefill(receiver.bootstrap_addr, address_of(row))
 
-class _Watched(NamedTuple):
-    since: float
-    bootstrap_address: str
-    ranks: dict[Address, int]  # each prefill rank's control port, with its transfer rank
-    has_plugin: bool
+    def _older(self, rooms: set[int]) -> set[int]:
+        older, self._last_round = rooms & self._last_round, rooms
+        return older
 
-
-class DeadPrefills:
-    def __init__(self, decode: KVManager) -> None:
-        self._decode = decode
-        self._watched: dict[int, _Watched] = {}
-        self._held_since: dict[int, float] = {}
-
-    def watch(self, receiver: CommonKVReceiver) -> None:
-        if rows := getattr(receiver, "bootstrap_infos", None):
-            ranks = {(row["rank_ip"], row["rank_port"]): row["transfer_rank"] for row in rows}
-            self._watched[receiver.bootstrap_room] = _Watched(
-                time.monotonic(), receiver.bootstrap_addr, ranks, peer_of(receiver).has_plugin
-            )
-
-    def check(self) -> None:
-        decode, waiting = self._decode, {}
-        for room, watched in list(self._watched.items()):
-            if room not in decode.request_status and room not in decode._deferred_abort_ack_tracker:
-                del self._watched[room]
-            elif time.monotonic() > watched.since + WATCH_INTERVAL_S:
-                waiting[room] = watched
-        dead = known_dead(address for watched in waiting.values() for address in watched.ranks)
-        for room, watched in waiting.items():
-            for address in dead.intersection(watched.ranks):
-                self._on_dead_rank(room, watched, address)
-        self._give_up_on_stock_prefills(waiting)
-
-    def _give_up_on_stock_prefills(self, waiting: dict[int, _Watched]) -> None:
-        """One may never acknowledge, so its rooms are held for SGLang's short time only."""
-        now = time.monotonic()
-        self._held_since = {
-            room: self._held_since.get(room, now)
-            for room, watched in waiting.items()
-            if not watched.has_plugin and room in self._decode._deferred_abort_ack_tracker
+    def _exited(self, addresses: list[Address]) -> set[Address]:
+        return {
+            peer for peer, life in self._lifelines.look(addresses).items() if life is Life.EXITED
         }
-        for room, since in self._held_since.items():
-            if now >= since + envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT.get():
-                self._count_as_acknowledged(room, waiting[room].ranks.values())
 
-    def _count_as_acknowledged(self, room: int, ranks: Iterable[int]) -> None:
-        if held := self._decode._deferred_abort_ack_tracker.get(room):
-            for rank in ranks:
-                self._decode.note_abort_ack(room, rank, held.generation)
+    def _is_open(self, room: int) -> bool:
+        return self._manager.request_status.get(room) not in (None, KVPoll.Success, KVPoll.Failed)
 
-    def _on_dead_rank(self, room: int, watched: _Watched, address: Address) -> None:
-        decode, rank = self._decode, watched.ranks[address]
-        # A rank that has gone writes no more, which is all that its acknowledgement would say.
-        self._count_as_acknowledged(room, [rank])
-        if rank not in decode.prefill_response_tracker.get(room, ()) and _is_open(decode, room):
-            reason = "prefill rank {}:{} of {} has exited".format(
-                *address, watched.bootstrap_address
-            )
+    def _fail(self, receiver: CommonKVReceiver, rank: int, address: Address) -> None:
+        decode, room = self._manager, receiver.bootstrap_room
+        if rank not in decode.prefill_response_tracker.get(room, ()) and self._is_open(room):
+            reason = "prefill rank {}:{} of {} has exited".format(*address, receiver.bootstrap_addr)
             decode.apply_prefill_status(
                 bootstrap_room=room, status=KVPoll.Failed, prefill_rank=rank, failure_reason=reason
             )
-            decode.addr_to_rooms_tracker[watched.bootstrap_address].discard(
-                room
-            )  # keep that reason
-        self._forget_prefill(watched.bootstrap_address, address)
+            decode.addr_to_rooms_tracker[receiver.bootstrap_addr].discard(room)  # keep that reason
 
     def _forget_prefill(self, bootstrap_address: str, address: Address) -> None:
         """A server cannot go on without a rank. Drop it, unless it has been met anew since."""
-        decode = self._decode
+        decode = self._manager
         with decode.connection_lock:
             keys = [
                 key for key in decode.connection_pool if key.startswith(f"{bootstrap_address}_")
             ]
             rows = [row for key in keys for row in decode.connection_pool[key]]
-        if any((row["rank_ip"], row["rank_port"]) == address for row in rows):
+        if address in map(address_of, rows):
             decode._handle_node_failure(bootstrap_address)
-
-
-def _is_open(manager: KVManager, room: int) -> bool:
-    return manager.request_status.get(room) not in (None, KVPoll.Success, KVPoll.Failed)

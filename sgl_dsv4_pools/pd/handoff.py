@@ -14,11 +14,13 @@ from sglang.srt.runtime_context import get_device
 
 from sgl_dsv4_pools.compat.connectors import Handle, Key, KVManager, PageIds, PeerBuffers, Transport
 from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.pd.admit_on_prefill import DecodePeers
 from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
 from sgl_dsv4_pools.pd.send.pipeline import Progress, Sender
 from sgl_dsv4_pools.pd.send.plan import CostModel, Entries, Ints, PagePairs, Writes
 from sgl_dsv4_pools.pd.send.staging import CudaStaging, Staging
+from sgl_dsv4_pools.protocol.messages import Address
 
 _ANY_PAGE = 1 << 31
 
@@ -52,14 +54,18 @@ class TransportLink(NamedTuple):
     def post(self, writes: Writes, staged: bool) -> list[Handle]:
         return self.transport.write_all(self.remote, [self.copy(writes, staged)])
 
+    def has_ended(self, handle: Handle) -> bool:
+        return self.transport.has_ended(handle)  # type: ignore[attr-defined]
+
     def progress(self, handle: Handle) -> Progress:
         return Progress[self.transport.status(handle).status.name]
 
 
 class Handoff:
-    def __init__(self, prefill: KVManager, options: Options) -> None:
-        self._prefill, self._options = prefill, options
-        self._links: dict[tuple[str, Key], tuple[PeerBuffers, TransportLink | None]] = {}
+    def __init__(self, prefill: KVManager, options: Options, decodes: DecodePeers) -> None:
+        self._prefill, self._options, self._decodes = prefill, options, decodes
+        # By peer, then by our first entry.
+        self._links: dict[str, dict[Key, tuple[PeerBuffers, TransportLink | None]]] = {}
         self._last_chunk_queued: dict[int, float] = {}
         self._staging_key: Key = None
 
@@ -72,12 +78,14 @@ class Handoff:
         self, peer: str, our_keys: Sequence[Key], match: Callable[[], EntryMatch | None]
     ) -> TransportLink | None:
         """The link for the entries `our_keys`; None where only SGLang's own path will do."""
-        imported = self._prefill._peers[peer]
-        known, link = self._links.get((peer, our_keys[0]), (None, None))
+        if peer not in self._links:
+            self._decodes.note_present(self._address_of(peer))
+        imported, links = self._prefill._peers[peer], self._links.setdefault(peer, {})
+        known, link = links.get(our_keys[0], (None, None))
         if known is not imported:  # a peer that registers again has new addresses
             matched = match()
             link = self._make_link(imported, our_keys, matched) if matched else None
-            self._links[peer, our_keys[0]] = (imported, link)
+            links[our_keys[0]] = (imported, link)
         return link
 
     def checked_pages(
@@ -109,6 +117,18 @@ class Handoff:
 
     def forget(self, room: int) -> None:
         self._last_chunk_queued.pop(room, None)
+
+    def check(self) -> None:
+        """Take back the slots whose writes have ended, and drop the links of peers that left."""
+        if self.sender.staging:
+            self.sender.staging.slots.review()
+        for peer in list(self._links):
+            if not self._decodes.is_present(self._address_of(peer)):
+                del self._links[peer]
+
+    def _address_of(self, peer: str) -> Address:
+        info = self._prefill.decode_kv_args_table[peer]
+        return info.endpoint, info.dst_port
 
     def _make_staging(self) -> Staging:
         args, size = self._prefill.kv_args, self._options.staging_bytes

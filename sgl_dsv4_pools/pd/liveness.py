@@ -1,49 +1,122 @@
-"""Telling a dead peer from a slow one."""
+"""Telling a peer that has exited from one that is frozen, and both from a lost host."""
 
+import contextlib
 import errno
 import selectors
 import socket
+import struct
 import time
 from collections.abc import Iterable
+from enum import Enum, auto
+
+import psutil
 
 from sgl_dsv4_pools.protocol.messages import Address
 
-_PROBE_TIMEOUT_S = 0.5
+_CONNECT_TIMEOUT_S = 0.5
+_KEEPALIVE = ((socket.TCP_KEEPIDLE, 5), (socket.TCP_KEEPINTVL, 2), (socket.TCP_KEEPCNT, 3))
+_QUIET_MS = 1000
+_LAST_DATA_RECEIVED = struct.Struct("52xI")  # in the kernel's tcp_info, in ms
 
 
-def known_dead(addresses: Iterable[Address]) -> set[Address]:
-    """Those whose host refuses a connection to their control port.
+class Life(Enum):
+    ALIVE = auto()  # its host holds a connection for it, also while it is frozen
+    EXITED = auto()  # its host refuses one
+    SILENT = auto()
 
-    Only that proves that the process has gone. A frozen process still accepts, and a
-    lost host gives no answer at all: both are left to SGLang's timeouts.
+
+class Lifelines:
+    """A connection to each peer's control port, for one thread.
+
+    They are kept between looks: new ones would fill a frozen peer's backlog, and silence it.
     """
-    dead = set()
-    with selectors.DefaultSelector() as selector:
-        for address in set(addresses):
-            probe = None
-            try:
-                family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-                probe = socket.socket(family)
-                probe.setblocking(False)
-                probe.connect(address)
-            except BlockingIOError:
-                assert probe is not None
-                selector.register(probe, selectors.EVENT_WRITE, address)
-                continue
-            except ConnectionRefusedError:
-                dead.add(address)
-            except (OSError, OverflowError, UnicodeError):
-                pass
-            if probe:
-                probe.close()
-        deadline = time.monotonic() + _PROBE_TIMEOUT_S
-        probes = {key.data: key.fileobj for key in selector.get_map().values()}
-        while selector.get_map() and (left_s := deadline - time.monotonic()) > 0:
-            for key, _ in selector.select(left_s):
-                selector.unregister(key.fileobj)
-        for address, waiting in probes.items():
-            assert isinstance(waiting, socket.socket)
-            if waiting.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNREFUSED:
-                dead.add(address)
-            waiting.close()
-    return dead
+
+    def __init__(self) -> None:
+        self._lines: dict[Address, socket.socket] = {}
+        self._used: set[Address] = set()
+
+    def look(self, addresses: Iterable[Address]) -> dict[Address, Life]:
+        lives = dict.fromkeys(addresses, Life.ALIVE)
+        self._used.update(lives)
+        for address in lives.keys() & self._lines.keys():
+            if not _is_open(self._lines[address]):
+                self._lines.pop(address).close()
+        return lives | self._connect(lives.keys() - self._lines.keys())
+
+    def close_unused(self) -> None:
+        """Those not looked at since the last call."""
+        for address in self._lines.keys() - self._used:
+            self._lines.pop(address).close()
+        self._used.clear()
+
+    def close(self) -> None:
+        self._used.clear()
+        self.close_unused()
+
+    def _connect(self, addresses: set[Address]) -> dict[Address, Life]:
+        lives = dict.fromkeys(addresses, Life.SILENT)
+        with selectors.DefaultSelector() as selector, contextlib.ExitStack() as tries:
+            for address in addresses:
+                line = tries.enter_context(_socket_for(address))
+                try:
+                    line.connect(address)
+                except ConnectionRefusedError:
+                    lives[address] = Life.EXITED
+                except BlockingIOError:
+                    selector.register(line, selectors.EVENT_WRITE, (address, line))
+                except (OSError, OverflowError, UnicodeError):
+                    pass
+            deadline = time.monotonic() + _CONNECT_TIMEOUT_S
+            while selector.get_map() and (left_s := deadline - time.monotonic()) > 0:
+                for key, _ in selector.select(left_s):
+                    address, line = key.data
+                    selector.unregister(line)
+                    error = line.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                    if error == errno.ECONNREFUSED:
+                        lives[address] = Life.EXITED
+                    elif not error:
+                        lives[address], self._lines[address] = Life.ALIVE, line.dup()
+        return lives
+
+
+def has_exited(address: Address) -> bool:
+    lines = Lifelines()
+    life = lines.look([address])[address]
+    lines.close()
+    return life is Life.EXITED
+
+
+def is_receiving_from(host: str) -> bool:
+    """A host goes on delivering what a process gave to TCP before it exited."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr and connection.raddr.ip.removeprefix("::ffff:") == host:
+            with (
+                contextlib.suppress(OSError, struct.error),  # it has just been closed
+                socket.fromfd(connection.fd, connection.family, connection.type) as line,
+            ):
+                info = line.getsockopt(
+                    socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size
+                )
+                if _LAST_DATA_RECEIVED.unpack(info)[0] < _QUIET_MS:
+                    return True
+    return False
+
+
+def _socket_for(address: Address) -> socket.socket:
+    line = socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+    line.setblocking(False)
+    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE:
+        line.setsockopt(socket.IPPROTO_TCP, option, value)
+    return line
+
+
+def _is_open(line: socket.socket) -> bool:
+    try:
+        while line.recv(4096):  # ZeroMQ's greeting
+            pass
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False

@@ -12,6 +12,7 @@ from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.protocol.checks import items_held
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION, Description
 from sgl_dsv4_pools.protocol.messages import Bounds
+from sgl_dsv4_pools.protocol.weights import WeightDigests
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Options:
     staging_bytes: int  # 0 turns the gather off
     metric_labels: Mapping[str, str]
     on_dead_thread: Callable[[], None]
+    weights: Callable[[], WeightDigests] = dict  # as loaded now
 
 
 def describe(pool: TokenToKVPool, backend: str) -> Description:

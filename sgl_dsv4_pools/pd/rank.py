@@ -3,39 +3,55 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from sglang.srt.disaggregation.utils import DisaggregationMode
+from sglang.srt.environ import envs
 
 from sgl_dsv4_pools.compat.connectors import KVManager, PageIds, StateIds
 from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
-from sgl_dsv4_pools.pd.admit_on_decode import PrefillPeers
+from sgl_dsv4_pools.pd.admit_on_decode import PrefillPeers, Receivers
 from sgl_dsv4_pools.pd.admit_on_prefill import DecodePeers
-from sgl_dsv4_pools.pd.conclude import WATCH_INTERVAL_S, DeadDecodes, DeadPrefills
+from sgl_dsv4_pools.pd.conclude import DeadPeers
 from sgl_dsv4_pools.pd.handoff import Handoff
+from sgl_dsv4_pools.pd.liveness import Lifelines
 from sgl_dsv4_pools.pd.mtp import DraftWindows
 from sgl_dsv4_pools.pd.options import Options
-from sgl_dsv4_pools.pd.release import GivenUpWrites
+from sgl_dsv4_pools.pd.release import HeldPages, OpenWrites
 from sgl_dsv4_pools.pd.send.plan import CostModel
 
 logger = logging.getLogger(__name__)
+
+WATCH_INTERVAL_S = 1.0
 
 
 class PDRank:
     """Made before its manager is, whose constructor already starts threads."""
 
-    def __init__(self, manager: KVManager, options: Options) -> None:
-        self._manager, self._options = manager, options
+    def __init__(self, manager: KVManager, options: Options, sees_ends: bool) -> None:
+        """`sees_ends` is whether the backend shows when a failed write has stopped."""
+        self._manager, self._options, self._lifelines = manager, options, Lifelines()
         self.pairs, self.hands_off = PAIRING in options.features, HANDOFF in options.features
+        defers = envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE.get()
+        self.proves = self.pairs and sees_ends and defers  # when it acknowledges an abort
+        if self.pairs and not self.proves:
+            logger.warning(
+                "dsv4-pools: %s, so a failed request's pages are reused as SGLang reuses them, "
+                "without proof that its writes have ended",
+                "this Mooncake engine does not show a write's end"
+                if defers
+                else "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE is off",
+            )
         # On prefill.
-        self.decodes = DecodePeers(manager, options)
-        self.handoff = Handoff(manager, options)
-        self.dead_decodes = DeadDecodes(manager)
-        self.given_up = GivenUpWrites(manager)
+        self.decodes = DecodePeers(manager, options, self._lifelines)
+        self.handoff = Handoff(manager, options, self.decodes)
+        self.open_writes = OpenWrites(manager, self.proves)
         # On decode.
-        self.prefills = PrefillPeers(manager, options)
+        self.prefills, self.receivers = PrefillPeers(manager, options), Receivers()
         self.draft_windows = DraftWindows(manager)
-        self.dead_prefills = DeadPrefills(manager)
+        self.held_pages = HeldPages(manager, options, self._lifelines, self.receivers)
+        # On both.
+        self._dead_peers = DeadPeers(manager, self._lifelines, self.receivers)
 
     @property
     def is_prefill(self) -> bool:
@@ -44,7 +60,7 @@ class PDRank:
     def start(self, cost: CostModel) -> None:
         if self.hands_off and self.is_prefill:
             self.handoff.start(cost)
-        if self.pairs:
+        if self.pairs or self.is_prefill:
             threading.Thread(target=self._watch, name="dsv4-pools-watch", daemon=True).start()
 
     def note_chunk(
@@ -76,16 +92,29 @@ class PDRank:
                 logger.exception("dsv4-pools: a PD transfer thread died, so this server stops")
                 self._options.on_dead_thread()
 
+    def _checks(self) -> Iterator[Callable[[], None]]:
+        if not self.is_prefill:
+            yield from (
+                self.prefills.check,
+                self._dead_peers.check_on_decode,
+                self.held_pages.check,
+            )
+            return
+        yield from (self.open_writes.check, self.decodes.check)
+        if self.pairs:
+            yield self._dead_peers.check_on_prefill
+        if self.hands_off:
+            yield self.handoff.check
+
     def _watch(self) -> None:
-        on_prefill = (self.given_up.check, self.dead_decodes.check, self.decodes.check)
-        on_decode = (self.prefills.check, self.dead_prefills.check)
         while not self._manager._stopped:
             time.sleep(WATCH_INTERVAL_S)
-            for check in on_prefill if self.is_prefill else on_decode:
+            for check in (*self._checks(), self._lifelines.close_unused):
                 try:
                     check()
                 except Exception:  # out of sockets, say; the next round tries again
                     logger.exception("dsv4-pools: could not check on the PD peers")
+        self._lifelines.close()
 
 
 def rank_of(manager: KVManager) -> PDRank:

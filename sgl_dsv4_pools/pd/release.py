@@ -1,54 +1,128 @@
-"""After a failed write: tell decode at once, and free its pages once the write has stopped."""
+"""When a failed request's pages on decode are freed.
 
-import threading
+Decode aborts the request, and `HeldPages` keeps its pages until every prefill rank has
+acknowledged. `OpenWrites` keeps a rank from acknowledging while a write of its own may land.
+SGLang's `DecodeTransferQueue.resolve_deferred_releases` then frees them.
+"""
+
+import logging
 import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, partial
 
-from sglang.srt.disaggregation.base.conn import KVPoll
-from sglang.srt.disaggregation.transport.base import Status
+from sglang.srt.environ import envs
 
-from sgl_dsv4_pools.compat.connectors import Handle, KVManager
+from sgl_dsv4_pools.compat.connectors import CommonKVReceiver, KVManager, RankRow
+from sgl_dsv4_pools.pd.admit_on_decode import Receivers, address_of, peer_of
+from sgl_dsv4_pools.pd.liveness import Life, Lifelines, is_receiving_from
+from sgl_dsv4_pools.pd.options import Options
+from sgl_dsv4_pools.pd.reuse import ALIVE, ENDED, Holds, Sign, Write, look_at_write, silent
+from sgl_dsv4_pools.pd.send.metrics import held_pages_gauge
 
-SETTLE_S = 10.0  # twice the time for which SGLang's transports say a failed write may run on
+logger = logging.getLogger(__name__)
+
+_FIRST_REMINDER_S, _LONGEST_PAUSE_S = 4.0, 60.0
+_posted: ContextVar[list[Write]] = ContextVar("dsv4_pools_posted")
 
 
-class GivenUpWrites:
-    """SGLang leaves such a room to decode's timeouts: 300 s to fail it, 30 s to reuse its pages."""
+class OpenWrites:
+    """On prefill: the writes that a failed request leaves behind."""
 
-    def __init__(self, prefill: KVManager) -> None:
-        self._prefill = prefill
-        self._unsettled: dict[int, tuple[float, list[Handle]]] = {}
-        self._this_thread = threading.local()
+    def __init__(self, prefill: KVManager, proves: bool) -> None:
+        self._prefill, self._proves = prefill, proves
+        self.rooms: Holds[int, Write] = Holds()
 
-    def note(self, handles: list[Handle]) -> None:
-        """The writes of the chunk that this thread is about to give up on."""
-        self._this_thread.handles = handles
-
-    def note_targets(self, room: int) -> None:
-        """Once the room has failed, the scheduler may clear them."""
-        self._this_thread.targets = self._prefill._room_notify_targets(room)
+    @staticmethod
+    def of_this_thread() -> list[Write]:
+        """A transfer thread's writes that did not succeed. It sends one chunk at a time."""
+        if _posted.get(None) is None:
+            _posted.set([])
+        return _posted.get()
 
     def hold(self, room: int) -> None:
-        prefill, handles = self._prefill, vars(self._this_thread).pop("handles", [])
-        _, earlier = self._unsettled.get(room, (0, []))
-        self._unsettled[room] = (time.monotonic() + SETTLE_S, earlier + handles)
-        # Decode holds a failed room's pages until our acknowledgement, so it may know now.
-        if handles and prefill.enable_deferred_decode_kv_release:
-            prefill.send_kv_status_message(
-                targets=self._this_thread.targets,
-                bootstrap_room=room,
-                status=KVPoll.Failed,
-                failure_reason=prefill.failure_records.get(room, "a KV write failed"),
-            )
-
-    def holds(self, room: int) -> bool:
-        return room in self._unsettled
+        """The chunk that this thread was sending has failed."""
+        if (writes := self.of_this_thread()) and self._proves:
+            self.rooms.hold(room, writes)
+        writes.clear()
 
     def check(self) -> None:
-        prefill = self._prefill
-        for room, (settled_at, handles) in list(self._unsettled.items()):
-            running = any(prefill.transport.status(h).status is Status.PENDING for h in handles)
-            if time.monotonic() >= settled_at and not running:
-                del self._unsettled[room]
-                if handles:  # the NIXL worker leaves such a chunk counted as in flight
-                    prefill._pop_staging_outstanding(room)
-                prefill._maybe_ack_drained_abort(room)
+        for room in self.rooms.review(look_at_write, time.monotonic()):
+            self._prefill._maybe_ack_drained_abort(room)
+
+
+class HeldPages:
+    """On decode: the failed requests whose prefill has not yet said that it has stopped."""
+
+    def __init__(
+        self, decode: KVManager, options: Options, lifelines: Lifelines, receivers: Receivers
+    ) -> None:
+        self._decode, self._options = decode, options
+        self._lifelines, self._receivers = lifelines, receivers
+        self._rooms: Holds[int, RankRow] = Holds()
+        self._reminders: dict[int, tuple[float, float]] = {}  # when, and the pause after that
+        self._free: set[int] = set()
+
+    def may_reuse(self, room: int) -> bool:
+        """The scheduler asks this for each request that lacks an acknowledgement."""
+        if room not in self._reminders and (receiver := self._receivers.get(room)):
+            self._reminders[room] = (time.monotonic() + _FIRST_REMINDER_S, _FIRST_REMINDER_S)
+            self._rooms.hold(room, receiver.bootstrap_infos)
+        return room in self._free
+
+    def forget(self, room: int) -> None:
+        self._reminders.pop(room, None)
+        self._rooms.drop(room)
+        self._free.discard(room)
+
+    def check(self) -> None:
+        known = self._receivers.by_room()
+        held = {room: known[room] for room in self._rooms.held() if room in known}
+        rows = (row for receiver in held.values() for row in receiver.bootstrap_infos)
+        lives, is_receiving = self._lifelines.look(map(address_of, rows)), cache(is_receiving_from)
+
+        def look(room: int, row: RankRow) -> Sign:
+            if room not in held:
+                return ALIVE
+            acks = self._decode._deferred_abort_ack_tracker.get(room)
+            if acks and row["transfer_rank"] in acks.prefill_ranks:
+                return ENDED
+            return _sign(held[room], lives[address_of(row)], partial(is_receiving, row["rank_ip"]))
+
+        self._free.update(self._rooms.review(look, time.monotonic()))
+        self._free.intersection_update(list(self._reminders))  # the scheduler forgets meanwhile
+        waiting = [receiver for room, receiver in held.items() if room in self._rooms]
+        held_pages_gauge(self._options.metric_labels).set(sum(map(Receivers.pages_of, waiting)))
+        for receiver in waiting:
+            if any(lives[address_of(row)] is Life.ALIVE for row in receiver.bootstrap_infos):
+                self._remind(receiver)
+
+    def _remind(self, receiver: CommonKVReceiver) -> None:
+        """An abort or its acknowledgement can be lost with a connection."""
+        room, now = receiver.bootstrap_room, time.monotonic()
+        due, pause_s = self._reminders.get(room, (now + 1, 0))
+        if now < due:
+            return
+        if pause_s == _FIRST_REMINDER_S:
+            logger.warning(
+                "dsv4-pools: room %s keeps its pages until prefill %s has stopped writing to them",
+                room,
+                receiver.bootstrap_addr,
+            )
+        self._reminders[room] = (now + pause_s, min(2 * pause_s, _LONGEST_PAUSE_S))
+        receiver._send_abort_notification(force_arm=True)
+        if room not in self._rooms:  # it was freed meanwhile
+            self._decode.clear_deferred_abort_state(room)
+
+
+def _sign(receiver: CommonKVReceiver, life: Life, is_receiving: Callable[[], bool]) -> Sign:
+    """Of a prefill rank that has not acknowledged."""
+    timeout, peer = envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT, peer_of(receiver)
+    if life is Life.EXITED:
+        return silent(timeout.get()) if is_receiving() else ENDED
+    if life is Life.ALIVE and peer.acknowledges_on_proof:
+        return ALIVE
+    # The others may never acknowledge, so they count as silent from the start.
+    if timeout.is_set() or not peer.has_plugin:
+        return silent(timeout.get())
+    return silent(max(timeout.get(), envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()))

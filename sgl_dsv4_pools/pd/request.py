@@ -4,15 +4,15 @@ Each step stands in for a method that both backends inherit, and is given that m
 `stock`. SGLang calls a request's place in a connector its room.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from sglang.srt.environ import envs
-
 from sgl_dsv4_pools.compat.connectors import (
     CommonKVManager,
     CommonKVReceiver,
+    DecodePreallocQueue,
     DecodeTransferQueue,
     KVManager,
     PageIds,
@@ -21,9 +21,12 @@ from sgl_dsv4_pools.compat.connectors import (
     StateIds,
 )
 from sgl_dsv4_pools.compat.seams import Hook
+from sgl_dsv4_pools.compat.server import Req
 from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
 from sgl_dsv4_pools.pd.admit_on_decode import peer_of
 from sgl_dsv4_pools.pd.rank import rank_of
+from sgl_dsv4_pools.pd.retraction import next_room
+from sgl_dsv4_pools.protocol.messages import UNKNOWN_DECODE
 from sgl_dsv4_pools.protocol.ranks import Topology
 
 Stock = Callable[..., Any]
@@ -48,7 +51,8 @@ def _replaces(seam: object, feature: str = PAIRING) -> Callable[[Function], Func
 @_replaces(CommonKVManager._register_topology_row)
 def publish_prefill(stock: Stock, prefill: KVManager, url: str, payload: object) -> None:
     # First, so that a decode which finds this server ready finds its description too.
-    rank_of(prefill).decodes.publish(stock, url)
+    rank = rank_of(prefill)
+    rank.decodes.publish(stock, url, rank.proves)
     stock(url, payload)
 
 
@@ -74,7 +78,7 @@ def open_room(stock: Stock, receiver: CommonKVReceiver, prefill_dp_rank: int) ->
     rank = rank_of(receiver.kv_mgr)
     if rank.prefills.admit(receiver, prefill_dp_rank):
         stock(prefill_dp_rank)
-        rank.dead_prefills.watch(receiver)
+        rank.receivers.add(receiver)
 
 
 @_replaces(CommonKVReceiver._get_bootstrap_info_from_server)
@@ -102,9 +106,20 @@ def name_pages(
     *rest: object,
     **more: object,
 ) -> None:
+    rank = rank_of(receiver.kv_mgr)
+    rank.receivers.note_pages(receiver, len(kv_indices))
+    rank.prefills.greet_if_weights_changed(receiver)
     if peer_of(receiver).draftless and state_indices:
-        rank_of(receiver.kv_mgr).draft_windows.clear(state_indices)
+        rank.draft_windows.clear(state_indices)
     stock(kv_indices, aux_index, state_indices, *rest, **more)
+
+
+@_replaces(CommonKVManager.apply_prefill_status)
+def hear_refusal(stock: Stock, decode: KVManager, *, bootstrap_room: int, **status: object) -> None:
+    receiver = rank_of(decode).receivers.get(bootstrap_room)
+    if receiver and status.get("failure_reason") == UNKNOWN_DECODE:
+        receiver.invalidate_cached_bootstrap_infos()  # so that the next request registers again
+    stock(bootstrap_room=bootstrap_room, **status)
 
 
 @_replaces(CommonKVManager._serve_control_messages)
@@ -147,8 +162,10 @@ def sign_report(_: Stock, prefill: KVManager) -> int:
 
 @_replaces(CommonKVManager.conclude_transfer, HANDOFF)
 def report(stock: Stock, prefill: KVManager, *, bootstrap_room: int, **how: object) -> int | None:
-    conclude = partial(stock, bootstrap_room=bootstrap_room, **how)
-    return rank_of(prefill).handoff.time_conclusion(bootstrap_room, conclude)
+    rank, conclude = rank_of(prefill), partial(stock, bootstrap_room=bootstrap_room, **how)
+    if not rank.pairs:
+        rank.open_writes.of_this_thread().clear()
+    return rank.handoff.time_conclusion(bootstrap_room, conclude)
 
 
 @_replaces(CommonKVManager._forget_sends, HANDOFF)
@@ -157,11 +174,10 @@ def forget_room(stock: Stock, manager: KVManager, bootstrap_room: int) -> None:
     stock(bootstrap_room)
 
 
-@_replaces(CommonKVManager.record_failure)
-def fail_room(stock: Stock, manager: KVManager, bootstrap_room: int, failure_reason: str) -> None:
-    if (rank := rank_of(manager)).is_prefill:
-        rank.given_up.note_targets(bootstrap_room)
-    stock(bootstrap_room, failure_reason)
+@_replaces(CommonKVManager.conclude_failure)
+def fail_room(stock: Stock, prefill: KVManager, *, bootstrap_room: int, **why: object) -> object:
+    rank_of(prefill).open_writes.hold(bootstrap_room)
+    return stock(bootstrap_room=bootstrap_room, **why)
 
 
 # 4. Release. Decode frees a failed request's pages once every prefill rank has acknowledged
@@ -169,26 +185,54 @@ def fail_room(stock: Stock, manager: KVManager, bootstrap_room: int, failure_rea
 
 
 @_replaces(CommonKVManager.poison_deferred_ack_room)
-def give_up_writes(_: Stock, prefill: KVManager, room: int) -> None:
-    rank_of(prefill).given_up.hold(room)
-
-
-@_replaces(CommonKVManager.awaits_dequeued_chunk)
-def is_sending(stock: Stock, prefill: KVManager, bootstrap_room: int) -> bool:
-    # The scheduler sleeps on this, and must not for a write that has been given up.
-    return not rank_of(prefill).given_up.holds(bootstrap_room) and stock(bootstrap_room)
+def give_up_writes(stock: Stock, prefill: KVManager, room: int) -> None:
+    """SGLang would never acknowledge this room, and leave it to decode's timer."""
+    rank = rank_of(prefill)
+    rank.open_writes.hold(room)
+    if not rank.proves:
+        stock(room)
 
 
 @_replaces(CommonKVManager._maybe_ack_drained_abort)
 def acknowledge_abort(stock: Stock, prefill: KVManager, room: int) -> None:
-    if not rank_of(prefill).given_up.holds(room):
+    if room not in rank_of(prefill).open_writes.rooms:
         stock(room)
 
 
 @_replaces(DecodeTransferQueue.constructor)
-def hold_pages(stock: Stock, queue: DecodeTransferQueue, *args: object, **kwargs: object) -> None:
-    """SGLang reuses a failed request's pages after 30 s, though a slow prefill may yet write."""
+def stop_timer(stock: Stock, queue: DecodeTransferQueue, *args: object, **kwargs: object) -> None:
+    """SGLang would reuse the pages after 30 s, though a slow prefill may yet write."""
     stock(*args, **kwargs)
-    if not envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT.is_set():
-        waiting_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
-        queue.deferred_kv_release_timeout = max(queue.deferred_kv_release_timeout, waiting_s)
+    queue.deferred_kv_release_timeout = math.inf
+
+
+@_replaces(CommonKVManager.is_abort_release_safe)
+def may_free_pages(
+    stock: Stock, decode: KVManager, bootstrap_room: int, required_acks: int
+) -> bool:
+    return stock(bootstrap_room, required_acks) or rank_of(decode).held_pages.may_reuse(
+        bootstrap_room
+    )
+
+
+@_replaces(CommonKVManager.clear_deferred_abort_state)
+def pages_freed(stock: Stock, decode: KVManager, bootstrap_room: int) -> None:
+    rank_of(decode).held_pages.forget(bootstrap_room)
+    stock(bootstrap_room)
+
+
+# A retracted request starts over, as a new one in prefill's eyes: its first may still be there.
+
+
+@_replaces(DecodePreallocQueue._create_receiver_and_enqueue)
+def take_new_room(stock: Stock, _: object, req: Req, is_rebootstrap: bool = False) -> object:
+    if is_rebootstrap:
+        req.bootstrap_room = next_room(req.bootstrap_room)
+    return stock(req, is_rebootstrap)
+
+
+@_replaces(CommonKVManager.submit_prefill_recompute)
+def take_new_id(
+    stock: Stock, _: object, receiver: CommonKVReceiver, body: dict[str, object]
+) -> None:
+    stock(receiver, body | {"rid": f"{body['rid']}-again-{receiver.bootstrap_room}"})

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from sglang.srt.configs.model_config import is_deepseek_v4
@@ -16,6 +17,7 @@ from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
 from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.pd.backends import manager_class
 from sgl_dsv4_pools.protocol.description import STATE_KEY
+from sgl_dsv4_pools.protocol.weights import WeightDigests
 
 
 class Hooks:
@@ -24,6 +26,7 @@ class Hooks:
         self.off = reasons_off(settings, kind)
         self.active = [feature for feature in features.FEATURES if feature not in self.off]
         self.staging_bytes = settings.staging_bytes if features.GATHER in self.active else 0
+        self.weights: WeightDigests = {}
 
     def of(self, feature: str) -> Iterator[Hook]:
         """A feature's modules are imported only here: older releases lack their imports."""
@@ -61,6 +64,23 @@ class Hooks:
             yield backend.make_forward_metadata_from_raw_verify, "AFTER", indexer.plan_verify
             yield backend.make_forward_metadata_from_raw_decode, "AFTER", indexer.plan_decode
             yield backend.forward_c4_indexer, "AROUND", indexer.forward
+        elif feature == features.WEIGHTS_CHECK:
+            updater = server.SchedulerWeightUpdaterManager
+            yield updater.update_weights_from_disk, "AFTER", self.digest_weights
+            yield updater.update_weights_from_ipc, "AFTER", self.digest_weights
+            yield updater.end_weight_update, "AFTER", self.digest_weights
+        elif feature == features.WINDOW_FIT:
+            from sgl_dsv4_pools.pools.windows import add_chunk
+
+            scheduler: Any = self._scheduler
+            yield server.PrefillAdder.add_chunked_req, "AROUND", partial(add_chunk, scheduler)
+
+    def digest_weights(self, *_: object, **__: object) -> None:
+        from sgl_dsv4_pools.pd.weights import digest_weights
+
+        updater: server.SchedulerWeightUpdaterManager = self._scheduler.weight_updater
+        if "weights" not in updater.offload_tags:  # else they are not in memory
+            self.weights = digest_weights(updater.tp_worker.model_runner.model.named_parameters())
 
     def start_best_fit(self) -> None:
         from sgl_dsv4_pools.pools.best_fit import BestFit
@@ -79,7 +99,13 @@ class Hooks:
         pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
         description, labels = describe(pool, self._backend), rank_labels()
         self._manager.options = Options(
-            self.active, pool.layout, description, self.staging_bytes, labels, _stop_server
+            self.active,
+            pool.layout,
+            description,
+            self.staging_bytes,
+            labels,
+            _stop_server,
+            lambda: self.weights,
         )
         return self._manager
 
@@ -88,6 +114,7 @@ class Hooks:
 
         pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
         reply.internal_state[STATE_KEY] = json.loads(describe(pool, self._backend).encode())
+        reply.internal_state[STATE_KEY]["weights"] = self.weights
 
     def _less_staging(self, available_bytes: int, *_: object, **__: object) -> int:
         if available_bytes <= self.staging_bytes:

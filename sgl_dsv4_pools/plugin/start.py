@@ -1,18 +1,29 @@
 """One scheduler's start: hook it, see that the hooks took, and say what is on."""
 
 import logging
+import time
+from typing import Any
 
 import sglang
-from sglang.srt.runtime_context import get_device, get_disagg, get_memory, get_parallel
+from sglang.srt.runtime_context import (
+    get_device,
+    get_disagg,
+    get_memory,
+    get_parallel,
+    get_schedule,
+)
 from sglang.srt.utils import is_hip
 
 from sgl_dsv4_pools import __version__
 from sgl_dsv4_pools.compat import seams
+from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.compat.server import Scheduler, mend_release
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.config.availability import ServerKind
 from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.config.releases import TESTED_RELEASES
+from sgl_dsv4_pools.geometry.device import window_shortfall, windows_to_serve
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.plugin.hooks import Hooks, bypassed, rank_labels, require_v4
 
 logger = logging.getLogger(__name__)
@@ -23,6 +34,7 @@ class Start:
         self._scheduler, self._server = scheduler, _this_server()
         self._hooks = Hooks(settings, self._server, scheduler)
         self._active, self._off = self._hooks.active, self._hooks.off
+        self._disabled = settings.disabled
 
     def apply_hooks(self) -> None:
         release = self._server.release
@@ -62,6 +74,16 @@ class Start:
             self._check_host_tier(scheduler.tree_cache)
         if features.BEST_FIT in self._active:
             self._hooks.start_best_fit()
+        if features.WEIGHTS_CHECK in self._active:
+            began = time.perf_counter()
+            self._hooks.digest_weights()
+            seconds, count = (
+                time.perf_counter() - began,
+                sum(map(str.isdecimal, self._hooks.weights)),
+            )
+            logger.info("dsv4-pools weights: digests of %d layers, in %.2f s", count, seconds)
+        if features.POOLS in self._active and self._server.roles != {"decode"}:
+            self._check_window_pool(allocator)
         self._report_features()
 
     def _check_pool(self, pool: object) -> None:
@@ -78,6 +100,26 @@ class Start:
         logger.info(
             "dsv4-pools layout: %s; %s; %.2f GiB", pool.layout.summary(), pages, pool.mem_usage
         )
+
+    def _check_window_pool(self, allocator: SWATokenToKVPoolAllocator) -> None:
+        if getattr(allocator.get_kvcache(), "request_window", None) is not None:
+            return
+        scheduler: Any = self._scheduler
+        is_fitted = features.WINDOW_FIT in self._active
+        needed = windows_to_serve(
+            scheduler.chunked_prefill_size,
+            scheduler.model_config.context_len,
+            frees_late=get_memory().disable_radix_cache and not is_fitted,
+            overlaps=not get_schedule().disable_overlap_schedule,
+        )
+        if reason := window_shortfall(allocator.size_swa // LOGICAL_PAGE_TOKENS, needed):
+            if features.WINDOW_FIT not in self._disabled:
+                raise seams.StartupError(f"dsv4-pools: {reason}")
+            logger.warning("dsv4-pools: %s", reason)
+        if is_fitted:
+            from sgl_dsv4_pools.pools.windows import limit_unchunked_prompts
+
+            limit_unchunked_prompts(scheduler, allocator.size_swa)
 
     def _check_manager(self) -> None:
         queue = getattr(self._scheduler, "disagg_prefill_bootstrap_queue", None)

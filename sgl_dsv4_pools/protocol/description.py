@@ -15,6 +15,7 @@ VERSION = 1
 LIMIT_BYTES = 16 << 10
 NO_SPECULATION = "none"
 STATE_KEY = "dsv4_pools"  # of the description in a scheduler's state, in `/server_info`
+ON_PROOF = "acknowledges_on_proof"  # stated by a prefill that will acknowledge every abort
 # These drafts read KV that their prefill wrote, so decode cannot run them alone.
 _NEEDS_PREFILL_DRAFT = ("DSPARK", "DFLASH")
 

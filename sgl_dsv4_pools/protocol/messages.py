@@ -6,14 +6,18 @@ apart so that a body which cannot be read is still held against its sender.
 
 import json
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.protocol.description import Description, HandshakeError, parse_message, shown
+from sgl_dsv4_pools.protocol.weights import WeightDigests
 
 TAG = b"DSV4_POOLS"
 _HELLO, _REFUSE = b"hello", b"refuse"
 
 Address = tuple[str, int]
+# A refusal that decode answers by registering again.
+UNKNOWN_DECODE = "prefill has no registration from this decode rank"
 
 
 class Bounds(NamedTuple):
@@ -25,11 +29,12 @@ class Bounds(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """Sent before SGLang's own registration."""
+    """Sent before SGLang's own registration, and again when the weights have changed."""
 
     sender: Address
     description: Description
     bounds: Bounds
+    weights: WeightDigests = MappingProxyType({})  # empty where they are not to be checked
 
 
 class Refusal(NamedTuple):
@@ -42,7 +47,9 @@ class Refusal(NamedTuple):
 
 def encode_hello(hello: Hello) -> list[bytes]:
     bounds = json.dumps(hello.bounds._asdict()).encode()
-    return [TAG, _HELLO, _address_frame(hello.sender), hello.description.encode(), bounds]
+    # A frame of their own, which older releases pass over.
+    weights = [json.dumps(dict(hello.weights)).encode()] if hello.weights else []
+    return [TAG, _HELLO, _address_frame(hello.sender), hello.description.encode(), bounds, *weights]
 
 
 def encode_refusal(refusal: Refusal) -> list[bytes]:
@@ -62,7 +69,9 @@ def decode(frames: Sequence[bytes]) -> Hello | Refusal:
         body = parse_message(bodies[0])
         return Refusal(sender, _count(body.get("room")), shown(body.get("reason"), 2000))
     try:
-        return Hello(sender, Description.decode(bodies[0]), _bounds(parse_message(bodies[1])))
+        description, bounds = Description.decode(bodies[0]), _bounds(parse_message(bodies[1]))
+        weights = parse_message(frames[5]) if len(frames) > 5 else {}
+        return Hello(sender, description, bounds, {name: _count(n) for name, n in weights.items()})
     except HandshakeError as error:
         return Refusal(sender, None, f"prefill cannot pair with this decode: {error}.")
 

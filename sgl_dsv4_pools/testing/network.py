@@ -1,5 +1,6 @@
 """Keeping test servers off the network: some of their ports listen on every address."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -9,7 +10,9 @@ from pathlib import Path
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
-_handed_out: set[int] = set()
+# Below the ephemeral range, so that no outgoing connection takes one meanwhile. Spaced out,
+# because SGLang derives further ports from the one that it is given.
+_ports = iter(range(20000 + os.getpid() % 20, 32000, 20))
 
 
 def enter_loopback_namespace() -> str | None:
@@ -35,18 +38,11 @@ def enter_loopback_namespace() -> str | None:
 
 
 def free_port() -> int:
-    """A port below the ephemeral range, so that no outgoing connection takes it meanwhile."""
-    # Spaced out, because SGLang derives further ports from the one that it is given.
-    for port in range(20000 + os.getpid() % 20, 32000, 20):
-        if port in _handed_out:
-            continue
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        _handed_out.add(port)
-        return port
+    """Never the same one twice, whichever threads ask."""
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
     raise OSError("no free port between 20000 and 32000")
 
 

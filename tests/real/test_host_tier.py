@@ -1,6 +1,6 @@
 import pytest
 from support.real import ask_all, differing, stock_answers
-from support.servers import ON, start
+from support.servers import ON, start, weights_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.servers, pytest.mark.timeout(1800)]
 EVICTING = [ON, "--enable-hierarchical-cache", "--hicache-size=1", "--max-total-tokens=4096"]
@@ -27,3 +27,4 @@ def test_tp2_prefill_with_one_host_copy_to_tp1_decode(cleanup, tmp_path, judge):
     pair = start(cleanup, tmp_path, "mooncake", [*EVICTING, "--tp-size=2"], [ON], judge)
     assert_host_hits_are_stocks_gpu_hits(pair, stock)
     assert "shared by 2 ranks" in pair.prefill.log
+    assert weights_of(pair.prefill) == weights_of(pair.decode) != {}

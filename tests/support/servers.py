@@ -59,3 +59,13 @@ def route(pair, body, rng, abort_share, abort_within_s):
     ):
         return "aborted" if aborted else "failed", None
     return "served", replies
+
+
+def update_weights(server, folder):
+    body = json.dumps({"model_path": str(folder)})
+    server.request("POST", "/update_weights_from_disk", body, 120)
+
+
+def weights_of(server):
+    info = json.loads(server.request("GET", "/server_info"))
+    return info["internal_states"][0]["dsv4_pools"]["weights"]

@@ -1,27 +1,32 @@
 """SGLang's Mooncake manager, forwarding to a `PDRank`."""
 
-import glob
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from sglang.srt.disaggregation.transport.base import Copy, Status
-from sglang.srt.environ import envs
+from sglang.srt.disaggregation.transport.base import Status
+from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
+    get_mooncake_transfer_engine,
+)
 from sglang.srt.runtime_context import get_device
 
 from sgl_dsv4_pools.compat.connectors import (
-    Handle,
     KVArgsRegisterInfo,
     MooncakeTransferInfo,
+    PageIds,
     StateIds,
 )
-from sgl_dsv4_pools.pd.handoff import EntryMatch
+from sgl_dsv4_pools.pd.backends.mooncake_writes import Transport, engine_of, uses_tcp
+from sgl_dsv4_pools.pd.handoff import EntryMatch, TransportLink
 from sgl_dsv4_pools.pd.mtp import widened_state
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.rank import PDRank
+from sgl_dsv4_pools.pd.release import OpenWrites
 from sgl_dsv4_pools.pd.send.plan import NO_PAGES, CostModel, PagePairs, direct_writes
 
 if TYPE_CHECKING:
@@ -37,18 +42,28 @@ _CPU_COST = CostModel(write_us=30.0, batch_us=300.0, pack_us_per_mb=150.0)
 # Writes that Mooncake's TCP transport queues for one peer. Past that it fails the batch.
 _TCP_QUEUE_WRITES = 1024
 _FAILED = -1
+_Send = Callable[..., int]
 
 
 class Manager(MooncakeKVManager):
     options: ClassVar[Options]  # SGLang calls the constructor
 
+    transport: Transport
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.dsv4_pools = rank = PDRank(self, self.options)
+        sees_ends = engine_of(get_mooncake_transfer_engine()) is not None
+        self.dsv4_pools = rank = PDRank(self, self.options, sees_ends)
         super().__init__(*args, **kwargs)
-        if rank.hands_off and rank.is_prefill and _uses_tcp():
+        if rank.hands_off and rank.is_prefill and uses_tcp():
             self._keep_within_tcp_queue()
-        on_gpu = _GPU_TCP_COST if _uses_tcp() else _GPU_COST
+        on_gpu = _GPU_TCP_COST if uses_tcp() else _GPU_COST
         rank.start(on_gpu if get_device().device == "cuda" else _CPU_COST)
+
+    def register_buffer_to_engine(self) -> None:
+        """The first use of the transport that SGLang's constructor has made."""
+        if self.dsv4_pools.is_prefill and not isinstance(self.transport, Transport):
+            self.transport = Transport(engine=self.engine)
+        super().register_buffer_to_engine()
 
     def _validate_peer_state_layout(self, info: KVArgsRegisterInfo) -> tuple[bool, str | None]:
         if self.dsv4_pools.decodes.has_wider_rings(info):
@@ -59,8 +74,10 @@ class Manager(MooncakeKVManager):
         self.dsv4_pools.note_chunk(*args, **kwargs)
         super().add_transfer_request(*args, **kwargs)
 
-    def transfer_worker(self, queue: object, *rest: object) -> None:
-        self.dsv4_pools.run_vital(partial(super().transfer_worker, queue, *rest))
+    def transfer_worker(self, queue: object, executor: Any, *rest: object) -> None:  # type: ignore[override]
+        OpenWrites.of_this_thread()  # so that the threads which write for this one share its list
+        helpers = SimpleNamespace(submit=lambda *call: executor.submit(copy_context().run, *call))
+        self.dsv4_pools.run_vital(partial(super().transfer_worker, queue, helpers, *rest))
 
     def _send_kvcache_generic(self, mooncake_session_id: str, **call: Any) -> int:  # type: ignore[override]
         """SGLang sends KV and each paged state component through here."""
@@ -77,10 +94,22 @@ class Manager(MooncakeKVManager):
         link = handoff.link(peer, call["src_keys"], partial(self._match, peer, call))
         if link is None:
             return stock_send()
-        if not is_kv:
-            pages = PagePairs(np.asarray(source, np.int64), np.asarray(target, np.int64))
-            copy = link.copy(direct_writes(pages, link.entries))
-            return self._transfer_copies(peer, [copy]) if pages.target.min() >= 0 else _FAILED
+        if len(source) != len(target):
+            logger.error("dsv4-pools: %s expects %d pages, not %d", peer, len(target), len(source))
+            return _FAILED
+        limit = self.max_transfer_batch_indices  # SGLang's bound on the pages in one batch
+        step, send = (
+            limit if limit > 0 else len(source),
+            self._send_kv if is_kv else self._send_state,
+        )
+        parts = (slice(first, first + step) for first in range(0, len(source), step))
+        failed = any(send(peer, link, source[part], target[part], stock_send) for part in parts)
+        return _FAILED if failed else 0
+
+    def _send_kv(
+        self, peer: str, link: TransportLink, source: PageIds, target: PageIds, stock_send: _Send
+    ) -> int:
+        handoff = self.dsv4_pools.handoff
         try:
             plan = handoff.sender.plan(link, handoff.checked_pages(source, target, None))
         except ValueError as error:  # raising would end this transfer thread for good
@@ -96,6 +125,13 @@ class Manager(MooncakeKVManager):
             return 0
         logger.error("dsv4-pools: a write to %s failed: %s", peer, result.reason)
         return _FAILED
+
+    def _send_state(
+        self, peer: str, link: TransportLink, source: PageIds, target: PageIds, _: _Send
+    ) -> int:
+        pages = PagePairs(np.asarray(source, np.int64), np.asarray(target, np.int64))
+        copy = link.copy(direct_writes(pages, link.entries))
+        return self._transfer_copies(peer, [copy]) if pages.target.min() >= 0 else _FAILED
 
     def maybe_send_extra(self, req: MooncakeTransferInfo, ours: StateIds, *rest: object) -> int:
         if not self.dsv4_pools.decodes.has_wider_rings(req):
@@ -114,18 +150,8 @@ class Manager(MooncakeKVManager):
         if self._posts_entry_by_entry:
             threads = sum(executor._max_workers for executor in self.executors)
         queue = os.environ.get("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "")
-        max_writes = max((int(queue) if queue.isdecimal() else _TCP_QUEUE_WRITES) // threads, 1)
-        transport, write_all = self.transport, self.transport.write_all
-
-        def write_in_turn(remote: object, copies: Sequence[Copy]) -> list[Handle]:
-            handles = []
-            for batch in bounded_batches(copies, max_writes):
-                handles += write_all(remote, batch)
-                if transport.status(handles[-1]).status is not Status.DONE:
-                    break
-            return handles
-
-        transport.write_all = write_in_turn  # type: ignore[method-assign]
+        capacity = int(queue) if queue.isdecimal() else _TCP_QUEUE_WRITES
+        self.transport.max_writes = max(capacity // threads, 1)
 
     def _match(self, peer: str, call: dict[str, Any]) -> EntryMatch | None:
         sizes, state_type = call["item_lens"], call.get("state_type")
@@ -146,28 +172,3 @@ class Manager(MooncakeKVManager):
         if not their_sizes or [their_sizes[at] for at in theirs] != list(sizes):
             return None
         return EntryMatch([call["dst_keys"][at] for at in theirs], sizes)
-
-
-def bounded_batches(copies: Sequence[Copy], max_writes: int) -> Iterator[list[Copy]]:
-    """The same writes, at most `max_writes` to a batch."""
-    batch: list[Copy] = []
-    room = max_writes
-    for copy in copies:
-        ranges = copy.ranges
-        while len(ranges):
-            taken, ranges = ranges[:room], ranges[room:]
-            batch.append(Copy(src=copy.src, dst=copy.dst, ranges=taken))
-            room -= len(taken)
-            if not room:
-                yield batch
-                batch, room = [], max_writes
-    if batch:
-        yield batch
-
-
-def _uses_tcp() -> bool:
-    """Mooncake does not say which transport it chose, so follow its rules for choosing."""
-    if "MC_FORCE_TCP" in os.environ or envs.MOONCAKE_PROTOCOL.get().lower() == "tcp":
-        return True
-    nvlink = "MC_INTRANODE_NVLINK" in os.environ or "MC_FORCE_MNNVL" in os.environ
-    return not nvlink and not glob.glob("/dev/infiniband/uverbs*")

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from sglang.srt.disaggregation.nixl.conn import _require_posted
+from sglang.srt.disaggregation.nixl.conn import _NixlPostError, _require_posted
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_device
 
 from sgl_dsv4_pools.compat.connectors import Handle, NixlRegisterInfo, PageIds, StateIds
+from sgl_dsv4_pools.pd.backends.nixl_writes import Transport
 from sgl_dsv4_pools.pd.handoff import EntryMatch
+from sgl_dsv4_pools.pd.liveness import has_exited
 from sgl_dsv4_pools.pd.mtp import widened_state
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.rank import PDRank
@@ -31,9 +33,10 @@ _WRITES_A_THREAD = 8
 
 class Manager(NixlKVManager):
     options: ClassVar[Options]  # SGLang calls the constructor
+    transport: Transport
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.dsv4_pools = PDRank(self, self.options)
+        self.dsv4_pools = PDRank(self, self.options, sees_ends=True)
         super().__init__(*args, **kwargs)
         self.dsv4_pools.start(_GPU_COST if get_device().device == "cuda" else _CPU_COST)
 
@@ -50,6 +53,8 @@ class Manager(NixlKVManager):
             params.setdefault("split_batch_size", str(_WRITES_A_THREAD))
         with setting.override(json.dumps(params)):
             super().init_engine()
+        if self.dsv4_pools.is_prefill:
+            self.transport = Transport(self.transport._agent, self._is_gone)
 
     def _prepare_state_xfer(self, peer_info: NixlRegisterInfo) -> None:
         if not self.dsv4_pools.decodes.has_wider_rings(peer_info):
@@ -79,7 +84,10 @@ class Manager(NixlKVManager):
         if not link:
             return super().send_kvcache(peer, source, target)
         pages = handoff.checked_pages(source, target, self.decode_kv_args_table[peer].dst_num_slots)
-        handles: list[Any] = handoff.sender.send(link, handoff.sender.plan(link, pages))
+        try:
+            handles: list[Any] = handoff.sender.send(link, handoff.sender.plan(link, pages))
+        except Exception as error:  # this kind tells SGLang that writes may be out
+            raise _NixlPostError(f"the handoff failed: {error}") from error
         # Raising tells decode that its pages are free, which is true only if no write
         # started and did not finish. Otherwise the worker gets the handles to judge.
         if all(h.xfer is None or link.progress(h) is Progress.DONE for h in handles):
@@ -105,9 +113,18 @@ class Manager(NixlKVManager):
 
     def _await_handles(self, handles: list[Handle], *, failure_seen: bool) -> tuple[bool, bool]:
         settled, failed = super()._await_handles(handles, failure_seen=failure_seen)
-        if not settled:
-            self.dsv4_pools.given_up.note(handles)
-        return settled, failed
+        if settled or not self.dsv4_pools.proves:
+            return settled, failed
+        # SGLang would tell decode nothing. It may, as `OpenWrites` holds back the acknowledgement.
+        if failure_seen:
+            return True, True
+        raise _NixlPostError(self.transport.status_all(handles).reason)
+
+    def _is_gone(self, peer: str) -> bool:
+        info = self.decode_kv_args_table[peer]
+        if not (is_gone := has_exited((info.endpoint, info.dst_port))):
+            self._reload_invalidated_peers({peer: info})
+        return is_gone
 
     def _match_kv(self, peer: str) -> EntryMatch | None:
         info, sizes = self.decode_kv_args_table[peer], self.kv_args.kv_item_lens

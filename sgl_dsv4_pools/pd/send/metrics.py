@@ -58,3 +58,15 @@ def _families(rank: tuple[str, ...]) -> dict[str, Any]:
             buckets=_SECONDS_BUCKETS,
         ),
     }
+
+
+def held_pages_gauge(labels: Mapping[str, str]) -> Any:
+    return _held_pages(tuple(labels)).labels(**labels)
+
+
+@cache
+def _held_pages(rank: tuple[str, ...]) -> Any:
+    from prometheus_client import Gauge
+
+    text = "KV pages of failed requests that a prefill may still be writing to."
+    return Gauge(f"{_PREFIX}held_pages", text, rank, multiprocess_mode="mostrecent")

@@ -20,8 +20,6 @@ from sgl_dsv4_pools.pd.send.plan import (
 from sgl_dsv4_pools.pd.send.staging import NUM_SLOTS, Staging
 
 MAX_STAGING_WAIT_S = 0.05
-# How long the other writes of a failed chunk get to end, as in SGLang's NIXL worker.
-SETTLE_TIMEOUT_S = 5.0
 # Even the shortest sleep outlasts a batch on NVLink, so poll without one at first.
 _SPIN_S = 100e-6
 
@@ -43,6 +41,9 @@ class Link(Protocol):
 
     def progress(self, handle: object) -> Progress: ...
 
+    def has_ended(self, handle: object) -> bool:
+        """Whether it can touch no more memory. One that has failed may still be running."""
+
 
 class Sender(NamedTuple):
     """What the transfer threads of one rank share."""
@@ -58,23 +59,15 @@ class Sender(NamedTuple):
     def send(self, link: Link, plan: WritePlan) -> list[object]:
         """Post the plan's writes, and return their handles.
 
-        Writes from staging have settled on return; zero-copy ones may still be pending.
-        After a failure nothing more is posted, and the rest gets a bounded time to end.
+        Writes from staging are done on return; zero-copy ones may still be pending. After a
+        failure or an exception nothing more is posted or awaited, and any write may be running.
         """
         chunk = _Chunk(self, link)
         if len(plan.direct.source):
             chunk.is_done(chunk.post(planning.direct_writes(plan.direct, link.entries)))
         if self.staging and len(plan.gathered.source):
-            try:
-                _Pipeline(chunk, self.staging, plan).run()
-            except Exception:
-                # The worker never sees these handles, and will tell decode that nothing is out.
-                while chunk.any_pending(chunk.handles):
-                    time.sleep(0.001)
-                raise
-        if chunk.failed:
-            chunk.settle()
-        else:
+            _Pipeline(chunk, self.staging, plan).run()
+        if not chunk.failed:
             page_bytes = int(link.entries.page_bytes.sum())
             gathered = len(plan.gathered.source) * page_bytes - chunk.unstaged_bytes
             direct = len(plan.direct.source) * page_bytes + chunk.unstaged_bytes
@@ -94,7 +87,6 @@ class _Chunk:
         self.sender, self.link = sender, link
         self.handles: list[object] = []
         self.failed = False
-        self._settle_by = 0.0
         self.num_writes = self.unstaged_bytes = 0
 
     def post(self, writes: Writes, staged: bool = False) -> list[object]:
@@ -111,15 +103,6 @@ class _Chunk:
             self.failed |= progress is Progress.FAILED
             done &= progress is Progress.DONE
         return done
-
-    def settle(self) -> None:
-        """After a failure, give the writes still out one bounded wait."""
-        self._settle_by = self._settle_by or time.monotonic() + SETTLE_TIMEOUT_S
-        while self.any_pending(self.handles) and time.monotonic() < self._settle_by:
-            time.sleep(0.001)
-
-    def any_pending(self, handles: list[object]) -> bool:
-        return any(self.link.progress(handle) is Progress.PENDING for handle in handles)
 
 
 class _Pipeline:
@@ -193,12 +176,10 @@ class _Pipeline:
 
     def _return_slots(self) -> None:
         slots, chunk = self._staging.slots, self._chunk
-        if self._on_wire:
-            chunk.settle()
         for slot, _ in self._packing:  # packs share a stream, so the next one follows this one
             slots.give_back(slot)
         for slot, handles in self._on_wire:
             if handles and chunk.is_done(handles):
                 slots.give_back(slot)
             else:
-                slots.quarantine(slot, partial(chunk.any_pending, handles))
+                slots.hold(slot, [partial(chunk.link.has_ended, handle) for handle in handles])

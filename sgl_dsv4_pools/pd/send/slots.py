@@ -3,32 +3,26 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 
-# Transports stop a failed write within about 5 s. This is how long SGLang itself holds
-# the destination pages of such a write.
-QUARANTINE_S = 30.0
+from sgl_dsv4_pools.pd.reuse import Holds, Write, look_at_write
 
 
 class Slots:
     """Hands out slot numbers in order of asking, so a long handoff starves no other."""
 
-    def __init__(self, count: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, count: int) -> None:
         self._changed = threading.Condition()
         self._free = deque(range(count))
         self._waiting: deque[object] = deque()
-        self._quarantined: dict[int, tuple[float, Callable[[], bool]]] = {}
+        self._held: Holds[int, Write] = Holds()
 
     @property
     def num_free(self) -> int:
-        with self._changed:
-            self._end_quarantines()
-            return len(self._free)
+        return len(self._free)
 
     def take(self, timeout_s: float = 0.0) -> int | None:
         with self._changed:
-            self._end_quarantines()
             if self._free and not self._waiting:
                 return self._free.popleft()
             if timeout_s <= 0:
@@ -47,13 +41,10 @@ class Slots:
             self._free.append(slot)
             self._changed.notify_all()
 
-    def quarantine(self, slot: int, still_writing: Callable[[], bool]) -> None:
-        """Hold back a slot whose write did not succeed, and so may yet read from it."""
-        with self._changed:
-            self._quarantined[slot] = (self._clock() + QUARANTINE_S, still_writing)
+    def hold(self, slot: int, writes: Iterable[Write]) -> None:
+        """Keep back a slot that these writes, which did not succeed, may yet read from."""
+        self._held.hold(slot, writes)
 
-    def _end_quarantines(self) -> None:
-        for slot, (until, still_writing) in list(self._quarantined.items()):
-            if self._clock() >= until and not still_writing():
-                del self._quarantined[slot]
-                self.give_back(slot)
+    def review(self) -> None:
+        for slot in self._held.review(look_at_write, time.monotonic()):
+            self.give_back(slot)

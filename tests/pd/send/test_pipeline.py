@@ -1,5 +1,7 @@
 """The pipeline over a transport that is as late as SGLang's contract allows."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from sglang.srt.disaggregation.transport.base import Copy, Result, Status, Trans
 from support.page_strategies import ALWAYS_GATHER, POOL_PAGES, costs, page_pairs
 
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.pd.backends.mooncake import bounded_batches
+from sgl_dsv4_pools.pd.backends.mooncake_writes import bounded_batches
 from sgl_dsv4_pools.pd.handoff import TransportLink
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
 from sgl_dsv4_pools.pd.send.pipeline import Sender
@@ -27,13 +29,16 @@ class LateTransport(Transport):
 
     def __init__(self, memory, polls, failing_write):
         self.memory, self.polls, self.failing_write = memory, polls, failing_write
-        self.handles = []
+        self.handles, self.is_still_writing = [], True
 
     def write(self, remote, src, dst, ranges):
         self.handles.append({"copy": (src, dst, ranges.tolist()), "polls": self.polls})
         if len(self.handles) == self.failing_write:
             self.handles[-1]["result"] = Result(Status.FAILED, "cable pulled")
         return self.handles[-1]
+
+    def has_ended(self, handle):
+        return self.status(handle).status is Status.DONE or not self.is_still_writing
 
     def status(self, handle):
         handle["polls"] -= 1
@@ -131,20 +136,25 @@ def test_busy_staging_costs_one_short_wait_and_then_goes_zero_copy():
 
 
 @pytest.mark.parametrize("polls", [0, 3])
-def test_a_failed_write_stops_the_chunk_and_quarantines_its_slot_alone(polls):
+def test_a_failed_write_stops_the_chunk_and_keeps_its_slot_until_it_has_ended(polls):
     rig = Rig([160, 48], 480, polls=polls, failing_write=3)
     assert rig.send(SCATTERED) is Status.FAILED
     assert len(rig.transport.handles) <= 4
+    for _ in range(10):
+        rig.staging.slots.review()
     assert rig.staging.slots.num_free == NUM_SLOTS - 1
     assert rig.send(SCATTERED) is Status.DONE
     assert rig.holds_exactly(SCATTERED)
+    rig.transport.is_still_writing = False
+    rig.staging.slots.review()
+    assert rig.staging.slots.num_free == NUM_SLOTS
 
 
-def test_a_pack_that_raises_leaks_no_slot_and_leaves_no_write_out():
-    rig = Rig([160], 480, polls=20)
+def test_a_pack_that_raises_leaks_no_slot_and_waits_for_no_write():
+    rig = Rig([160], 480, polls=math.inf)
     with pytest.raises(IndexError):  # the last page goes zero-copy first
         rig.send(PagePairs(np.r_[SCATTERED.source + POOL_PAGES, 0], np.r_[SCATTERED.target, 40]))
-    assert ["result" in handle for handle in rig.transport.handles] == [True]
+    assert ["result" in handle for handle in rig.transport.handles] == [False]
     assert rig.staging.slots.num_free == NUM_SLOTS
 
 

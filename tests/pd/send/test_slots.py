@@ -1,7 +1,7 @@
 import threading
 import time
 
-from sgl_dsv4_pools.pd.send.slots import QUARANTINE_S, Slots
+from sgl_dsv4_pools.pd.send.slots import Slots
 
 
 def test_a_wait_ends_empty_handed_when_no_slot_returns():
@@ -22,12 +22,11 @@ def test_a_waiter_is_served_before_the_thread_that_gave_the_slot_back():
     assert served == [slot]
 
 
-def test_quarantine_needs_both_time_and_a_settled_write():
-    now, writing = [0.0], [False]
-    slots = Slots(1, clock=lambda: now[0])
-    slots.quarantine(slots.take(), lambda: writing[0])
+def test_a_held_slot_returns_when_its_last_write_has_ended():
+    slots, ended = Slots(1), [True, False]
+    slots.hold(slots.take(), [lambda: ended[0], lambda: ended[1]])
+    slots.review()
     assert slots.take() is None
-    now[0], writing[0] = QUARANTINE_S, True
-    assert slots.take() is None
-    writing[0] = False
+    ended[1] = True
+    slots.review()
     assert slots.take() == 0

@@ -10,10 +10,13 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_executor.forward_context import get_req_to_token_pool, get_token_to_kv_pool
 from sglang.srt.runtime_context import get_parallel
+from torch.nn import ModuleDict
 
 from sgl_dsv4_pools.testing.judge import FIRST_TOKEN
 from sgl_dsv4_pools.testing.weightless.oracle import Step
 from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE
+
+_NORM = "input_layernorm"
 
 
 class DeepseekV4ForCausalLM(torch.nn.Module):
@@ -23,10 +26,12 @@ class DeepseekV4ForCausalLM(torch.nn.Module):
         self.start_layer, self.end_layer = get_pp_indices(
             config.num_hidden_layers, get_parallel().pp_rank, get_parallel().pp_size
         )
-        self.unused = torch.nn.Parameter(torch.zeros(1))  # loaders expect a parameter
+        # Never read. They give loaders, and the check of a pair's weights, something to hold.
+        norms = {at: torch.nn.RMSNorm(8) for at in range(self.start_layer, self.end_layer)}
+        self.layers = ModuleDict({str(at): ModuleDict({_NORM: n}) for at, n in norms.items()})
 
     def load_weights(self, weights: Any) -> None:
-        """There are none."""
+        self.load_state_dict(dict(weights), strict=False)
 
     @torch.no_grad()
     def forward(

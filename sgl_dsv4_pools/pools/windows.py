@@ -1,0 +1,47 @@
+"""Keeping a long prompt moving through a small window pool."""
+
+from collections.abc import Callable
+
+from sglang.srt.mem_cache.allocation import retire_window
+
+from sgl_dsv4_pools.compat.server import PrefillAdder, Req, WindowScheduler
+from sgl_dsv4_pools.geometry.device import longest_unchunked_prompt
+
+_RETIRED_AT = "_dsv4_pools_retired_at"
+
+
+def add_chunk(
+    scheduler: WindowScheduler,
+    stock: Callable[..., Req | None],
+    adder: PrefillAdder,
+    req: Req,
+    *args: object,
+    **kwargs: object,
+) -> Req | None:
+    """Around `add_chunked_req`.
+
+    Without a prefix cache, SGLang frees the windows of earlier chunks only once it has admitted
+    a later one. So a pool that those fill waits for itself, for good.
+    """
+    waits = adder.chunked_req_waits
+    unfinished = stock(adder, req, *args, **kwargs)
+    is_admitted = unfinished is None or any(added is req for added in adder.can_run_list)
+    cache = scheduler.tree_cache
+    if (
+        is_admitted
+        or cache.supports_prefix_sharing()
+        or getattr(req, _RETIRED_AT, None) == req.prefix_len
+    ):
+        return unfinished
+    setattr(req, _RETIRED_AT, req.prefix_len)
+    scheduler.wait_for_launched_forward()  # it may be reading them
+    retire_window(req, req.prefix_len, cache)
+    adder.chunked_req_waits = waits
+    return stock(adder, req, *args, **kwargs)
+
+
+def limit_unchunked_prompts(scheduler: WindowScheduler, window_tokens: int) -> None:
+    """SGLang then refuses a longer one, which would have blocked its queue for good."""
+    if scheduler.chunked_prefill_size is None:
+        longest = longest_unchunked_prompt(window_tokens)
+        scheduler.max_req_input_len = min(scheduler.max_req_input_len, longest + 1)
