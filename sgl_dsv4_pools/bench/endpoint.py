@@ -49,7 +49,7 @@ class Endpoint:
         if spec.backend == "mooncake":
             from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
 
-            mooncake_transfer_engine.init_mooncake_transfer_engine("127.0.0.1", 0)
+            mooncake_transfer_engine.init_mooncake_transfer_engine("127.0.0.1", 0, spec.rdma_device)
         self._build_buffers()
         if self.role == "prefill" and spec.rank == 0:
             if spec.plugin:

@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -37,9 +37,17 @@ class PeerSpec:
     plugin: bool = True
     staging_mb: int = DEFAULT_STAGING_MB
     flags: tuple[str, ...] = ()
-    variables: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # None unsets one
     rank: int = 0
     layers: range | None = None
+    rdma_device: str | None = None
+
+    def over_rdma(self, name: str) -> "PeerSpec":
+        """Both transports would otherwise find a shorter way within one machine."""
+        shortcuts = ("MC_FORCE_TCP", "MC_INTRANODE_NVLINK", "SGLANG_MOONCAKE_CUSTOM_MEM_POOL")
+        verbs = {"UCX_NET_DEVICES": f"{name}:1", "UCX_TLS": "rc,ud,self,cuda_copy"}
+        variables = {**dict.fromkeys(shortcuts), **verbs, **self.variables}
+        return replace(self, rdma_device=name, variables=variables)
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,8 @@ class Peer(Process):
     def __init__(self, name: str, class_path: str, spec: Any, log_folder: Path) -> None:
         self._pipe, theirs = Pipe()
         command = [sys.executable, "-m", __name__, str(theirs.fileno())]
-        variables = environment(spec.device, spec.backend) | dict(spec.variables)
+        wanted = environment(spec.device, spec.backend) | dict(spec.variables)
+        variables = {key: value for key, value in wanted.items() if value is not None}
         super().__init__(name, command, variables, log_folder, [theirs.fileno()])
         theirs.close()
         self._pipe.send((class_path, spec))

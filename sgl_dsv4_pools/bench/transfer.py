@@ -36,6 +36,7 @@ class Workload(NamedTuple):
     maps: PageMaps
     cases: Sequence[str]
     staging_mb: int
+    rdma_device: str | None = None
 
 
 def measure_transfer(
@@ -44,6 +45,7 @@ def measure_transfer(
     spec = PeerSpec(backends[0], load.device, load.shape, 0, 0, staging_mb=load.staging_mb)
     progress("Laying out the requests")
     trials = {name: _trials(name, load, spec, folder) for name in load.cases}
+    spec = spec.over_rdma(load.rdma_device) if load.rdma_device else spec
     every = [page_map for case in trials.values() for trial in case for page_map in trial]
     device, cases = load.device, []
     for backend in backends:

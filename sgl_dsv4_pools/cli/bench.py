@@ -53,6 +53,7 @@ def add_parser(commands: Any) -> None:
     transfer.add_argument("--model", default="flash", help=MODEL_HELP)
     transfer.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
     transfer.add_argument("--staging-mb", default=DEFAULT_STAGING_MB, metavar="MIB")
+    transfer.add_argument("--rdma-device", metavar="NAME", help="write through this card's port 1")
     allocator = add("allocator", _allocator, "decode's page allocation on recorded conversations")
     allocator.add_argument(
         "--trace", type=Path, required=True, help="a JSON trace, or a folder or tar of them"
@@ -110,8 +111,9 @@ def _transfer(args: argparse.Namespace) -> Report:
         maps=read_page_maps(args.maps) if args.maps else aged_page_maps(),
         cases=args.case or (CASES if args.device == "cuda" else CPU_CASES),
         staging_mb=whole_number(args.staging_mb, "--staging-mb", 0, MAX_STAGING_MB),
+        rdma_device=args.rdma_device,
     )
-    with workspace(backends, args.device, handoff=True) as folder:
+    with workspace(backends, args.device, True, args.rdma_device) as folder:
         return measure_transfer(backends, load, folder, progress)
 
 

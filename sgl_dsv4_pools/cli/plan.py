@@ -20,7 +20,7 @@ from sgl_dsv4_pools.planning.curve import hit_curve
 from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
 from sgl_dsv4_pools.planning.models import find_model
 from sgl_dsv4_pools.planning.report import device_report, host_report, launch_report, staging_report
-from sgl_dsv4_pools.planning.server_rules import server_findings
+from sgl_dsv4_pools.planning.server_rules import require_windows, server_findings
 from sgl_dsv4_pools.planning.traces import read_conversations
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
@@ -37,7 +37,7 @@ exit status: 0 if it fits, 1 if it does not, 2 for bad input
 """
 _PASSED_ON = (
     *("--tp-size", "--pp-size", "--dp-size", "--attn-dp-size", "--attn-cp-size", "--nnodes"),
-    *("--ep-size", "--enable-prefill-cp", "--cp-strategy"),
+    *("--ep-size", "--enable-prefill-cp", "--cp-strategy", "--disable-radix-cache"),
     *("--enable-dp-attention", "--disaggregation-mode", "--disaggregation-decode-extra-slots"),
     *("--max-running-requests", "--chunked-prefill-size", "--swa-full-tokens-ratio"),
     *("--speculative-algorithm", "--speculative-num-steps", "--speculative-eagle-topk"),
@@ -108,6 +108,7 @@ def run(args: argparse.Namespace) -> int:
         None if args.tokens is None else parse_tokens(args.tokens, "--tokens"),
         None if args.gpu_kv_gb is None else parse_bytes(args.gpu_kv_gb, "--gpu-kv-gb"),
     )
+    require_windows(launch, capacity.device.windows, FULL_RELEASE)
     report, problems = device_report(capacity, prompt), []
     request, node_bytes = _host_request(args, capacity)
     try:

@@ -30,7 +30,9 @@ def load_paged_model(model: str, layers: int | None = None) -> ModelShape:
 
 
 @contextmanager
-def workspace(backends: Iterable[str], device: str, handoff: bool = False) -> Iterator[Path]:
+def workspace(
+    backends: Iterable[str], device: str, handoff: bool = False, rdma_device: str | None = None
+) -> Iterator[Path]:
     """A folder for logs, kept if the run fails, in a network that has only loopback."""
     if sys.platform != "linux":
         raise ConfigError("SGLang's servers need Linux")
@@ -43,7 +45,13 @@ def workspace(backends: Iterable[str], device: str, handoff: bool = False) -> It
         raise ConfigError(f"this needs SGLang {FULL_RELEASE}, and {release} is installed")
     if device == "cuda" and not has_gpu():
         raise ConfigError("this needs an NVIDIA GPU, and none is visible")
-    if reason := enter_loopback_namespace():
+    cards = sorted(card.name for card in Path("/sys/class/infiniband").glob("*"))
+    if rdma_device is not None and rdma_device not in cards:
+        raise ConfigError(
+            f"there is no RDMA device {rdma_device[:40]!r} here. "
+            + (f"Name one of {', '.join(cards)}." if cards else "There is none; drop the option.")
+        )
+    if reason := "RDMA needs the card's own" if rdma_device else enter_loopback_namespace():
         progress(
             f"warning: no private network namespace here ({reason}). Some of SGLang's and "
             "Mooncake's ports will listen on every address until this command ends."

@@ -45,6 +45,8 @@ SETTINGS = {
     "--chunked-prefill-size": Setting(INTEGER),
     "--swa-full-tokens-ratio": Setting(SHARE),
     "--disable-radix-cache": Setting(SWITCH, False),
+    "--disable-overlap-schedule": Setting(SWITCH, False),
+    "--context-length": Setting(TEXT, ""),
     "--enable-hisparse": Setting(SWITCH, False),
     "--dsv4-attn-backend": Setting(("auto", "flashmla", "flashmla_mega", "trtllm"), "auto"),
     "--enable-deepseek-v4-fp4-indexer": Setting(SWITCH, False),

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from functools import cache
 
 from sgl_dsv4_pools.config.availability import refuse_unavailable
-from sgl_dsv4_pools.config.features import HOST
+from sgl_dsv4_pools.config.features import HOST, WINDOW_FIT
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.config.sglang_settings import CHANGES, LOOKALIKES
+from sgl_dsv4_pools.geometry.device import window_shortfall, windows_to_serve
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
@@ -39,13 +40,29 @@ def server_findings(
     yield from (Finding("error", launch.place_of(key), text) for is_so, key, text in rules if is_so)
     try:
         if (tokens := launch["--max-total-tokens"]) and launch["--pp-size"] <= len(shape.ratios):
-            launch.stages(shape)[0].plan(tokens)
+            require_windows(launch, launch.stages(shape)[0].plan(tokens).windows, release)
     except ConfigError as error:
         yield Finding("error", launch.place_of("--max-total-tokens"), str(error))
     for is_so, key, text in _without_effect(launch):
         if is_so:
             yield Finding("warning", launch.place_of(key), text)
     yield from _spellings(launch, release)
+
+
+def require_windows(launch: Launch, windows: int, release: str) -> None:
+    """As a server with the plugin does at start-up. A stock one starts, and hangs."""
+    if launch.role == "decode":
+        return
+    plugin, context = launch.plugin, launch["--context-length"]
+    is_fitted = plugin.enabled and gets_every_feature(release) and WINDOW_FIT not in plugin.disabled
+    needed = windows_to_serve(
+        max(launch["--chunked-prefill-size"] or 0, 0) // launch.attn_dp,
+        int(context) if context.isdecimal() else None,
+        frees_late=launch["--disable-radix-cache"] and not is_fitted,
+        overlaps=not launch["--disable-overlap-schedule"],
+    )
+    if reason := window_shortfall(windows, needed):
+        raise ConfigError(reason)
 
 
 def _parallelism(launch: Launch, shape: ModelShape) -> Iterator[Rule]:

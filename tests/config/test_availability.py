@@ -10,26 +10,38 @@ from sgl_dsv4_pools.config.sglang_settings import CHANGES
 
 PREFILL = ServerKind("1.0.1", frozenset({"prefill"}))
 DECODE = ServerKind("1.0.1", frozenset({"decode"}))
+PAIRS = "pairing weights-check"
 HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
 
 
 @pytest.mark.parametrize(
     ("settings", "server", "active", "reason"),
     [
-        ({}, PREFILL, "pools handoff gather pairing", "for PD decode"),
-        ({}, DECODE, "pools best-fit pairing", "for PD prefill"),
-        ({}, ServerKind("1.0.1"), "pools", "for PD prefill"),
+        ({}, PREFILL, f"pools handoff gather {PAIRS} window-fit", "for PD decode"),
+        ({}, DECODE, f"pools best-fit {PAIRS}", "for PD prefill"),
+        ({}, ServerKind("1.0.1"), "pools window-fit", "for PD prefill"),
         ({}, replace(PREFILL, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
-        ({}, replace(PREFILL, backend="mori"), "pools", "mori keeps SGLang's own path"),
+        ({}, replace(PREFILL, backend="mori"), "pools window-fit", "mori keeps SGLang's own path"),
         ({}, replace(DECODE, hisparse=True), "pools", "HiSparse keeps SGLang's own path"),
         ({}, replace(PREFILL, untested_platform="NPU"), "", "NPU keeps SGLang's own path"),
-        ({}, HOSTED, "pools host host-sharing", "for PD prefill"),
-        ({}, replace(HOSTED, attn_tp_size=1), "pools host", "for attention TP"),
+        ({}, HOSTED, "pools host host-sharing window-fit", "for PD prefill"),
+        ({}, replace(HOSTED, attn_tp_size=1), "pools host window-fit", "for attention TP"),
         ({}, replace(HOSTED, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
-        ({"disabled": {"host"}}, HOSTED, "pools", "--dsv4-pools-disable"),
-        ({"staging_mb": 0}, PREFILL, "pools handoff pairing", "--dsv4-pools-staging-mb 0"),
-        ({"disabled": {"gather"}}, PREFILL, "pools handoff pairing", "--dsv4-pools-disable"),
-        ({"disabled": {"handoff"}}, PREFILL, "pools pairing", "--dsv4-pools-disable"),
+        ({"disabled": {"host"}}, HOSTED, "pools window-fit", "--dsv4-pools-disable"),
+        (
+            {"staging_mb": 0},
+            PREFILL,
+            f"pools handoff {PAIRS} window-fit",
+            "--dsv4-pools-staging-mb 0",
+        ),
+        (
+            {"disabled": {"gather"}},
+            PREFILL,
+            f"pools handoff {PAIRS} window-fit",
+            "--dsv4-pools-disable",
+        ),
+        ({"disabled": {"pairing"}}, DECODE, "pools best-fit", "--dsv4-pools-disable"),
+        ({"disabled": {"handoff"}}, PREFILL, f"pools {PAIRS} window-fit", "--dsv4-pools-disable"),
     ],
 )
 def test_features(settings, server, active, reason):

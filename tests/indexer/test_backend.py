@@ -7,10 +7,10 @@ from support.connectors import DEVICE
 
 from sgl_dsv4_pools.bench.indexer_stub import StubBackend, hook_forward
 from sgl_dsv4_pools.bench.runtime import publish_settings
+from sgl_dsv4_pools.compat import attention, seams  # noqa: F401
 from sgl_dsv4_pools.config.features import INDEXER
 from sgl_dsv4_pools.indexer import backend as ours
 from sgl_dsv4_pools.indexer.hooks import OURS
-from sgl_dsv4_pools.plugin import seams
 
 EXTEND, DECODE, VERIFY = ForwardMode.EXTEND, ForwardMode.DECODE, ForwardMode.TARGET_VERIFY
 MIB = 1 << 20

@@ -2,9 +2,11 @@ import signal
 from dataclasses import replace
 
 import pytest
-from sglang.srt.disaggregation.base.conn import KVPoll
-from support.connectors import eventually, hand_over, on_all
+from support import SMALL
+from support.connectors import DEVICE, eventually, hand_over, on_all
+from support.links import slow_link
 
+from sgl_dsv4_pools import Layout
 from sgl_dsv4_pools.protocol.description import LIMIT_BYTES
 from sgl_dsv4_pools.protocol.messages import TAG
 from sgl_dsv4_pools.testing.network import free_port
@@ -26,7 +28,7 @@ def stalled_mid_write(cluster, prefill, decode):
 
 
 def has_failed(peer, request):
-    return lambda: peer.call("poll", request.room) == KVPoll.Failed
+    return lambda: peer.call("has_failed", request.room)
 
 
 def may_reuse_pages(decode, request):
@@ -57,6 +59,7 @@ def test_decode_is_killed_mid_write(cluster, pair):
     assert eventually(has_failed(prefill, request))
     prefill.call("resume_write")
     assert_still_serving(cluster, prefill, other)
+    assert eventually(lambda: prefill.call("peers_kept") == (1, 1))
 
 
 @pytest.mark.parametrize("frozen", [0, 1], ids=["prefill", "decode"])
@@ -82,7 +85,7 @@ def test_an_aborted_requests_pages_are_held_until_its_write_has_landed(cluster, 
 
 
 @pytest.mark.parametrize("plugin", [True, False], ids=["ours", "stock"])
-def test_a_failed_write_fails_its_request_and_frees_its_pages_once_settled(cluster, plugin):
+def test_a_failed_write_fails_its_request_and_frees_its_pages_once_it_has_ended(cluster, plugin):
     prefill, decode = cluster.prefill(plugin=plugin), cluster.decode(plugin=plugin)
     on_all([prefill, decode], "open", request := cluster.request(8, 4, 2))
     prefill.call("fail_next_write")
@@ -96,8 +99,43 @@ def test_a_failed_write_fails_its_request_and_frees_its_pages_once_settled(clust
     assert eventually(has_failed(decode, request))
     if cluster.spec.backend == "nixl":
         assert not prefill.call("scheduler_would_wait", request.room)
-    assert not decode.call("may_reuse_pages", request.room)
     assert eventually(may_reuse_pages(decode, request))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="there the writes do not cross the link")
+def test_a_write_that_goes_on_after_its_failure_keeps_its_pages_and_its_slot(cluster):
+    variables = {"MC_TRANSFER_TIMEOUT": "5", "UCX_TLS": "tcp,self"}
+    variables["SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT"] = "1"
+    prefill = cluster.prefill(variables=variables)
+    decode = cluster.decode(plugin=True, variables=variables)
+    assert hand_over([prefill], [decode], cluster.request()) == [True]
+    on_all([prefill, decode], "open", request := cluster.request(60, 60, 1))
+    if cluster.spec.backend == "nixl":  # Mooncake gives up by itself
+        prefill.call("give_up_next_write")
+    with slow_link():
+        prefill.call("send", request)
+        assert eventually(has_failed(decode, request), within_s=20)
+        assert not eventually(may_reuse_pages(decode, request), within_s=12)
+        assert decode.call("held_pages") == 60
+        assert prefill.call("free_slots") < 2
+    assert eventually(may_reuse_pages(decode, request), within_s=90)
+    assert decode.call("stays_clear", 2)
+    assert (decode.call("held_pages"), prefill.call("free_slots")) == (0, 2)
+
+
+def test_a_frozen_prefill_keeps_the_pages_past_every_timeout(cluster):
+    timeouts = ("DEFERRED_DECODE_KV_RELEASE_TIMEOUT", "WAITING_TIMEOUT")
+    variables = {f"SGLANG_DISAGGREGATION_{name}": "2" for name in timeouts}
+    prefill, decode = cluster.prefill(), cluster.decode(plugin=True, variables=variables)
+    prefill.call("free_slots")  # it has started
+    request = stalled_mid_write(cluster, prefill, decode)
+    prefill.send_signal(signal.SIGSTOP)
+    decode.call("abort", request.room)
+    assert not eventually(may_reuse_pages(decode, request), within_s=6)
+    prefill.send_signal(signal.SIGCONT)
+    prefill.call("resume_write")
+    assert eventually(may_reuse_pages(decode, request))
+    assert decode.call("stays_clear", 1)
 
 
 @pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
@@ -146,6 +184,23 @@ def test_junk_messages_and_page_ids_out_of_range_harm_no_other_request(cluster, 
         assert message in error
         assert decode.call("verify", [])
     assert_still_serving(cluster, prefill, decode)
+
+
+@pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
+def test_a_refused_prefill_costs_the_scheduler_no_further_http_call(cluster):
+    cluster.prefill(variables={"SGLANG_DSV4_COMPRESS_STATE_DTYPE": "bf16"}).call("free_slots")
+    decode = cluster.decode(plugin=True)
+    first, *later = (decode.call("http_calls_to_refuse", cluster.request()) for _ in range(4))
+    assert first[0] > 0
+    assert later == [(0, first[1].replace("room=3", f"room={room}")) for room in (4, 5, 6)]
+
+
+@pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
+def test_sglangs_limit_on_a_batchs_pages_holds(cluster):
+    prefill = cluster.prefill(variables={"SGLANG_MOONCAKE_MAX_TRANSFER_BATCH_INDICES": "20"})
+    prefill.call("note_batches")
+    assert hand_over([prefill], [cluster.decode()], cluster.request(100, 1, 1)) == [True]
+    assert max(prefill.call("batches")) == 20 * Layout(SMALL).page_bytes
 
 
 def test_a_dead_transfer_thread_is_fatal(cluster):

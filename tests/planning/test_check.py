@@ -144,6 +144,29 @@ def test_one_finding_for_one_slip(prefill, decode, severity, cause):
     assert cause in finding["message"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "ratio", "needed"),
+    [
+        ("--disable-radix-cache", 0.1, "2,560"),
+        ("--disable-radix-cache", 0.16, None),
+        ("--disable-radix-cache --context-length 1024", 0.1, None),
+        ("--disable-radix-cache --enable-dsv4-pools", 0.1, None),
+        ("--disable-radix-cache --enable-dsv4-pools --dsv4-pools-disable window-fit", 0.1, "2,560"),
+        ("", 0.1, None),
+        ("--enable-dsv4-pools", 0.04, "768"),
+    ],
+)
+def test_a_window_pool_that_would_hang_the_server(flags, ratio, needed):
+    sizes = f"--chunked-prefill-size 1024 --max-total-tokens 16384 --swa-full-tokens-ratio {ratio}"
+    errors = [error["message"] for error in pasted(f"{flags} {sizes}", sizes).findings("error")]
+    assert [f"fewer than {needed} a long" in error for error in errors] == [True] * bool(needed)
+    if "--enable-dsv4-pools" in flags:
+        planned = run(
+            "plan", "--model=flash", *f"{flags} {sizes}".replace("--enable-dsv4-pools", "").split()
+        )
+        assert (planned.status, all(e in planned.err for e in errors)) == (2 * bool(needed), True)
+
+
 def test_the_target_release_decides():
     def messages(flags, release):
         return " ".join(

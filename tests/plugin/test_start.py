@@ -1,3 +1,4 @@
+import math
 import pkgutil
 from types import SimpleNamespace
 
@@ -71,9 +72,8 @@ def test_decode_context_parallelism_is_refused(hooks):
         start()
 
 
-def test_a_failed_requests_pages_are_held_for_as_long_as_sglang_waits(hooks, monkeypatch):
-    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", "900")
+def test_a_failed_requests_pages_are_held_by_no_timer(hooks):
     start()
     queue = SimpleNamespace(deferred_kv_release_timeout=30.0)
     hooks[connectors.DecodeTransferQueue.constructor](lambda _: None, queue)
-    assert queue.deferred_kv_release_timeout == 900
+    assert queue.deferred_kv_release_timeout == math.inf

@@ -3,7 +3,7 @@ from support.real import ask_all, differing, stock_answers
 from support.servers import ON, start, weights_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.servers, pytest.mark.timeout(1800)]
-EVICTING = [ON, "--enable-hierarchical-cache", "--hicache-size=1", "--max-total-tokens=4096"]
+EVICTING = [ON, "--enable-hierarchical-cache", "--hicache-size=1", "--max-total-tokens=4352"]
 EVICTING += ["--swa-full-tokens-ratio=0.9"]
 
 

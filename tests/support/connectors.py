@@ -43,7 +43,7 @@ class Cluster:
         self.peers = []
 
     def start(self, class_path, **changes):
-        variables = WITH_TESTS | changes.get("variables", {})
+        variables = WITH_TESTS | self.spec.variables | changes.get("variables", {})
         spec = replace(self.spec, **changes | {"variables": variables})
         self.peers.append(PEER(f"peer{next(self.rooms)}", class_path, spec, self.folder))
         return self.peers[-1]

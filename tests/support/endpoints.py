@@ -1,17 +1,26 @@
 """Runs in the connector processes."""
 
+import fcntl
+import socket
+import struct
 import threading
+import time
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import requests
 import torch
 from prometheus_client import REGISTRY
+from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.transport.base import Result, Status
 from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
 from sgl_dsv4_pools.bench import endpoint
 from sgl_dsv4_pools.bench.endpoint import Decode, Prefill
-from sgl_dsv4_pools.pd import admit_on_decode, release
+from sgl_dsv4_pools.pd import admit_on_decode
 from support.page_strategies import ALWAYS_GATHER
+
+SIOCSIFFLAGS = 0x8914
 
 
 class Probed:
@@ -42,6 +51,9 @@ class Probed:
     def poll(self, room):
         return self.in_flight[room].poll()
 
+    def has_failed(self, room):
+        return self.poll(room) == KVPoll.Failed
+
     def abort(self, room):
         self.in_flight[room].abort()
 
@@ -52,6 +64,18 @@ class ProbedDecode(Probed, Decode):
         receiver = self.in_flight[room]
         receiver.ensure_abort_notified(force_arm=True)
         return self.manager.is_abort_release_safe(room, len(receiver.bootstrap_infos))
+
+    def http_calls_to_refuse(self, request):
+        """On the calling thread, which in a server is the scheduler's."""
+        calls, send = [], requests.Session.send
+
+        def counting(*args, **kwargs):
+            calls.append(threading.current_thread())
+            return send(*args, **kwargs)
+
+        with patch.object(requests.Session, "send", counting):
+            self.open(request)
+        return calls.count(threading.current_thread()), self.wait(request.room)[1]
 
     def garble_hello(self, body):
         encode = admit_on_decode.encode_hello
@@ -69,6 +93,23 @@ class ProbedDecode(Probed, Decode):
     def live_state(self, slot, length):
         return live_state(self.pool, slot, length)
 
+    def held_pages(self):
+        return REGISTRY.get_sample_value("sglang:dsv4_pools_held_pages", {"rank": "0"})
+
+    def stays_clear(self, seconds):
+        self.clear()
+        time.sleep(seconds)
+        return self.verify([])
+
+    def cut_link_once_bytes_arrive(self, request, name):
+        """Returns whether the request's last page was still to come."""
+        entries = [words.numpy() for words in self.kv._words.values()]
+        while not any(words[request.target[0], 0] for words in entries):
+            time.sleep(0.001)
+        with socket.socket() as control:  # starting `ip` would take longer than the write
+            fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16s24x", name.encode()))
+        return not all(words[request.target[-1], -1] for words in entries)
+
     def kv_arrived(self, request):
         return self.kv.take(request.source, request.target) and self.kv.is_clear()
 
@@ -85,6 +126,27 @@ class EagerPrefill(Probed, Prefill):
     def gathered_bytes(self):
         labels = {"rank": "0", "path": "gathered"}
         return REGISTRY.get_sample_value("sglang:dsv4_pools_handoff_bytes_total", labels)
+
+    def direct_bytes(self):
+        labels = {"rank": "0", "path": "direct"}
+        return REGISTRY.get_sample_value("sglang:dsv4_pools_handoff_bytes_total", labels)
+
+    def peers_kept(self):
+        rank = self.manager.dsv4_pools
+        rank.decodes._next_roll_call = 0
+        return len(rank.decodes._peers), len(rank.handoff._links)
+
+    def note_batches(self):
+        self.batch_bytes, write = [], self.manager.transport.write_all
+
+        def noting(remote, copies):
+            self.batch_bytes.append(sum(int(copy.ranges[:, 2].sum()) for copy in copies))
+            return write(remote, copies)
+
+        self.manager.transport.write_all = noting
+
+    def batches(self):
+        return self.batch_bytes
 
     def free_slots(self):
         return self.manager.dsv4_pools.handoff.sender.staging.slots.num_free
@@ -119,9 +181,18 @@ class EagerPrefill(Probed, Prefill):
     def resume_write(self):
         self.resume.set()
 
-    def fail_next_write(self):
-        release.SETTLE_S = 2
+    def give_up_next_write(self):
+        """As after an error that leaves the write running."""
+        transport = self.manager.transport
+        status, failed = transport.status, []
 
+        def fail_the_first(handle):
+            failed[:] = failed or [handle]
+            return Result(Status.FAILED, "cable pulled") if handle in failed else status(handle)
+
+        transport.status = fail_the_first
+
+    def fail_next_write(self):
         transport = self.manager.transport
         status, failed = transport.status, []
 

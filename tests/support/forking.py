@@ -56,7 +56,8 @@ def _run(pipe, variables, log_path):
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    os.environ.update(variables)
+    for name, value in variables.items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     # SGLang sets both at import.
     deepseek_v4_memory_pool.ONLINE_C128 = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
     CommonKVReceiver._ctx = zmq.Context()

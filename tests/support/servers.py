@@ -3,12 +3,15 @@ import json
 import time
 from concurrent.futures import FIRST_EXCEPTION, wait
 
+import requests
+
 from sgl_dsv4_pools.testing.pair import Pair
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import wait_until_ready
 from support.commands import run
 
 ON = "--enable-dsv4-pools"
+ADMIN = "--admin-api-key=test"
 TWO_RANKS = "SGLANG_CPU_OMP_THREADS_BIND=0|1"
 
 
@@ -62,8 +65,15 @@ def route(pair, body, rng, abort_share, abort_within_s):
 
 
 def update_weights(server, folder):
-    body = json.dumps({"model_path": str(folder)})
-    server.request("POST", "/update_weights_from_disk", body, 120)
+    """The server needs `ADMIN`."""
+    reply = requests.post(
+        f"http://127.0.0.1:{server.port}/update_weights_from_disk",
+        json={"model_path": str(folder)},
+        headers={"Authorization": f"Bearer {ADMIN.partition('=')[2]}"},
+        proxies={"http": ""},
+        timeout=120,
+    )
+    assert reply.ok, reply.text
 
 
 def weights_of(server):

@@ -1,0 +1,75 @@
+"""Both connectors over a software RDMA card. `scripts/rdma.sh` runs this in its guest."""
+
+import subprocess
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+from support import SMALL
+from support.connectors import Cluster, eventually, hand_over, on_all
+
+from sgl_dsv4_pools.bench import peer
+
+CARD, LINK = "rxe0", "verbs0"
+PATIENCE_S = 300
+peer.CALL_TIMEOUT_S = 1800  # an emulated CPU imports SGLang for minutes
+
+
+def packets_sent():
+    return int(Path(f"/sys/class/infiniband/{CARD}/ports/1/hw_counters/sent_pkts").read_text())
+
+
+def every_byte_arrives(cluster, prefill, decode):
+    for path, request in (
+        ("gathered", cluster.request(40, 40, 1)),
+        ("direct", cluster.request(40, 1, 1)),
+        ("gathered", replace(cluster.request(9, 4, 2), last_page_tokens=70, num_chunks=2)),
+    ):
+        counted, packets = prefill.call(f"{path}_bytes"), packets_sent()
+        assert hand_over([prefill], [decode], request) == [True]
+        moved = prefill.call(f"{path}_bytes") - counted
+        assert packets_sent() - packets > moved / 4096 > 0  # the largest packet
+
+
+def a_cut_link_leaves_no_late_write(cluster, prefill, decode):
+    on_all([prefill, decode], "open", request := cluster.request(150, 1, 1))
+    decode.begin("cut_link_once_bytes_arrive", request, LINK)
+    prefill.call("send", request)
+    try:
+        assert decode.result(), "the write had ended before the cut"
+        _, error = prefill.call("wait", request.room)
+        assert error
+        print(f"  prefill says: {error}")
+        assert eventually(lambda: decode.call("has_failed", request.room), PATIENCE_S)
+        assert eventually(lambda: decode.call("may_reuse_pages", request.room), PATIENCE_S)
+        decode.call("clear")
+    finally:
+        subprocess.run(["ip", "link", "set", LINK, "up"], check=True)
+    assert eventually(lambda: not decode.call("verify", []), within_s=10) is False
+    assert on_all([prefill, decode], "lost_threads") == [[], []]
+
+
+def passes(backend, folder):
+    folder.mkdir()
+    cluster = Cluster(backend, folder)
+    shape = SMALL.first_layers(4)
+    cluster.spec = replace(cluster.spec, shape=shape, staging_mb=2).over_rdma(CARD)
+    try:
+        pair = cluster.prefill(), cluster.decode(plugin=True)
+        on_all(pair, "set_patience", PATIENCE_S)
+        for check in (every_byte_arrives, a_cut_link_leaves_no_late_write):
+            check(cluster, *pair)
+            print(f"{backend}: {check.__name__.replace('_', ' ')}")
+    except Exception:
+        traceback.print_exc()
+        return False
+    finally:
+        cluster.stop()
+    return True
+
+
+if __name__ == "__main__":
+    logs, *backends = sys.argv[1:]
+    results = [passes(backend, Path(logs, backend)) for backend in backends]
+    sys.exit(not all(results))
