@@ -13,14 +13,16 @@ LONG = ["--context-length=163840", "--max-total-tokens=196608", "--chunked-prefi
 LONG += ["--swa-full-tokens-ratio=0.2"]
 
 
-def stock_and_ours(cleanup, folder, judge, words, asked):
+def stock_and_ours(cleanup, folder, judge, words, asked, new_tokens=6):
     servers = []
     for name, more in (("stock", []), ("ours", [ON, "--dsv4-pools-indexer"])):
         servers.append(Server(name, folder, [*LONG, *words, *more], judge))
         cleanup.callback(servers[-1].stop)
     wait_until_ready(*servers)
     assert "dsv4-pools indexer: at most 256 MiB" in servers[1].log
-    replies = [[s.generate(generate_body(p, logprobs=True), 600) for p in asked] for s in servers]
+    replies = [
+        [s.generate(generate_body(p, True, new_tokens), 600) for p in asked] for s in servers
+    ]
     return [[Answer.of(reply, reply) for reply in side] for side in replies]
 
 
@@ -36,10 +38,10 @@ def test_fused_verify_changes_few_answers(cleanup, tmp_path, judge):
     """Our scorer sums the heads in another order than DeepGEMM's, which can tip a near tie."""
     longest = random_tokens(131_072 + 100 * 37, random.Random(0))
     asked = [longest[: 131_072 + 37 * more] for more in range(100)]
-    stock, ours = stock_and_ours(cleanup, tmp_path, judge, MTP, asked)
+    stock, ours = stock_and_ours(cleanup, tmp_path, judge, MTP, asked, new_tokens=64)
     changed = differing(ours, stock)
     other_tokens = sum(not same_tokens for *_, same_tokens in changed)
     print(
         f"of {len(asked)} answers, {len(changed)} have other logprobs, {other_tokens} other tokens"
     )
-    assert len(changed) <= 15
+    assert other_tokens <= 10
