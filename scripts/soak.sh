@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs 5,000 requests through real servers, with seeded aborts and kills.
+# Runs 5,000 requests through real servers, with seeded aborts, freezes, slow links and kills.
 # SOAK_REQUESTS, SOAK_SEED and SOAK_BACKEND change the run.
 set -euo pipefail
 export SOAK_REQUESTS=${SOAK_REQUESTS:-5000}

@@ -45,7 +45,8 @@ class PeerSpec:
     def over_rdma(self, name: str) -> "PeerSpec":
         """Both transports would otherwise find a shorter way within one machine."""
         shortcuts = ("MC_FORCE_TCP", "MC_INTRANODE_NVLINK", "SGLANG_MOONCAKE_CUSTOM_MEM_POOL")
-        verbs = {"UCX_NET_DEVICES": f"{name}:1", "UCX_TLS": "rc,ud,self,cuda_copy"}
+        transports = "rc,ud,self" + ",cuda_copy" * (self.device == "cuda")
+        verbs = {"UCX_NET_DEVICES": f"{name}:1", "UCX_TLS": transports}
         variables = {**dict.fromkeys(shortcuts), **verbs, **self.variables}
         return replace(self, rdma_device=name, variables=variables)
 

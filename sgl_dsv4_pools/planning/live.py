@@ -19,7 +19,8 @@ from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.launch import HOPPER, ROLES, Launch, Typed
 from sgl_dsv4_pools.planning.pair_rules import live_pair_findings
 from sgl_dsv4_pools.planning.recipes import Deployment
-from sgl_dsv4_pools.protocol.description import STATE_KEY, Description, HandshakeError
+from sgl_dsv4_pools.protocol.description import STATE_KEY, Description, HandshakeError, shown
+from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
 
 LIMIT_MIB, TIMEOUT_S = 16, 10
 # What a server without the plugin does not say.
@@ -65,6 +66,8 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
     if any(has_pairing) and not all(has_pairing):
         described = list(map(_without_draft_layers, described))
     release = min(str(info.get("version", FULL_RELEASE)) for info in infos)
+    if reason := weights_mismatch(*map(_weights, infos)):
+        notes.insert(0, Finding("error", pair[1].place, reason))
     return [*live_pair_findings(pair, described, has_pairing, release), *notes]
 
 
@@ -82,11 +85,20 @@ def _launch(url: str, info: dict[str, Any]) -> Launch:
 
 
 def _published(info: dict[str, Any]) -> Description | None:
+    state = _our_state(info)
+    return None if state is None else Description.decode(json.dumps(state).encode())
+
+
+def _weights(info: dict[str, Any]) -> WeightDigests:
+    stated = (_our_state(info) or {}).get("weights")
+    digests = stated.items() if isinstance(stated, dict) else ()
+    return {shown(name): digest for name, digest in digests if type(digest) is int}
+
+
+def _our_state(info: dict[str, Any]) -> Any:
     states = info.get("internal_states")
     state = states[0] if isinstance(states, list) and states else None
-    if not isinstance(state, dict) or STATE_KEY not in state:
-        return None
-    return Description.decode(json.dumps(state[STATE_KEY]).encode())
+    return state.get(STATE_KEY) if isinstance(state, dict) else None
 
 
 def _fetch(url: str, api_key: str | None) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 import json
 
 import pytest
+from support.surface import RELEASED, keys_of
 
 from sgl_dsv4_pools.cli.main import main
 
 MAPS = {"pool_pages": 99, "requests": [{"prefill": [[9, 2], [1, 1], [20, 3]], "decode": [[4, 6]]}]}
-FIELDS = {"name", "unit", "baseline", "ours", "verified"}
 
 
 @pytest.mark.connectors
@@ -23,10 +23,10 @@ def test_transfer_prints_the_agreed_json(tmp_path, capsys):
     ]
     assert main(["bench", "transfer", "--json", "--maps", str(maps), *words]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert set(report) == {"device", "cases"}
+    assert keys_of(report) == set(RELEASED["bench_keys"].split())
     names = [case["name"] for case in report["cases"]]
     assert names == ["mooncake/aged-both", "mooncake/contiguous", "mooncake/raw-write"]
-    assert all(set(case) == FIELDS and case["verified"] for case in report["cases"])
+    assert all(case["verified"] for case in report["cases"])
 
 
 @pytest.mark.slow
@@ -81,3 +81,8 @@ def test_bad_traces_exit_2(tmp_path, capsys, name, text, message):
     (tmp_path / name).write_text(text)
     assert main(["bench", "allocator", "--trace", str(tmp_path / name)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_an_unknown_rdma_device_exits_2(capsys):
+    assert main(["bench", "transfer", "--rdma-device", "mlx9_9"]) == 2
+    assert "there is no RDMA device 'mlx9_9' here" in capsys.readouterr().err

@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 from support import release_folder
+from support.surface import RELEASED, keys_of
 
 from sgl_dsv4_pools.cli.main import main
 
@@ -23,16 +24,15 @@ def run_pair(tmp_path, *words, release=None):
 
 
 @pytest.mark.servers
-@pytest.mark.parametrize(
-    ("release", "backend"), [(None, "nixl"), pytest.param("0.5.21", "nixl", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("release", "backend"), [(None, "nixl"), ("0.5.21", "nixl")])
 def test_a_pair_answers_as_a_cold_server(tmp_path, release, backend):
     code, report = run_pair(tmp_path, "--backend", backend, release=release)
     assert (code, report.get("error")) == (0, None)
     assert report["matched"] == report["requests"] == 25
     assert report["cached_tokens"] > 0
     assert f"on SGLang {release or '1.0.1'}: active: pools" in report["startup"]["prefill"][1]
-    assert ("writes" in report) == (release is None)
+    missing = set(RELEASED["pair_keys"].split()) - keys_of(report)
+    assert missing == ({"writes", "direct_bytes", "gathered_bytes"} if release else set())
 
 
 @pytest.mark.slow
@@ -71,6 +71,9 @@ def test_no_process_outlives_the_command(tmp_path, number):
         (["--layers", "44"], "the model has 43 layers"),
         (["--layers", "2"], "no compressed KV"),
         (["--prefill-args", "--x 'open"], "--prefill-args cannot be split"),
+        (["--real", "--device", "cpu"], "needs a GPU"),
+        (["--weights", "no-such-folder"], "is not a folder"),
+        (["--weights", ".", "--layers", "4"], "Drop --model and --layers"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(capsys, words, message):

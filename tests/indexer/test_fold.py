@@ -1,5 +1,8 @@
 """Without a GPU, the kernels run under Triton's interpreter."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.connectors import DEVICE
@@ -155,3 +158,13 @@ def test_a_graph_follows_new_lengths_and_pages_and_allocates_nothing(cap_mib):
         graph.replay()
         assert allocations() == before
         assert selects_the_top(queries, pages, out.slots)
+
+
+def test_deep_gemms_dense_scorer_is_told_its_options_by_name(monkeypatch):
+    def in_another_order(q, kv, weights, ks, ke, max_seqlen_k=0, clean_logits=True):
+        return max_seqlen_k, clean_logits
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(fp8_mqa_logits=in_another_order))
+    queries = Queries(None, None, torch.tensor([100]), torch.tensor([[1, 0]]))
+    pages = torch.zeros(2, 8448, dtype=torch.uint8)
+    assert scorers.deep_gemm_dense(queries, pages, range(128), None) == (128, False)

@@ -13,6 +13,8 @@ from sgl_dsv4_pools.bench import peer
 
 CARD, LINK = "rxe0", "verbs0"
 PATIENCE_S = 300
+# NIXL's eight threads spin, and would leave the two emulated cores no time for the card.
+ONE_THREAD = {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": '{"num_threads": "0"}'}
 peer.CALL_TIMEOUT_S = 1800  # an emulated CPU imports SGLang for minutes
 
 
@@ -54,7 +56,9 @@ def passes(backend, folder):
     folder.mkdir()
     cluster = Cluster(backend, folder)
     shape = SMALL.first_layers(4)
-    cluster.spec = replace(cluster.spec, shape=shape, staging_mb=2).over_rdma(CARD)
+    cluster.spec = replace(cluster.spec, shape=shape, staging_mb=2, variables=ONE_THREAD).over_rdma(
+        CARD
+    )
     try:
         pair = cluster.prefill(), cluster.decode(plugin=True)
         on_all(pair, "set_patience", PATIENCE_S)

@@ -9,12 +9,13 @@ from sgl_dsv4_pools.testing.process import RunFailed
 pytestmark = pytest.mark.servers
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "setting", "word"),
     [
         ("nixl", "SGLANG_DSV4_COMPRESS_STATE_DTYPE=bf16", "dtype"),
-        ("mooncake", "SGLANG_OPT_USE_ONLINE_COMPRESS=1", "online"),
+        pytest.param(
+            "mooncake", "SGLANG_OPT_USE_ONLINE_COMPRESS=1", "online", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_mismatch_is_an_error_twice_in_a_row(cleanup, folder, backend, setting, word):

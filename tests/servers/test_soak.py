@@ -1,13 +1,16 @@
-"""Requests under seeded aborts and kills. `scripts/soak.sh` runs this at length."""
+"""Requests under seeded aborts, freezes, slow links and kills. `scripts/soak.sh` runs more."""
 
 import os
 import random
+import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 from support.connectors import eventually
+from support.links import slow_link
 from support.servers import ON, check_live, route, start
 
 from sgl_dsv4_pools.testing.pair import cold_answer, generate_body, prompts
@@ -20,6 +23,8 @@ SEED = int(os.environ.get("SOAK_SEED", 0))
 BACKEND = os.environ.get("SOAK_BACKEND", "mooncake")
 KILLS = max(REQUESTS // 1000, 1)
 CLIENTS = 4
+# Mooncake gives up on a slow write, and NIXL takes the link that can be slowed.
+IMPATIENT = ("MC_TRANSFER_TIMEOUT=5", "UCX_TLS=tcp,self")
 
 
 def more_cold_answers(folder):
@@ -41,6 +46,13 @@ def ask(pair, cases, number, abort_share=0.15):
     return "right" if replies[1].result()["output_ids"] == expected else "wrong"
 
 
+@contextmanager
+def frozen(server):
+    server.send_signal(signal.SIGSTOP)
+    yield
+    server.send_signal(signal.SIGCONT)
+
+
 def holds_no_page(server):
     """SGLang flushes only when idle, and when idle it dies if any page is unaccounted for."""
     try:
@@ -53,7 +65,7 @@ def holds_no_page(server):
 @pytest.mark.timeout(600 + REQUESTS)
 def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
     cases = cold[0] + (more_cold_answers(folder) if REQUESTS > 500 else [])
-    pair = start(cleanup, folder, BACKEND, [ON], [ON])
+    pair = start(cleanup, folder, BACKEND, [ON, *IMPATIENT], [ON, *IMPATIENT])
     assert check_live(pair).json["findings"] == []
     rng, outcomes, spell = random.Random(SEED), Counter(), REQUESTS // (KILLS + 1)
     with ThreadPoolExecutor(CLIENTS) as clients:
@@ -69,6 +81,18 @@ def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
                 eventually(lambda s=s: holds_no_page(s), 30) for s in (pair.prefill, pair.decode)
             )
             if last:
+                for at, upset in enumerate(
+                    (frozen(pair.prefill), frozen(pair.decode), slow_link())
+                ):
+                    names = (f"{kill}/{at}/{client}" for client in range(2 * CLIENTS))
+                    in_flight = [clients.submit(ask, pair, cases, name) for name in names]
+                    time.sleep(rng.uniform(0.05, 0.3))
+                    with upset:
+                        time.sleep(rng.uniform(6, 9))
+                    outcomes.update(request.result() for request in in_flight)
+                    assert eventually(
+                        lambda: all(map(holds_no_page, (pair.prefill, pair.decode))), 90
+                    )
                 in_flight = [clients.submit(ask, pair, cases, number) for number in last]
                 time.sleep(rng.uniform(0.05, 0.3))
                 victim, survivor = ("prefill", "decode")[:: -1 if kill % 2 else 1]
