@@ -3,4 +3,4 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 "$root/scripts/setup.sh"
-exec "$root/.venv/bin/dsv4-pools" pair --backend mooncake "$@"
+exec "$root/.venv/bin/dsv4-pools" pair --backend mooncake --layers 12 "$@"
