@@ -128,6 +128,8 @@ class NixlTransport(Protocol):
     _agent: object
 
     def write_prepared(self, **blocks: object) -> list[Handle]: ...
+    def discard_prepared(self, *, remote: object, layout: str) -> None: ...
+    def reload(self, remote: object) -> None: ...
 
 
 @describes("srt.disaggregation.nixl.transport.", needed_by=_PD)
@@ -164,6 +166,7 @@ class CommonKVManager(Protocol):
     # On prefill.
     bootstrap_timeout: float
     transfer_infos: dict[int, object]
+    _staging_outstanding: dict[int, int]
     # On decode.
     prefill_info_table: dict[str, PrefillServerInfo]
     prefill_response_tracker: dict[int, set[int]]

@@ -85,7 +85,7 @@ def windows_to_serve(
     needed = MIN_PREFILL_WINDOWS
     if frees_late and chunk_tokens:
         chunk = ceil_div(chunk_tokens, LOGICAL_PAGE_TOKENS)
-        needed = max(2 * chunk + 2, chunk + 4) if overlaps else chunk + 3
+        needed = max(2 * chunk + 2, chunk + 4) if overlaps else chunk + 2
     return min(needed, ceil_div(context_tokens or 1 << 40, LOGICAL_PAGE_TOKENS) + 2)
 
 

@@ -39,7 +39,8 @@ logger = logging.getLogger(__name__)
 
 _STATE_COMPONENTS = {StateType.SWA: "window", StateType.DSV4_REQUEST_STATE: "request"}
 ROLL_CALL_S = 30.0
-_FORGET_SILENT_S = 600.0  # by then a decode that lives has dropped us, and registers anew
+_FORGET_SILENT_S = 600.0
+_VERDICT = "dsv4_pools_verdict"
 _RECENT_ROOMS = 1 << 14
 
 
@@ -93,6 +94,11 @@ class DecodePeers:
         """Until it has exited, or has long been silent."""
         return address in self._present
 
+    def has_left(self, address: Address) -> bool:
+        """For a write that is waiting to know: the next round looks again."""
+        self._next_roll_call = 0.0
+        return not self.is_present(address)
+
     def has_wider_rings(self, info: KVArgsRegisterInfo | TransferInfo) -> bool:
         return self._peers.get((info.endpoint, info.dst_port), DecodePeer()).wider_rings
 
@@ -119,8 +125,23 @@ class DecodePeers:
         signs = {Life.ALIVE: ALIVE, Life.EXITED: ENDED, Life.SILENT: silent(_FORGET_SILENT_S)}
         lives = self._lifelines.look(self._present.held())
         for address in self._present.review(lambda at, _: signs[lives.get(at, Life.ALIVE)], now):
-            self._peers.pop(address, None)
             self._greetings.pop(address, None)
+            # SGLang would serve one that returns, so the verdict stays with its own record.
+            for info in self._registrations_of(address)[-1:]:
+                setattr(info, _VERDICT, self._peers.get(address))
+            self._peers.pop(address, None)
+
+    def _registrations_of(self, address: Address) -> list[KVArgsRegisterInfo]:
+        known = list(self._manager.decode_kv_args_table.values())
+        return [info for info in known if (info.endpoint, info.dst_port) == address]
+
+    def _recall(self, address: Address) -> DecodePeer | None:
+        if address not in self._peers:
+            for info in self._registrations_of(address)[-1:]:
+                if peer := getattr(info, _VERDICT, None):
+                    self.note_present(address)
+                    self._peers[address] = peer
+        return self._peers.get(address)
 
     def note_present(self, address: Address) -> None:
         self._present.drop(address)
@@ -129,7 +150,7 @@ class DecodePeers:
     def _greet(self, greeting: Hello | Refusal) -> None:
         self.note_present(greeting.sender)
         self._greetings[greeting.sender] = greeting
-        if isinstance(greeting, Hello) and (peer := self._peers.get(greeting.sender)):
+        if isinstance(greeting, Hello) and (peer := self._recall(greeting.sender)):
             self._peers[greeting.sender] = peer._replace(weights=greeting.weights)
 
     def _came_with_pages(self, address: Address, room: int, has_pages: bool) -> bool:
@@ -226,7 +247,7 @@ class DecodePeers:
         address = (info.endpoint, info.dst_port)
         if not self._came_with_pages(address, info.room, True):
             return "decode gave this request up before its pages were named"
-        peer = self._peers.get(address, DecodePeer(UNKNOWN_DECODE))
+        peer = self._recall(address) or DecodePeer(UNKNOWN_DECODE)
         if peer.refusal or info.is_dummy:
             return peer.refusal
         if reason := weights_mismatch(self._options.weights(), peer.weights):

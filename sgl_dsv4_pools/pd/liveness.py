@@ -79,13 +79,6 @@ class Lifelines:
         return lives
 
 
-def has_exited(address: Address) -> bool:
-    lines = Lifelines()
-    life = lines.look([address])[address]
-    lines.close()
-    return life is Life.EXITED
-
-
 def is_receiving_from(host: str) -> bool:
     """A host goes on delivering what a process gave to TCP before it exited."""
     for connection in psutil.Process().net_connections("tcp"):

@@ -62,11 +62,13 @@ class HeldPages:
         self._rooms: Holds[int, RankRow] = Holds()
         self._reminders: dict[int, tuple[float, float]] = {}  # when, and the pause after that
         self._free: set[int] = set()
+        self._failed: dict[int, CommonKVReceiver] = {}  # a retry may take the room meanwhile
 
     def may_reuse(self, room: int) -> bool:
         """The scheduler asks this for each request that lacks an acknowledgement."""
         if room not in self._reminders and (receiver := self._receivers.get(room)):
             self._reminders[room] = (time.monotonic() + _FIRST_REMINDER_S, _FIRST_REMINDER_S)
+            self._failed[room] = receiver
             self._rooms.hold(room, receiver.bootstrap_infos)
         return room in self._free
 
@@ -74,9 +76,10 @@ class HeldPages:
         self._reminders.pop(room, None)
         self._rooms.drop(room)
         self._free.discard(room)
+        self._failed.pop(room, None)
 
     def check(self) -> None:
-        known = self._receivers.by_room()
+        known = self._failed.copy()
         held = {room: known[room] for room in self._rooms.held() if room in known}
         rows = (row for receiver in held.values() for row in receiver.bootstrap_infos)
         lives, is_receiving = self._lifelines.look(map(address_of, rows)), cache(is_receiving_from)

@@ -195,7 +195,9 @@ def give_up_writes(stock: Stock, prefill: KVManager, room: int) -> None:
 
 @_replaces(CommonKVManager._maybe_ack_drained_abort)
 def acknowledge_abort(stock: Stock, prefill: KVManager, room: int) -> None:
-    if room not in rank_of(prefill).open_writes.rooms:
+    # In this order: a transfer thread holds a failed chunk's writes before it counts it off.
+    is_sending = prefill._staging_outstanding.get(room, 0) > 0
+    if not is_sending and room not in rank_of(prefill).open_writes.rooms:
         stock(room)
 
 

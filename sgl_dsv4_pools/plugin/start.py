@@ -117,9 +117,9 @@ class Start:
                 raise seams.StartupError(f"dsv4-pools: {reason}")
             logger.warning("dsv4-pools: %s", reason)
         if is_fitted:
-            from sgl_dsv4_pools.pools.windows import limit_unchunked_prompts
+            from sgl_dsv4_pools.pools.windows import chunk_what_cannot_fit
 
-            limit_unchunked_prompts(scheduler, allocator.size_swa)
+            chunk_what_cannot_fit(scheduler, allocator.size_swa)
 
     def _check_manager(self) -> None:
         queue = getattr(self._scheduler, "disagg_prefill_bootstrap_queue", None)

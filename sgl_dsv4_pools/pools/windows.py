@@ -40,8 +40,8 @@ def add_chunk(
     return stock(adder, req, *args, **kwargs)
 
 
-def limit_unchunked_prompts(scheduler: WindowScheduler, window_tokens: int) -> None:
-    """SGLang then refuses a longer one, which would have blocked its queue for good."""
-    if scheduler.chunked_prefill_size is None:
-        longest = longest_unchunked_prompt(window_tokens)
-        scheduler.max_req_input_len = min(scheduler.max_req_input_len, longest + 1)
+def chunk_what_cannot_fit(scheduler: WindowScheduler, window_tokens: int) -> None:
+    """Unchunked, a prompt that the pool cannot hold would block the queue for good."""
+    longest = longest_unchunked_prompt(window_tokens)
+    if scheduler.chunked_prefill_size is None and longest < scheduler.max_req_input_len:
+        scheduler.chunked_prefill_size = longest

@@ -62,6 +62,14 @@ def test_decode_is_killed_mid_write(cluster, pair):
     assert eventually(lambda: prefill.call("peers_kept") == (1, 1))
 
 
+def test_a_stock_decode_that_was_given_up_is_served_when_it_returns(cluster):
+    prefill, decode = cluster.prefill(), cluster.decode()
+    assert_still_serving(cluster, prefill, decode)
+    prefill.call("take_decodes_for_lost")
+    assert eventually(lambda: prefill.call("peers_kept") == (0, 0))
+    assert_still_serving(cluster, prefill, decode)
+
+
 @pytest.mark.parametrize("frozen", [0, 1], ids=["prefill", "decode"])
 def test_a_frozen_peer_is_not_taken_for_dead(cluster, pair, frozen):
     request = stalled_mid_write(cluster, *pair)

@@ -37,7 +37,8 @@ def test_server_flags_their_twins_and_features():
     twins = {option.flag: option.variable for option in OPTIONS.values()}
     assert RELEASED["server_flags"].items() <= twins.items()
     features = RELEASED["features"].split()
-    assert read_settings({"--dsv4-pools-disable": ",".join(features)}, {}).disabled == {*features}
+    flags = {"--enable-dsv4-pools": "1", "--dsv4-pools-disable": ",".join(features)}
+    assert read_settings(flags, {}).disabled == set(features)
 
 
 @pytest.mark.parametrize(("command", "released"), RELEASED["options"].items())

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.servers import ON, start
 
-from sgl_dsv4_pools.testing.pair import generate_body
+from sgl_dsv4_pools.testing.pair import cold_answer, generate_body
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 
@@ -35,10 +35,10 @@ def test_a_window_pool_that_cannot_serve_stops_start_up(cleanup, folder):
 
 
 @pytest.mark.slow
-def test_an_unchunked_prompt_that_could_never_fit_is_refused(cleanup, folder):
+def test_an_unchunked_prompt_that_could_never_fit_is_served(cleanup, folder, cold):
     words = [ON, "--swa-full-tokens-ratio=0.1", "--chunked-prefill-size=-1"]
     server = cleanup.enter_context(Server("single", folder, [*words, "--mem-fraction-static=0.5"]))
     wait_until_ready(server)
-    with pytest.raises(RunFailed, match="HTTP 400"):
-        server.generate(generate_body([5] * 1400), 30)
-    assert server.generate(generate_body([5] * 1000), 30)["output_ids"]
+    for length in (1024, 1025):  # the longest that fits its 1,536 tokens, and one more
+        assert server.generate(generate_body([length % 1000] * length), 30)["output_ids"]
+    assert [cold_answer(server, prompt) for prompt, _ in cold[0]] == [a for _, a in cold[0]]

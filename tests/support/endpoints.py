@@ -18,6 +18,7 @@ from sglang.srt.mem_cache import deepseek_v4_memory_pool
 from sgl_dsv4_pools.bench import endpoint
 from sgl_dsv4_pools.bench.endpoint import Decode, Prefill
 from sgl_dsv4_pools.pd import admit_on_decode
+from sgl_dsv4_pools.pd.liveness import Life
 from support.page_strategies import ALWAYS_GATHER
 
 SIOCSIFFLAGS = 0x8914
@@ -135,6 +136,12 @@ class EagerPrefill(Probed, Prefill):
         rank = self.manager.dsv4_pools
         rank.decodes._next_roll_call = 0
         return len(rank.decodes._peers), len(rank.handoff._links)
+
+    def take_decodes_for_lost(self):
+        decodes = self.manager.dsv4_pools.decodes
+        lost = {"look": lambda addresses: dict.fromkeys(addresses, Life.EXITED)}
+        with patch.object(decodes, "_lifelines", SimpleNamespace(**lost)):
+            decodes._call_roll(time.monotonic())
 
     def note_batches(self):
         self.batch_bytes, write = [], self.manager.transport.write_all

@@ -12,7 +12,6 @@ from sglang.srt.runtime_context import get_device
 from sgl_dsv4_pools.compat.connectors import Handle, NixlRegisterInfo, PageIds, StateIds
 from sgl_dsv4_pools.pd.backends.nixl_writes import Transport
 from sgl_dsv4_pools.pd.handoff import EntryMatch
-from sgl_dsv4_pools.pd.liveness import has_exited
 from sgl_dsv4_pools.pd.mtp import widened_state
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.rank import PDRank
@@ -122,7 +121,7 @@ class Manager(NixlKVManager):
 
     def _is_gone(self, peer: str) -> bool:
         info = self.decode_kv_args_table[peer]
-        if not (is_gone := has_exited((info.endpoint, info.dst_port))):
+        if not (is_gone := self.dsv4_pools.decodes.has_left((info.endpoint, info.dst_port))):
             self._reload_invalidated_peers({peer: info})
         return is_gone
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from threading import RLock
 from typing import Any
 
 from nixl import _bindings
@@ -14,15 +15,26 @@ from sgl_dsv4_pools.pd.release import OpenWrites
 
 class Transport(NixlTransport):
     def __init__(self, agent: object, is_gone: Callable[[str], bool]) -> None:
-        """`is_gone(peer)` says whether it has exited, and else has NIXL know it again."""
+        """`is_gone(peer)` says whether it has left, and else has NIXL know it again."""
         super().__init__(agent=agent)
         self._is_gone = is_gone
+        # The watch reloads a peer, which must not rebuild descriptors that are being posted.
+        self._locks = [RLock() for _ in range(64)]
 
     def write_all(self, remote: NixlRemoteBuffers, copies: Sequence[Copy]) -> list[NixlHandle]:
         return self._noted(remote, super().write_all(remote, copies))
 
     def write_prepared(self, *, remote: NixlRemoteBuffers, **blocks: object) -> list[NixlHandle]:
-        return self._noted(remote, super().write_prepared(remote=remote, **blocks))
+        with self._lock_of(remote):
+            return self._noted(remote, super().write_prepared(remote=remote, **blocks))
+
+    def discard_prepared(self, *, remote: NixlRemoteBuffers | None, layout: str) -> None:
+        with self._lock_of(remote):
+            super().discard_prepared(remote=remote, layout=layout)
+
+    def reload(self, remote: NixlRemoteBuffers) -> None:
+        with self._lock_of(remote):
+            super().reload(remote)
 
     def has_ended(self, handle: NixlHandle) -> bool:
         if handle.xfer is None or _is_done(handle):
@@ -38,6 +50,9 @@ class Transport(NixlTransport):
             # peer again, and they may be running over endpoints of their own.
             pass
         return self._is_gone(handle.peer)
+
+    def _lock_of(self, remote: NixlRemoteBuffers | None) -> RLock:
+        return self._locks[hash(remote and remote.agent_name) % len(self._locks)]
 
     def _noted(self, remote: NixlRemoteBuffers, handles: list[NixlHandle]) -> list[NixlHandle]:
         """Which of them will fail is not known yet, so they are all noted until they are done."""
