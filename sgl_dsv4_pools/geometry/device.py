@@ -79,13 +79,13 @@ def windows_to_serve(
 ) -> int:
     """The window pages with fewer of which a server that prefills waits for good on some prompt.
 
-    `frees_late` is stock SGLang without its radix cache, which keeps the windows of a chunk, or
-    of two under its overlap scheduler, until it has admitted the next.
+    `frees_late` is stock SGLang without its radix cache, which under its overlap scheduler keeps
+    the windows of two chunks until it has admitted the next.
     """
     needed = MIN_PREFILL_WINDOWS
     if frees_late and chunk_tokens:
         chunk = ceil_div(chunk_tokens, LOGICAL_PAGE_TOKENS)
-        needed = max(2 * chunk + 2, chunk + 4) if overlaps else chunk + 2
+        needed = max(2 * chunk + 2, chunk + 4) if overlaps else needed + 1
     return min(needed, ceil_div(context_tokens or 1 << 40, LOGICAL_PAGE_TOKENS) + 2)
 
 

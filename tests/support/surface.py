@@ -45,7 +45,7 @@ def keys_of(value, path=""):
     if not isinstance(value, dict):
         return set()
     return {
-        key
+        key.replace(" ", "+")
         for name, item in value.items()
         for key in (path + name, *keys_of(item, f"{path}{name}."))
     }
