@@ -27,8 +27,8 @@ SERVING = [
 NODES = [node for path in SERVING for node in ast.walk(ast.parse(path.read_text()))]
 DECLARED = {name for seam in SEAMS for name in members(seam.protocol)}
 OF_PYTHON = {"_replace", "_asdict", "_max_workers"}
-# The sharding library's alone, which no server loads: importing it is its check.
-OF_A_LIBRARY = {"_sm120_sparse_decode_fwd"}
+# Importing these is their check: one is NIXL's, and no server loads the sharding library's.
+OF_A_LIBRARY = {"_bindings", "_sm120_sparse_decode_fwd"}
 
 
 def is_private(name):

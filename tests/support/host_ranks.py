@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
+from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.host import fence, ranks
 from sgl_dsv4_pools.testing.weightless.oracle import Step
@@ -101,7 +102,7 @@ class CheckedRank(HostRankBench):
     def refusal(self, method, *args):
         try:
             getattr(self, method)(*args)
-        except (ConfigError, fence.RanksDiverged, ValueError) as error:
+        except (ConfigError, StartupError, fence.RanksDiverged, ValueError) as error:
             return str(error)
         return None
 
