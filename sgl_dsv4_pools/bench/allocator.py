@@ -10,7 +10,7 @@ from sgl_dsv4_pools.bench.results import Case, Report
 from sgl_dsv4_pools.bench.transfer import REPLAY
 from sgl_dsv4_pools.geometry.model import PRESETS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
-from sgl_dsv4_pools.planning.traces import Turn
+from sgl_dsv4_pools.planning.replay.traces import Turn
 
 POOL_PAGES = 8192
 

@@ -12,7 +12,7 @@ from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
-from sgl_dsv4_pools.planning.traces import Turn
+from sgl_dsv4_pools.planning.replay.traces import Turn
 
 GROUPS = ("tokens-per-gb", "hit-rate", "copies")
 BUDGETS_GB = (8, 16, 32)

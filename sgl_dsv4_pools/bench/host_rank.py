@@ -35,7 +35,7 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ce
 from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.ranks import Ranks
 from sgl_dsv4_pools.host.tier import HostTier
-from sgl_dsv4_pools.planning.traces import MAX_TOKENS
+from sgl_dsv4_pools.planning.replay.traces import MAX_TOKENS
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.planning.traces import MAX_TOKENS, Branch, Turn
+from sgl_dsv4_pools.planning.replay.traces import MAX_TOKENS, Branch, Turn
 
 RANK = "sgl_dsv4_pools.bench.host_rank:HostRankBench"
 

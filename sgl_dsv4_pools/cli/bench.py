@@ -19,7 +19,7 @@ from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB, MAX_STAGING_MB
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
-from sgl_dsv4_pools.planning.traces import interleave, read_conversations
+from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
 
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
 

@@ -13,13 +13,13 @@ from sgl_dsv4_pools.cli.output import add_command, one_line, progress
 from sgl_dsv4_pools.config.releases import TESTED_RELEASES
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.check import check
-from sgl_dsv4_pools.planning.commands import read_command, typed_flags
-from sgl_dsv4_pools.planning.documents import Node, read_yaml
 from sgl_dsv4_pools.planning.findings import Finding
+from sgl_dsv4_pools.planning.inputs.commands import read_command, typed_flags
+from sgl_dsv4_pools.planning.inputs.documents import Node, read_yaml
+from sgl_dsv4_pools.planning.inputs.recipes import Deployment, is_recipe, read_recipe
 from sgl_dsv4_pools.planning.launch import ROLES, Launch, setting_for
 from sgl_dsv4_pools.planning.live import check_live
 from sgl_dsv4_pools.planning.models import find_model
-from sgl_dsv4_pools.planning.recipes import Deployment, is_recipe, read_recipe
 
 WORD_OPTIONS = ("--prefill", "--decode")
 EXAMPLES = """examples:

@@ -15,13 +15,13 @@ from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION, GB, HostRequest
 from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.planning.capacity import MAX_RANKS, Capacity
-from sgl_dsv4_pools.planning.commands import typed_words
-from sgl_dsv4_pools.planning.curve import hit_curve
+from sgl_dsv4_pools.planning.inputs.commands import typed_words
 from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
 from sgl_dsv4_pools.planning.models import find_model
+from sgl_dsv4_pools.planning.replay.curve import hit_curve
+from sgl_dsv4_pools.planning.replay.traces import read_conversations
 from sgl_dsv4_pools.planning.report import device_report, host_report, launch_report, staging_report
-from sgl_dsv4_pools.planning.server_rules import require_windows, server_findings
-from sgl_dsv4_pools.planning.traces import read_conversations
+from sgl_dsv4_pools.planning.rules.server import require_windows, server_findings
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
 EXAMPLES = """sizes: 160 (GB), 160GB, 1.83TiB

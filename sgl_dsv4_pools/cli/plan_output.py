@@ -9,7 +9,7 @@ from sgl_dsv4_pools.cli.output import one_line, table
 from sgl_dsv4_pools.config.quantities import show_bytes
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.planning.curve import KNEE_POINTS, Curve
+from sgl_dsv4_pools.planning.replay.curve import KNEE_POINTS, Curve
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 

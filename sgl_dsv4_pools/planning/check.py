@@ -6,11 +6,11 @@ from dataclasses import replace
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.planning.findings import Finding
+from sgl_dsv4_pools.planning.inputs.recipes import Deployment
 from sgl_dsv4_pools.planning.launch import Launch
 from sgl_dsv4_pools.planning.models import named_shape
-from sgl_dsv4_pools.planning.pair_rules import pair_findings
-from sgl_dsv4_pools.planning.recipes import Deployment
-from sgl_dsv4_pools.planning.server_rules import server_findings
+from sgl_dsv4_pools.planning.rules.pair import pair_findings
+from sgl_dsv4_pools.planning.rules.server import server_findings
 
 _ANY_V4 = replace(PRESETS["flash"], output_groups=0)
 

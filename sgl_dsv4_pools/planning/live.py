@@ -16,9 +16,9 @@ from sgl_dsv4_pools.geometry.files import parse_json
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.check import shapes_of
 from sgl_dsv4_pools.planning.findings import Finding
+from sgl_dsv4_pools.planning.inputs.recipes import Deployment
 from sgl_dsv4_pools.planning.launch import HOPPER, ROLES, Launch, Typed
-from sgl_dsv4_pools.planning.pair_rules import live_pair_findings
-from sgl_dsv4_pools.planning.recipes import Deployment
+from sgl_dsv4_pools.planning.rules.pair import live_pair_findings
 from sgl_dsv4_pools.protocol.description import STATE_KEY, Description, HandshakeError, shown
 from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
 

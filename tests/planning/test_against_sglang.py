@@ -29,7 +29,7 @@ from sgl_dsv4_pools.geometry.host import HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.planning.launch import NAMES, setting_for
-from sgl_dsv4_pools.planning.server_rules import _near_miss
+from sgl_dsv4_pools.planning.rules.server import _near_miss
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
 

@@ -11,8 +11,8 @@ from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, prompts_of
 from sgl_dsv4_pools.geometry.device import DevicePlan
 from sgl_dsv4_pools.geometry.host import HostPlan
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.planning.replay import Replay
-from sgl_dsv4_pools.planning.traces import interleave, read_conversations
+from sgl_dsv4_pools.planning.replay.model import Replay
+from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
 
 SERVER = ("--model", "pro", "--tp", 4, "--tokens", "32k")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.geometry.device import DevicePlan
 from sgl_dsv4_pools.geometry.host import HostPlan
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.planning.traces import Branch, Turn
+from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
 
 Point = tuple[Branch, int]  # the end of a prompt's first so many pages
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS, SWITCH
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.planning.documents import Node, read_yaml
+from sgl_dsv4_pools.planning.inputs.documents import Node, read_yaml
 from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
 
 LIMIT_KIB = 64

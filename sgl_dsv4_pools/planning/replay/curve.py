@@ -8,8 +8,8 @@ from typing import NamedTuple
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
 from sgl_dsv4_pools.planning.capacity import Capacity
-from sgl_dsv4_pools.planning.replay import Replay
-from sgl_dsv4_pools.planning.traces import Branch, Turn, interleave
+from sgl_dsv4_pools.planning.replay.model import Replay
+from sgl_dsv4_pools.planning.replay.traces import Branch, Turn, interleave
 
 KNEE_POINTS = 1.0  # of hit rate, below the best that any size gives
 DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200

@@ -6,8 +6,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.planning.commands import split_words, typed_flags, typed_variables, typed_words
-from sgl_dsv4_pools.planning.documents import Node
+from sgl_dsv4_pools.planning.inputs.commands import (
+    split_words,
+    typed_flags,
+    typed_variables,
+    typed_words,
+)
+from sgl_dsv4_pools.planning.inputs.documents import Node
 from sgl_dsv4_pools.planning.launch import HOPPER, SM100, SM120, Launch
 
 MAX_VARIANTS = 1000

@@ -1,0 +1,1 @@
+"""The operator's files and pasted text, read into the commands that start servers."""

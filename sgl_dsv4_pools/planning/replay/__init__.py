@@ -1,0 +1,1 @@
+"""Recorded conversations, and the hits that a cache would give them."""

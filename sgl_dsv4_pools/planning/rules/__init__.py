@@ -1,0 +1,1 @@
+"""What a server, a pair or a release's parser would refuse."""
