@@ -1,0 +1,72 @@
+"""usage: parser_table.py sglang|dynamo
+
+Prints the flags of the installed release's parser, as `check` reads them from
+sgl_dsv4_pools/planning/rules/parsers/. Each flag is [names, nargs, type, choices, state].
+"""
+
+import argparse
+import json
+import sys
+
+TYPES = {
+    "int": "int",
+    "float": "float",
+    "human_readable_int": "size",
+    "loads": "json",
+    "json_list_type": "json",
+    "parse_cuda_graph_config_arg": "graphs",
+    "_parse_strict_thinking": "truth",
+    "_paged_experts_num_resident": "auto-or-count",
+}
+
+
+def row(action):
+    state = "deprecated" * type(action).__name__.startswith("Deprecated")
+    kind = TYPES.get(getattr(action.type, "__name__", ""), "text")
+    choices = sorted(map(str, action.choices)) if action.choices else None
+    nargs = 1 if action.nargs is None else action.nargs
+    is_removed = getattr(action, "error_message", None)
+    return [action.option_strings, nargs, kind, choices, "removed" if is_removed else state]
+
+
+def sglang():
+    from sglang.srt.model_executor.cuda_graph_config import ALLOWED_KEYS_PER_PHASE
+    from sglang.srt.server_args import ServerArgs
+    from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    merger = ConfigArgumentMerger(parser)
+    return {
+        "flags": sorted(map(row, parser._actions)),
+        "config_switches": sorted(set(merger.store_true_actions)),
+        "config_refuses": sorted(merger.unsupported_actions),
+        "graph_keys": sorted(
+            f"{phase}.{key}" for phase, keys in ALLOWED_KEYS_PER_PHASE.items() for key in keys
+        ),
+    }
+
+
+def dynamo():
+    from dynamo.common.configuration.groups.router_args import add_worker_router_arguments
+    from dynamo.common.configuration.groups.runtime_args import DynamoRuntimeArgGroup
+    from dynamo.sglang.backend_args import DynamoSGLangArgGroup
+
+    worker, router = argparse.ArgumentParser(), argparse.ArgumentParser(add_help=False)
+    DynamoRuntimeArgGroup().add_arguments(worker)
+    DynamoSGLangArgGroup().add_arguments(worker)
+    add_worker_router_arguments(router)
+    return {"flags": sorted(map(row, worker._actions + router._actions))}
+
+
+def dump(table):
+    """An item a line, so that a new release reads well as a diff."""
+    lists = (
+        f"{json.dumps(key)}: [\n" + ",\n".join(map(json.dumps, items)) + "\n]"
+        for key, items in table.items()
+    )
+    return "{\n" + ",\n".join(lists) + "\n}"
+
+
+if __name__ == "__main__":
+    print(dump({"sglang": sglang, "dynamo": dynamo}[sys.argv[1]]()))
