@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from decimal import Decimal
+from functools import cache
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.config import sglang_settings
@@ -28,8 +29,11 @@ class Typed(NamedTuple):
     name: str  # "--flag" or "VARIABLE"
     text: str | None  # None for a bare flag
     place: str
+    words: tuple[str, ...] = ()  # all that the parser gets of it
+    is_from_config: bool = False
 
 
+@cache
 def setting_for(name: str) -> str | None:
     """The setting that `name` spells, abbreviates or aliases, if it bears on the cache."""
     if not name.startswith("--"):

@@ -1,5 +1,6 @@
 """YAML as text values that know their line. Nothing in a file is built or run."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,9 +8,11 @@ import yaml
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import decode_text, read_bytes
+from sgl_dsv4_pools.planning.inputs.command import Word
 
-LIMIT_MIB = 1
+LIMIT_MIB = 4
 MAX_VALUES = 100_000  # once aliases are written out
+STDIN = "-"
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {
     _TAG + name
@@ -32,6 +35,7 @@ else:
 class Node(NamedTuple):
     value: Any  # None, a str, a list of nodes, or a dict of them by str
     place: str  # file:line; for a mapping's value, the line of its key
+    tag: str = ""  # what YAML takes it for: "bool", "int", "str" and so on
 
     def get(self, *keys: str) -> "Node":
         """A missing key gives a null at its parent's place."""
@@ -45,50 +49,112 @@ class Node(NamedTuple):
             raise ConfigError(f"{self.place}: expected `name: value` lines here")
         return self.value or {}
 
+    def listed(self) -> list["Node"]:
+        if self.value is not None and not isinstance(self.value, list):
+            raise ConfigError(f"{self.place}: expected a list here")
+        return self.value or []
 
-def read_yaml(path: Path) -> Node:
-    text = decode_text(read_bytes(path, LIMIT_MIB), str(path))
+    def one_or_more(self) -> list["Node"]:
+        return self.listed() if self.value is None or isinstance(self.value, list) else [self]
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.value, list | dict):
+            raise ConfigError(f"{self.place}: expected one value here. Quote it.")
+        return self.value or ""
+
+    @property
+    def word(self) -> Word:
+        return Word(self.text, self.place)
+
+    @property
+    def data(self) -> Any:
+        """As a YAML library would give it."""
+        if isinstance(self.value, dict):
+            return {key: node.data for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.data for node in self.value]
+        return yaml.safe_load(self.value) if self.tag in ("bool", "int", "float") else self.value
+
+
+def merged(base: Node | None, override: Node) -> Node:
+    """A null stays as one, which every reader takes for an absent key."""
+    if base is None or not (isinstance(base.value, dict) and isinstance(override.value, dict)):
+        return override
+    changed = {key: merged(base.value.get(key), node) for key, node in override.value.items()}
+    return Node(base.value | changed, base.place)
+
+
+def read_text(path: Path) -> Word:
+    name = "stdin" if str(path) == STDIN else str(path)
+    data = read_bytes(Path("/dev/stdin") if str(path) == STDIN else path, LIMIT_MIB)
+    return Word(decode_text(data, name).replace("\r\n", "\n").replace("\xa0", " "), f"{name}:1")
+
+
+def file_name(file: Word) -> str:
+    return file.place.removesuffix(":1")
+
+
+def read_document(file: Word) -> Node:
+    documents = read_documents(file)
+    if len(documents) != 1:
+        raise ConfigError(f"{file_name(file)} holds {len(documents)} YAML documents. Give it one.")
+    return documents[0]
+
+
+def read_documents(file: Word) -> list[Node]:
+    name = file_name(file)
     try:
-        loader = yaml.compose_all(text.replace("\xa0", " "), _Loader)
-        documents = [root for root in loader if root.tag != _TAG + "null"]
-        if len(documents) != 1:
-            raise ConfigError(f"{path} holds {len(documents)} YAML documents. Give it one.")
-        return _Reader(path).read(documents[0], documents[0])
+        return list(_Reader(file).documents())
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+        place = file.place_of_line(error.problem_mark.line if error.problem_mark else 0)
+        raise ConfigError(f"{place}: not valid YAML: {error.problem}{_hint(file)}") from None
     except (yaml.YAMLError, OverflowError, UnicodeError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
+        raise ConfigError(f"{name} is not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
-        raise ConfigError(f"{path} nests too deeply, or has an alias that holds itself") from None
+        raise ConfigError(f"{name} nests too deeply, or has an alias that holds itself") from None
+
+
+def _hint(file: Word) -> str:
+    return ". For a chart, run: helm template CHART | dsv4-pools check -" * ("{{" in file.text)
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path, self._left = path, MAX_VALUES
+    def __init__(self, file: Word) -> None:
+        self._file, self._left = file, MAX_VALUES
 
-    def read(self, node: Any, key: Any) -> Node:
-        place, self._left = f"{self._path}:{key.start_mark.line + 1}", self._left - 1
+    def documents(self) -> Iterator[Node]:
+        for root in yaml.compose_all(self._file.text, _Loader):
+            if root.tag != _TAG + "null":
+                yield self._read(root, root)
+
+    def _read(self, node: Any, key: Any) -> Node:
+        place, self._left = self._file.place_of_line(key.start_mark.line), self._left - 1
         if self._left < 0:
             raise ConfigError(
-                f"{self._path} is over the limit of {MAX_VALUES:,} values, with its aliases "
-                "written out. Is it the right file?"
+                f"{file_name(self._file)} is over the limit of {MAX_VALUES:,} values, with its "
+                "aliases written out. Is it the right file?"
             )
         if node.tag not in _PLAIN_TAGS:
             raise ConfigError(f"{place}: the tag {node.tag[:60]} is not plain data. Remove it.")
         if isinstance(node, yaml.ScalarNode):
-            return Node(None if node.tag == _TAG + "null" else node.value, place)
+            if node.style in ("|", ">"):
+                place = self._file.place_of_line(node.start_mark.line + 1)
+            tag = node.tag.removeprefix(_TAG)
+            return Node(None if tag == "null" else node.value, place, tag)
         if isinstance(node, yaml.SequenceNode):
-            return Node([self.read(item, item) for item in node.value], place)
-        merged: dict[str, Node] = {}
+            return Node([self._read(item, item) for item in node.value], place)
+        inherited: dict[str, Node] = {}
         own: dict[str, Node] = {}
         for name, value in node.value:
-            read = self.read(value, name)
+            read = self._read(value, name)
             if name.tag == _TAG + "merge":
-                for source in reversed(read.value) if isinstance(read.value, list) else [read]:
-                    merged |= source.items()
+                for source in reversed(read.one_or_more()):
+                    inherited |= source.items()
             elif isinstance(name, yaml.ScalarNode):
                 own[name.value.strip()] = read
             else:
-                raise ConfigError(f"{read.place}: a key must be plain text. Quote it.")
-        return Node(merged | own, place)
+                raise ConfigError(
+                    f"{read.place}: a key must be plain text. Quote it{_hint(self._file) or '.'}"
+                )
+        return Node(inherited | own, place)

@@ -1,32 +1,25 @@
 """srt-slurm recipes, in both of its layouts and with their variants, as the servers they launch."""
 
-import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.planning.inputs.commands import (
-    split_words,
+from sgl_dsv4_pools.planning.inputs.command import (
+    DYNAMO,
+    SGLANG,
+    Command,
+    Reading,
+    Word,
     typed_flags,
-    typed_variables,
-    typed_words,
 )
-from sgl_dsv4_pools.planning.inputs.documents import Node
-from sgl_dsv4_pools.planning.launch import HOPPER, SM100, SM120, Launch
+from sgl_dsv4_pools.planning.inputs.config_files import setting_text, value_words
+from sgl_dsv4_pools.planning.inputs.documents import Node, merged
+from sgl_dsv4_pools.planning.inputs.shell.state import split_words
+from sgl_dsv4_pools.planning.launch import Typed
 
 MAX_VARIANTS = 1000
 _RECIPE_KEYS = {"base", "backend", "roles", "resources", "benchmark", "engine"}
-_GPUS = {HOPPER: r"g?h\d{2,3}", SM100: r"g?b[123]00", SM120: r"rtx.?(pro|5\d{3})"}
-
-
-class Deployment(NamedTuple):
-    """A prefill and a decode server, or one server."""
-
-    servers: list[Launch]
-    variant: str = ""
-    model: Node = Node(None, "")
-    gpu: str | None = None
 
 
 def is_recipe(document: Node) -> bool:
@@ -35,11 +28,16 @@ def is_recipe(document: Node) -> bool:
     return any(isinstance(section, dict) for section in sections)
 
 
-def read_recipe(document: Node) -> list[Deployment]:
+def read_recipe(document: Node, reading: Reading) -> list[Command]:
     variants = list(islice(_variants(document), MAX_VARIANTS + 1))
     if len(variants) > MAX_VARIANTS:
         raise ConfigError(f"{document.place}: over the limit of {MAX_VARIANTS:,} variants")
-    return [deployment for name, recipe in variants for deployment in _deployments(name, recipe)]
+    supplied = reading.supplied_variables()
+    return [
+        replace(c, typed=(*supplied, *c.typed), variant=name, group=f"{document.place} {name}")
+        for name, recipe in variants
+        for c in _servers(name, recipe)
+    ]
 
 
 def _variants(document: Node) -> Iterator[tuple[str, Node]]:
@@ -52,7 +50,7 @@ def _variants(document: Node) -> Iterator[tuple[str, Node]]:
     for key in overrides:  # srt-slurm does not run the base of these, which may be incomplete
         override = sections[key] if sections[key].items() else Node({}, sections[key].place)
         if key.startswith("override_"):
-            yield key, _merged(sections["base"], override)
+            yield key, merged(sections["base"], override)
             continue
         lengths = set(_list_lengths(override)) - {1}
         if len(lengths) > 1 or 0 in lengths:
@@ -61,15 +59,7 @@ def _variants(document: Node) -> Iterator[tuple[str, Node]]:
                 "Give each the same number of items, or one."
             )
         for at in range(max(lengths, default=1)):
-            yield f"{key}[{at}]", _merged(sections["base"], _sliced(override, at))
-
-
-def _merged(base: Node | None, override: Node) -> Node:
-    """A null stays as one, which every reader takes for an absent key."""
-    if base is None or not (isinstance(base.value, dict) and isinstance(override.value, dict)):
-        return override
-    changed = {key: _merged(base.value.get(key), node) for key, node in override.value.items()}
-    return Node(base.value | changed, base.place)
+            yield f"{key}[{at}]", merged(sections["base"], _sliced(override, at))
 
 
 def _list_lengths(node: Node) -> Iterator[int]:
@@ -85,7 +75,7 @@ def _sliced(node: Node, at: int) -> Node:
     return node.value[at % len(node.value)] if isinstance(node.value, list) else node
 
 
-def _deployments(variant: str, recipe: Node) -> list[Deployment]:
+def _servers(variant: str, recipe: Node) -> list[Command]:
     engine = recipe.get("engine")
     kind = engine if isinstance(engine.value, str) else engine.get("type")
     kind = kind if kind.value else recipe.get("backend", "type")
@@ -98,14 +88,22 @@ def _deployments(variant: str, recipe: Node) -> list[Deployment]:
             f"{recipe.get('backend', 'sglang_config').place}: {variant or 'the recipe'} has no "
             f"{missing} flags. They go under backend.sglang_config, or under roles.<role>.args."
         )
-    model, card = recipe.get("model"), str(recipe.get("resources", "gpu_type").value).lower()
+    model, frontend = recipe.get("model"), recipe.get("frontend")
     model = model if isinstance(model.value, str) else model.get("path")
-    gpu = next((gpu for gpu, pattern in _GPUS.items() if re.match(pattern, card)), None)
-    groups = ([prefill, decode] if prefill and decode else [], [alone] if alone else [])
-    return [Deployment(servers, variant, model, gpu) for servers in groups if servers]
+    frontend = frontend if isinstance(frontend.value, str) else frontend.get("type")
+    return [
+        replace(
+            server,
+            launcher=DYNAMO if frontend.value in (None, DYNAMO) else SGLANG,
+            model=model.word if isinstance(model.value, str) else None,
+            gpu=setting_text(recipe.get("resources", "gpu_type")).lower(),
+        )
+        for server in (prefill, decode, alone)
+        if server
+    ]
 
 
-def _server(recipe: Node, role: str) -> Launch | None:
+def _server(recipe: Node, role: str) -> Command | None:
     backend, block = recipe.get("backend"), recipe.get("roles", role.replace("aggregated", "agg"))
     if block.value is None:
         flags = backend.get("sglang_config", role)
@@ -114,11 +112,28 @@ def _server(recipe: Node, role: str) -> Launch | None:
             return None
     else:
         flags, variables, extra = block.get("args"), block.get("env"), block.get("extra_args")
-    words = extra.value if isinstance(extra.value, list) else [extra] * bool(extra.value)
-    typed = [
-        *typed_variables(variables),
-        *typed_variables(recipe.get("environment")),  # srt-slurm lets these win
-        *typed_flags(flags),
-        *typed_words(split_words(" ".join(str(w.value) for w in words), extra.place), extra.place),
-    ]
-    return Launch(typed, flags.place, role.replace("aggregated", "null"))
+    line = Word(" ".join(map(setting_text, extra.one_or_more())), extra.place)
+    typed = (
+        *_variables(variables),
+        *_variables(recipe.get("environment")),  # srt-slurm lets these win
+        *_flags(flags),
+        *typed_flags(split_words(line)),
+    )
+    role = role.replace("aggregated", "null")
+    return Command(typed, flags.place, stated_role=role, is_whole=False)
+
+
+def _variables(mapping: Node) -> Iterator[Typed]:
+    for name, node in sorted(mapping.items().items()):
+        if node.value is not None:
+            yield Typed(name, setting_text(node), node.place)
+
+
+def _flags(mapping: Node) -> Iterator[Typed]:
+    """Sorted, as srt-slurm passes them, so that the order of the keys changes nothing."""
+    for key, node in sorted(mapping.items().items()):
+        name = f"--{key.lstrip('-')}"
+        flag = name.replace("_", "-")
+        words = (flag,) * node.data if node.tag == "bool" else (flag, *value_words(node))
+        if node.value is not None:
+            yield Typed(name, setting_text(node), node.place, words)

@@ -1,0 +1,53 @@
+"""The flags that each release's parser has, from tables that scripts/parser_table.py prints."""
+
+import json
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+from sgl_dsv4_pools.config.flags import OPTIONS
+
+
+class Flag(NamedTuple):
+    names: tuple[str, ...]
+    nargs: int | str  # as for argparse
+    kind: str = "text"
+    choices: list[str] | None = None
+    state: str = ""  # or "deprecated", or "removed"
+
+
+class Parser(NamedTuple):
+    flags: dict[str, Flag]  # by each of its names
+    config_switches: frozenset[str]  # the keys of a --config file that take no value
+    config_refuses: frozenset[str]
+    graph_keys: frozenset[str]
+
+    def matches(self, name: str) -> list[str]:
+        """Several if `name` is an ambiguous abbreviation."""
+        if name in self.flags:
+            return [name]
+        return sorted(known for known in self.flags if known.startswith(name))
+
+
+@cache
+def sglang_parser(release: str, has_plugin: bool = True) -> Parser:
+    parser = _table(f"sglang-{release}")
+    for option in OPTIONS.values() if has_plugin else ():
+        is_switch = "action" in option.argparse_options
+        nargs = 0 if is_switch else option.argparse_options.get("nargs", 1)
+        parser.flags[option.flag] = Flag((option.flag,), nargs)
+        if is_switch:
+            parser = parser._replace(config_switches=parser.config_switches | {option.dest})
+    return parser
+
+
+@cache
+def dynamo_parser() -> Parser:
+    return _table("dynamo")
+
+
+def _table(name: str) -> Parser:
+    table = json.loads((files(__package__) / "tables" / f"{name}.json").read_bytes())
+    flags = [Flag(tuple(names), *rest) for names, *rest in table["flags"]]
+    lists = (frozenset[str](table.get(key, ())) for key in Parser._fields[1:])
+    return Parser({name: flag for flag in flags for name in flag.names}, *lists)
