@@ -4,33 +4,36 @@ import argparse
 import json
 import os
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sgl_dsv4_pools.cli.output import add_command, one_line, progress
 from sgl_dsv4_pools.config.releases import TESTED_RELEASES
+from sgl_dsv4_pools.config.sglang_settings import SETTINGS, TEXT
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.planning.check import check
+from sgl_dsv4_pools.planning.check import Checker, Report
 from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.inputs.commands import read_command, typed_flags
-from sgl_dsv4_pools.planning.inputs.documents import Node, read_yaml
-from sgl_dsv4_pools.planning.inputs.recipes import Deployment, is_recipe, read_recipe
-from sgl_dsv4_pools.planning.launch import ROLES, Launch, setting_for
+from sgl_dsv4_pools.planning.inputs.command import Command, Reading, supplied_by
+from sgl_dsv4_pools.planning.inputs.files import read_files
+from sgl_dsv4_pools.planning.inputs.shell.scripts import read_pasted
+from sgl_dsv4_pools.planning.inputs.unknown import how_to_supply, shown
+from sgl_dsv4_pools.planning.launch import ROLES, setting_for
 from sgl_dsv4_pools.planning.live import check_live
 from sgl_dsv4_pools.planning.models import find_model
+from sgl_dsv4_pools.planning.rules.unresolved import unknown_settings
 
-WORD_OPTIONS = ("--prefill", "--decode")
+WORD_OPTIONS = ("--prefill", "--decode", "--server")
 EXAMPLES = """examples:
-  dsv4-pools check recipe.yaml more-recipes/
-  dsv4-pools check prefill.yaml decode.yaml
+  dsv4-pools check manifests/ compose.yaml launch.sh recipe.yaml
+  helm template ./chart | dsv4-pools check --strict -
+  dsv4-pools check launch.sh --env TP=8
   dsv4-pools check --prefill "SGLANG_OPT_USE_ONLINE_COMPRESS=1 sglang serve --tp 8" \\
                    --decode "sglang serve --tp 8"
   dsv4-pools check --live http://prefill:30000 http://decode:30001
 
-exit status: 1 for an error, 2 for input that cannot be read, else 0. A setting that the
-release has dropped is a warning, although it may keep the server from starting.
+exit status: 1 for an error, 2 for input that cannot be read, else 0. A flag that the
+release's parser refuses is a warning, and with --strict an error.
 """
 _SEVERITIES = ("note", "warning", "error")  # the worst last, where a long list ends
 
@@ -38,21 +41,30 @@ _SEVERITIES = ("note", "warning", "error")  # the worst last, where a long list 
 def add_parser(commands: Any) -> None:
     summary = "find what a deployment's servers would refuse, before they start"
     parser = add_command(commands, "check", summary, EXAMPLES)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "files",
         nargs="*",
         type=Path,
         metavar="FILE",
-        help="srt-slurm recipes or folders of them; or one or two SGLang --config files",
+        help="Kubernetes manifests, Compose files, shell scripts, srt-slurm recipes, SGLang "
+        "--config files, folders of them, or - for stdin",
     )
     for role in ROLES:
-        parser.add_argument(f"--{role}", metavar="COMMAND", help=f"{role}'s command line")
-    parser.add_argument(
-        "--live", nargs=2, metavar=("PREFILL_URL", "DECODE_URL"), help="two running servers"
+        add(f"--{role}", metavar="COMMAND", help=f"{role}'s command line")
+    add("--server", metavar="COMMAND", help="the command line of a server with no peer")
+    add("--live", nargs=2, metavar=("PREFILL_URL", "DECODE_URL"), help="two running servers")
+    add("--api-key", help="for --live (default: $SGLANG_API_KEY)")
+    add("--model", help="in place of the model that the input names; as for plan")
+    add(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a variable that the input uses and does not set; @ for a script's arguments",
     )
-    parser.add_argument("--api-key", help="for --live (default: $SGLANG_API_KEY)")
-    parser.add_argument("--model", help="in place of the model that the input names; as for plan")
-    parser.add_argument(
+    add("--strict", action="store_true", help="fail on all that the release's parser refuses")
+    add(
         "--sglang",
         choices=TESTED_RELEASES,
         type=lambda text: text.removeprefix("v"),
@@ -63,81 +75,67 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    pasted = {role: text for role in ROLES if (text := getattr(args, role)) is not None}
-    if sum(map(bool, (args.files, pasted, args.live))) != 1:
-        raise ConfigError("give files, or --prefill and --decode, or --live. See --help.")
-    model = find_model(args.model).shape if args.model else None
-    unread: list[str] = []
-    if args.live:
-        key = args.api_key or os.environ.get("SGLANG_API_KEY")
-        findings, count = check_live(args.live, model, key), 1
-    elif pasted:
-        servers = [read_command(text, f"--{role}", role) for role, text in pasted.items()]
-        findings, count = check([Deployment(servers)], args.sglang, model), 1
-    else:
-        judge = partial(check, release=args.sglang, model=model)
-        findings, count = _check_files(args.files, judge, unread)
-    for message in unread:
+    report = _report(args)
+    for message in report.unread:
         progress(one_line(f"dsv4-pools: {message}"))
+    findings = [f._replace(message=shown(f.message)) for f in dict.fromkeys(report.findings)]
     findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
     tally = Counter[str](finding.severity for finding in findings)
-    status = 2 if unread else int(tally["error"] > 0)
+    status = 2 if report.unread else int(tally["error"] > 0)
     if args.json:
-        report = {"ok": not status, "sglang": args.sglang, "deployments": count, "unread": unread}
-        print(json.dumps(report | {"findings": [f._asdict() for f in findings]}, indent=2))
-    elif count:
-        for finding in findings:
-            variants = f" [{', '.join(finding.variants)}]" * bool(finding.variants)
-            print(one_line(f"{finding.place}: {finding.severity}: {finding.message}{variants}"))
-        counts = [(count, "deployment"), *((tally[k], k) for k in reversed(_SEVERITIES))]
-        checked, *found = (f"{n} {word}{'s' * (n != 1)}" for n, word in counts)
-        print(f"Checked {checked}: {', '.join(found)}.")
+        fields = {"ok": not status, "sglang": args.sglang, "deployments": report.deployments}
+        listed = [finding._asdict() for finding in findings]
+        unread = list(map(shown, report.unread))
+        print(json.dumps(fields | {"unread": unread, "findings": listed}, indent=2))
+    elif report.deployments:
+        print(*map(_line, findings), _summary(report.deployments, tally), sep="\n")
     return status
 
 
-def _check_files(
-    paths: list[Path], judge: Callable[[list[Deployment]], list[Finding]], unread: list[str]
-) -> tuple[list[Finding], int]:
-    """One file that cannot be read does not stop the others."""
-    findings: list[Finding] = []
-    configs: list[Node] = []
-    count = 0
-    for path in (file for given in paths for file in _files(given)):
-        try:
-            document = read_yaml(path)
-            if is_recipe(document):
-                deployments = read_recipe(document)
-                findings += judge(deployments)
-                count += len(deployments)
-            elif any(setting_for(item.name) for item in typed_flags(document)):
-                configs.append(document)
-            else:
-                raise ConfigError(
-                    f"{path} is neither an srt-slurm recipe nor an SGLang --config file"
-                )
-        except ConfigError as error:
-            unread.append(str(error))
-    if configs and not unread:
-        findings += judge([Deployment(_servers(configs))])
-        count += 1
-    return findings, count
+def _report(args: argparse.Namespace) -> Report:
+    pasted = {role: text for role in ROLES if (text := getattr(args, role)) is not None}
+    if sum(map(bool, (args.files, pasted, args.server is not None, args.live))) != 1:
+        raise ConfigError("give files, or --prefill and --decode, or --server, or --live. See --help.")
+    model = find_model(args.model).shape if args.model else None
+    if args.live:
+        key = args.api_key or os.environ.get("SGLANG_API_KEY")
+        return Report(check_live(args.live, model, key), 1)
+    reading, checker = Reading(args.sglang, supplied_by(args.env)), Checker(args.sglang, model, args.strict)
+    if args.files:
+        commands, unread = read_files(args.files, reading)
+        report = checker.check(commands)
+        report.unread[:0] = unread
+    else:
+        commands = [
+            replace(command, group="pasted")
+            for role, text in (pasted or {None: args.server}).items()
+            for command in read_pasted(text, f"--{role or 'server'}", role, reading)
+        ]
+        if not args.strict:
+            _require_values(commands)
+        report = checker.check(commands)
+        if report.unread:
+            raise ConfigError(report.unread[0])
+    report.findings += reading.remarks
+    return report
 
 
-def _files(path: Path) -> list[Path]:
-    if not os.path.isdir(path):
-        return [path]
-    files = sorted(f for f in path.rglob("[!.]*") if f.suffix.lower() in (".yaml", ".yml"))
-    if not files:
-        raise ConfigError(f"{path} holds no .yaml file")
-    return files
+def _require_values(pasted: list[Command]) -> None:
+    """Whoever pastes a command can as well type a cache setting's value."""
+    for item in (item for command in pasted for item in unknown_settings(command)):
+        if SETTINGS[setting_for(item.name) or ""].kind != TEXT:
+            raise ConfigError(
+                f"{item.place}: {item.name} is {item.text}, which is not set here and so is not "
+                f"expanded. {how_to_supply(item.text or '')}"
+            )
 
 
-def _servers(configs: list[Node]) -> list[Launch]:
-    """Two files are a pair: in the roles that they state, or else prefill first."""
-    if len(configs) > 2:
-        raise ConfigError(f"got {len(configs)} --config files. Give one pair at a time.")
-    servers = [Launch(typed_flags(config), config.place) for config in configs]
-    if len(servers) == 1:
-        return servers
-    servers.sort(key=lambda server: ("prefill", "null", "decode").index(server.role))
-    return [Launch(s.typed, s.place, role) for s, role in zip(servers, ROLES, strict=True)]
+def _line(finding: Finding) -> str:
+    variants = f" [{', '.join(finding.variants)}]" * bool(finding.variants)
+    return one_line(f"{finding.place}: {finding.severity}: {finding.message}{variants}")
+
+
+def _summary(deployments: int, tally: Counter[str]) -> str:
+    counts = [(deployments, "deployment"), *((tally[k], k) for k in reversed(_SEVERITIES))]
+    checked, *found = (f"{n} {word}{'s' * (n != 1)}" for n, word in counts)
+    return f"Checked {checked}: {', '.join(found)}."

@@ -3,7 +3,10 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+
+from sgl_dsv4_pools.planning.inputs.unknown import shown
 
 
 def add_command(commands: Any, name: str, summary: str, examples: str) -> Any:
@@ -20,11 +23,17 @@ def add_command(commands: Any, name: str, summary: str, examples: str) -> Any:
 
 def one_line(text: str) -> str:
     """A user's text cannot break the line or steer the terminal."""
-    return "".join(c if c.isprintable() else " " for c in text)
+    return "".join(c if c.isprintable() else " " for c in shown(text))
+
+
+def printable(text: str) -> str:
+    return "\n".join(map(one_line, text.split("\n")))
 
 
 def progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if sys.stderr is not None:
+        with suppress(OSError):  # nowhere is left to say so
+            print(printable(message), file=sys.stderr, flush=True)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

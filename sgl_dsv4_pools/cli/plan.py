@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.cli.output import add_command, progress
+from sgl_dsv4_pools.cli.output import add_command, one_line, progress
 from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan, require_plottable
 from sgl_dsv4_pools.config.quantities import parse_bytes, parse_tokens, show_bytes
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
     report |= launch_report(model.path, settings, capacity, request)
     if args.trace:
         concurrency = whole_number(args.concurrency or 32, "--concurrency", 1, 1 << 20)
-        progress(f"Replaying {args.trace}")
+        progress(one_line(f"Replaying {args.trace}"))
         planned = int(report["host_gb_per_rank"])
         curve = hit_curve(capacity, read_conversations(args.trace), concurrency, planned)
         report["trace"] = curve._asdict() | {"curve": [row._asdict() for row in curve.curve]}

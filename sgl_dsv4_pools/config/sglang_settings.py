@@ -94,7 +94,7 @@ SETTINGS = {
 
 
 class Change(NamedTuple):
-    """From `since` to just before `until`, a name no longer works as it did, or does not yet."""
+    """From `since` to just before `until`, a variable no longer works as it did, or does not yet."""
 
     effect: str
     cure: str
@@ -115,14 +115,7 @@ def _added(cure: str) -> list[Change]:
 
 
 _NOT_READ = Change("no longer reads it", "Remove it.")
-_OLD_ATTN_DP = _added("Write --dp-size N --enable-dp-attention.")
 CHANGES: dict[str, list[Change]] = {
-    "--enable-dp-attention": _retired(
-        "Write --attn-dp-size N in place of --dp-size N --enable-dp-attention."
-    ),
-    "--attn-dp-size": _OLD_ATTN_DP,
-    "--attention-data-parallel-size": _OLD_ATTN_DP,
-    "--enable-hicache": _added("Write --enable-hierarchical-cache."),
     "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW": _retired(
         "Rename it to SGLANG_OPT_RELEASE_PREFILL_SWA."
     ),
@@ -137,7 +130,7 @@ CHANGES: dict[str, list[Change]] = {
     "SGLANG_ENABLE_UNIFIED_RADIX_TREE": [_NOT_READ],
 }
 
-# Real names that would otherwise pass for a slip of the pen, or for an abbreviation.
+# Real names that would otherwise pass for an abbreviation.
 LOOKALIKES = (
     "--disaggregation-decode-enable-offload-kvcache",
     "--dwdp-size",

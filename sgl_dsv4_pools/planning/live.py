@@ -16,7 +16,6 @@ from sgl_dsv4_pools.geometry.files import parse_json
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.check import shapes_of
 from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.inputs.recipes import Deployment
 from sgl_dsv4_pools.planning.launch import HOPPER, ROLES, Launch, Typed
 from sgl_dsv4_pools.planning.rules.pair import live_pair_findings
 from sgl_dsv4_pools.protocol.description import STATE_KEY, Description, HandshakeError, shown
@@ -53,7 +52,7 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
             return [Finding("error", side.place, f"this server cannot be paired with: {error}.")]
         has_pairing.append(published is not None)
         if published is None:
-            shape = model or shapes_of(Deployment([side]))[0]
+            shape = model or shapes_of([side])[0]
             fields = side.description(shape, HOPPER).fields
             published = Description({k: v for k, v in fields.items() if k not in _FROM_VARIABLES})
             message = (

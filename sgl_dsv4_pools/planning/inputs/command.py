@@ -71,6 +71,16 @@ class Command:
         return self.stated_role or (self.last("--disaggregation-mode") or "null").strip().lower()
 
 
+def supplied_by(options: Iterable[str]) -> dict[str, str]:
+    supplied = {}
+    for option in options:
+        name, equals, text = option.partition("=")
+        if not (equals and re.fullmatch(r"[A-Za-z_]\w*|@", name)):
+            raise ConfigError(f"--env takes NAME=value, got {option[:60]!r}")
+        supplied[name] = text
+    return supplied
+
+
 def typed_flags(words: Iterable[Word]) -> list[Typed]:
     """Each flag with the words up to the next. Words before the first have no name."""
     groups: list[list[Word]] = []

@@ -1,24 +1,27 @@
 """Recorded conversations, reduced to which pages each prompt shares with earlier ones."""
 
 import heapq
-import lzma
 import math
-import tarfile
-import zlib
-from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.files import decode_text, parse_json, read_bytes, whole_number
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.geometry.files import whole_number
+from sgl_dsv4_pools.planning.replay.blocks import (
+    KEY_BYTES,
+    MAX_BLOCK_TOKENS,
+    block_tokens,
+    page_keys,
+)
+from sgl_dsv4_pools.planning.replay.trace_files import Records, trace_files
 
-FILE_LIMIT_MIB = 64
-TOTAL_LIMIT_MIB = 1024
 MAX_TOKENS = 1 << 20
 _BLOCK_TOKENS, _MOONCAKE_BLOCK_TOKENS = 64, 512
+_START_SLACK_S = 0.5  # for rounding
+_SAMPLE = 1000  # the requests from which a block size is worked out
 _FORMATS = (
     'a conversation is {"requests": [{"in": N, "out": N, "hash_ids": [...]}]}, and a Mooncake '
     'trace has one {"input_length": N, "output_length": N, "hash_ids": [...]} a line'
@@ -56,21 +59,19 @@ def read_conversations(path: Path, lengths_only: bool = False) -> list[list[Turn
 
     With `lengths_only`, a conversation's times and block ids are not read, and its order stands.
     """
-    conversations, total, shared_root = {}, 0, Branch(None, 0)
-    for name, data in _files(path):
-        total += len(data)
-        if total > TOTAL_LIMIT_MIB << 20:
-            raise _too_large(path)
+    conversations: list[tuple[str, list[Turn]]] = []
+    shared_root = Branch(None, 0)
+    for name, records in trace_files(path):
         try:
-            turns = list(_turns(name, decode_text(data, name), shared_root, lengths_only))
+            for turns in _conversations(records, shared_root, lengths_only):
+                conversations += [(name, sorted(turns, key=lambda t: t.time_s))] * bool(turns)
         except (KeyError, TypeError, AttributeError, RecursionError):
             raise ConfigError(f"{name} is not a trace: {_FORMATS}") from None
-        conversations[name] = sorted(turns, key=lambda turn: turn.time_s)
-    if not any(conversations.values()):
+    if not conversations:
         raise ConfigError(
             f"{path} holds no request. Give .json or .jsonl traces, or a folder or tar of them."
         )
-    return [conversations[name] for name in sorted(conversations) if conversations[name]]
+    return [turns for _, turns in sorted(conversations, key=lambda named: named[0])]
 
 
 def interleave(conversations: list[list[Turn]], concurrency: int) -> list[Turn]:
@@ -85,87 +86,74 @@ def interleave(conversations: list[list[Turn]], concurrency: int) -> list[Turn]:
     return [turn for _, turn in sorted(timed, key=lambda item: item[0])]
 
 
-def _files(path: Path) -> Iterator[tuple[str, bytes]]:
-    if path.is_dir():
-        files = sorted(file for file in path.rglob("*") if file.is_file())
-        for file in list(filter(_is_trace, files)) or filter(_is_archive, files):
-            yield from _files(file)
-    elif path.is_file() and (_is_archive(path) or _is_unnamed_archive(path)):
-        try:
-            yield from _archived(path)
-        except (tarfile.TarError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:
-            cause = str(error).splitlines()[0]
-            raise ConfigError(f"cannot read {path} as a tar archive: {cause}") from None
-    else:
-        yield str(path), read_bytes(path, FILE_LIMIT_MIB)
+def _conversations(records: Records, shared_root: Branch, lengths_only: bool) -> Iterator[list[Turn]]:
+    for first in islice(records, 1):
+        if "input_length" in first[1]:
+            yield list(_request_lines(chain([first], records), shared_root))
+        elif lengths_only:
+            for place, record in chain([first], records):
+                yield [Turn(*_lengths(place, r["in"], r["out"])) for r in _requests(record)]
+        else:
+            yield from (list(_turns(*each, shared_root)) for each in chain([first], records))
 
 
-def _archived(path: Path) -> Iterator[tuple[str, bytes]]:
-    total = 0
-    with tarfile.open(path) as archive:
-        for member in archive:
-            total += member.size + tarfile.BLOCKSIZE
-            if member.size > FILE_LIMIT_MIB << 20 or total > TOTAL_LIMIT_MIB << 20:
-                raise _too_large(path)
-            wanted = member.isfile() and _is_trace(Path(member.name))
-            if wanted and (file := archive.extractfile(member)):
-                yield member.name, file.read()
+def _request_lines(records: Records, root: Branch) -> Iterator[Turn]:
+    def checked(place: str, request: Any) -> tuple[str, Any, tuple[int, int]]:
+        if not isinstance(request, dict) or not {"input_length", "hash_ids"} <= set(request):
+            raise ConfigError(f"{place} is not a request: {_FORMATS}")
+        lengths = _lengths(place, request["input_length"], request.get("output_length", 0))
+        return place, request, lengths
+
+    requests = (checked(*record) for record in records)
+    sample = list(islice(requests, _SAMPLE))
+    counts = [(lengths[0], len(request["hash_ids"] or ())) for _, request, lengths in sample]
+    usual = block_tokens(counts, _MOONCAKE_BLOCK_TOKENS)
+    for number, (place, request, lengths) in enumerate(chain(sample, requests)):
+        time_s = _time(request.get("timestamp", number), place) / 1000
+        yield _turn(place, lengths, time_s, request, _stated_block(request, place) or usual, root)
 
 
-def _is_archive(path: Path) -> bool:
-    return bool({".tar", ".tgz", ".txz"} & set(map(str.lower, path.suffixes)))
-
-
-def _is_unnamed_archive(path: Path) -> bool:
-    try:
-        return not _is_trace(path) and tarfile.is_tarfile(path)
-    except (OSError, EOFError):
-        return False  # reading it as a trace says why
-
-
-def _is_trace(path: Path) -> bool:
-    return path.suffix.lower() in (".json", ".jsonl") and not path.name.startswith(".")
-
-
-def _too_large(path: Path) -> ConfigError:
-    return ConfigError(
-        f"{path} is over the limit of {FILE_LIMIT_MIB} MiB a file or {TOTAL_LIMIT_MIB} MiB in all"
+def _turns(place: str, conversation: Any, shared_root: Branch) -> Iterator[Turn]:
+    root = shared_root if conversation.get("hash_id_scope") == "global" else Branch(None, 0)
+    block = _stated_block(conversation, place) or block_tokens(
+        [
+            (_lengths(place, request["in"], 0)[0], len(request.get("hash_ids") or ()))
+            for request in islice(_requests(conversation), _SAMPLE)
+        ],
+        _BLOCK_TOKENS,
     )
 
+    def timed(holder: Any) -> list[tuple[float, Any]]:
+        return [(_time(r.get("t", at), place), r) for at, r in enumerate(holder["requests"])]
 
-def _turns(name: str, text: str, shared_root: Branch, lengths_only: bool) -> Iterator[Turn]:
-    if '"input_length"' in text.lstrip().partition("\n")[0]:
-        for number, line in enumerate(text.splitlines(), 1):
-            if line.strip():
-                request = parse_json(line, place := f"{name}:{number}")
-                if not isinstance(request, dict) or not {"input_length", "hash_ids"} <= set(
-                    request
-                ):
-                    raise ConfigError(f"{place} is not a request: {_FORMATS}")
-                time_s = _time(request.get("timestamp", number), place) / 1000
-                lengths = request["input_length"], request.get("output_length", 0)
-                yield _turn(place, lengths, time_s, request, _MOONCAKE_BLOCK_TOKENS, shared_root)
-        return
-    document = parse_json(text, name)
-    if lengths_only:
-        yield from (Turn(*_lengths(name, (r["in"], r["out"]))) for r in _requests(document))
-        return
-    block = document.get("block_size", _BLOCK_TOKENS)
-    block_tokens = whole_number(block, f"{name}: block_size", 1, 1 << 16)
-    if block_tokens & (block_tokens - 1):
-        raise ConfigError(f"{name}: block_size must be a power of two, got {block_tokens}")
-    root = shared_root if document.get("hash_id_scope") == "global" else Branch(None, 0)
+    def sub_agents(holder: Any) -> Iterator[tuple[float, Any]]:
+        for time_s, request in timed(holder):
+            if "requests" in request:
+                yield time_s, request
+                yield from sub_agents(request)
 
-    def nested(conversation: Any, began_s: float) -> Iterator[Turn]:
-        for number, request in enumerate(conversation["requests"]):
-            time_s = began_s + _time(request.get("t", number), name)
-            if "requests" in request:  # a sub-agent's conversation, timed from its own start
-                yield from nested(request, time_s)
+    # Timed from its own start, a sub-agent's first request would seem to precede that start.
+    is_relative = any(
+        time_s < began_s - _START_SLACK_S
+        for began_s, agent in sub_agents(conversation)
+        for time_s, _ in timed(agent)
+    )
+
+    def nested(holder: Any, began_s: float) -> Iterator[Turn]:
+        for time_s, request in timed(holder):
+            if "requests" in request:
+                yield from nested(request, (began_s + time_s) * is_relative)
             else:
-                lengths = request["in"], request["out"]
-                yield _turn(name, lengths, time_s, request, block_tokens, root)
+                lengths = _lengths(place, request["in"], request["out"])
+                yield _turn(place, lengths, began_s + time_s, request, block, root)
 
-    yield from nested(document, 0)
+    return nested(conversation, 0)
+
+
+def _stated_block(record: Any, place: str) -> int | None:
+    if (stated := record.get("block_size")) is None:
+        return None
+    return whole_number(stated, f"{place}: block_size", 1, MAX_BLOCK_TOKENS)
 
 
 def _requests(conversation: Any) -> Iterator[Any]:
@@ -173,41 +161,20 @@ def _requests(conversation: Any) -> Iterator[Any]:
         yield from _requests(request) if "requests" in request else [request]
 
 
-def _lengths(place: str, values: tuple[Any, Any]) -> tuple[int, int]:
+def _lengths(place: str, *values: Any) -> tuple[int, int]:
     prompt, output = (whole_number(value, f"{place}: a length", 0, MAX_TOKENS) for value in values)
     return prompt, output
 
 
 def _turn(
-    place: str, lengths: tuple[Any, Any], time_s: float, request: Any, block: int, root: Branch
+    place: str, lengths: tuple[int, int], time_s: float, request: Any, block: int, root: Branch
 ) -> Turn:
-    prompt, output = _lengths(place, lengths)
     if (ids := request.get("hash_ids")) is None:
-        return Turn(prompt, output, time_s)
+        return Turn(*lengths, time_s)
     if not isinstance(ids, list):
         raise TypeError
-    if not prompt // block // 2 <= len(ids) <= 2 * (prompt // block + 1):
-        raise ConfigError(
-            f"{place}: {len(ids):,} hash_ids for {prompt:,} tokens. Give one for each {block}."
-        )
-    ids = ids[: prompt // block + 1]
-    if block > LOGICAL_PAGE_TOKENS:
-        ids = [value for value in ids for _ in range(block // LOGICAL_PAGE_TOKENS)]
-    try:
-        keys = array("Q", ids)
-    except (TypeError, OverflowError):
-        keys = array("Q", (_block_id(value, place) for value in ids))
-    ids_a_page = max(LOGICAL_PAGE_TOKENS // block, 1)
-    pages = min(prompt // LOGICAL_PAGE_TOKENS, len(keys) // ids_a_page)
-    branch = _place(root, keys[: pages * ids_a_page].tobytes(), keys.itemsize * ids_a_page)
-    return Turn(prompt, output, time_s, branch, pages)
-
-
-def _block_id(value: Any, place: str) -> int:
-    try:
-        return int(value) % (1 << 64)
-    except (TypeError, ValueError, OverflowError):
-        raise ConfigError(f"{place}: hash_ids must be numbers, got {repr(value)[:40]}") from None
+    keys = page_keys(ids, *lengths, block, place)
+    return Turn(*lengths, time_s, _place(root, keys), len(keys) // KEY_BYTES)
 
 
 def _time(value: Any, place: str) -> float:
@@ -219,20 +186,20 @@ def _time(value: Any, place: str) -> float:
     raise ConfigError(f"{place}: a request's time must be a number, got {repr(value)[:40]}")
 
 
-def _place(branch: Branch, keys: bytes, key_bytes: int) -> Branch:
+def _place(branch: Branch, keys: bytes) -> Branch:
     """The branch on which `keys` end, grown or made as needed."""
     while True:
-        rest = keys[branch.start * key_bytes :]
-        low, high = 0, min(len(rest), len(branch.keys)) // key_bytes
+        rest = keys[branch.start * KEY_BYTES :]
+        low, high = 0, min(len(rest), len(branch.keys)) // KEY_BYTES
         while low < high:
             middle = (low + high + 1) // 2
-            same = rest.startswith(branch.keys[: middle * key_bytes])
+            same = rest.startswith(branch.keys[: middle * KEY_BYTES])
             low, high = (middle, high) if same else (low, middle - 1)
-        new = rest[low * key_bytes :]
+        new = rest[low * KEY_BYTES :]
         if not new:
             return branch
-        if branch.parent is not None and low * key_bytes == len(branch.keys):
+        if branch.parent is not None and low * KEY_BYTES == len(branch.keys):
             branch.keys = rest
             return branch
         page = branch.start + low
-        branch = branch.forks.setdefault((page, new[:key_bytes]), Branch(branch, page, new))
+        branch = branch.forks.setdefault((page, new[:KEY_BYTES]), Branch(branch, page, new))

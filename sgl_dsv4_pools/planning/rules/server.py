@@ -8,13 +8,13 @@ from sgl_dsv4_pools.config.availability import refuse_unavailable
 from sgl_dsv4_pools.config.features import HOST, WINDOW_FIT
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
-from sgl_dsv4_pools.config.sglang_settings import CHANGES, LOOKALIKES
+from sgl_dsv4_pools.config.sglang_settings import CHANGES
 from sgl_dsv4_pools.geometry.device import window_shortfall, windows_to_serve
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.launch import HOPPER, NAMES, SM100, Launch, setting_for
+from sgl_dsv4_pools.planning.launch import HOPPER, NAMES, SM100, Launch
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
 MAX_DRAFT_TOKENS = 10  # what a c4 ring of 16 rows keeps beside its two blocks
@@ -46,7 +46,7 @@ def server_findings(
     for is_so, key, text in _without_effect(launch):
         if is_so:
             yield Finding("warning", launch.place_of(key), text)
-    yield from _spellings(launch, release)
+    yield from _variables(launch, release)
 
 
 def require_windows(launch: Launch, windows: int, release: str) -> None:
@@ -289,29 +289,20 @@ def _without_effect(launch: Launch) -> Iterator[Rule]:
         )
 
 
-def _spellings(launch: Launch, release: str) -> Iterator[Finding]:
-    for item in launch.typed:
-        name = item.name.replace("_", "-") if item.name.startswith("--") else item.name
-        key = setting_for(name)
-        if key is None and item.name.startswith("--SGLANG") and item.name[2:] in NAMES:
-            message = f"{item.name[2:]} is a variable, not a flag. Set it in the environment."
-            yield Finding("warning", item.place, message)
-        elif key is None and (meant := _near_miss(name)):
-            message = f"SGLang has no {item.name}. Did you mean {meant}?"
-            yield Finding("warning", item.place, message)
-        elif key in launch.given and (launch[key] is not False or not key.startswith("--")):
-            for change in CHANGES.get(name if name in NAMES else key, ()):
+def _variables(launch: Launch, release: str) -> Iterator[Finding]:
+    for item in (item for item in launch.typed if item.name and not item.name.startswith("--")):
+        if item.name in launch.given:
+            for change in CHANGES.get(item.name, ()):
                 if change.holds_in(release):
                     message = f"{item.name}: SGLang {release} {change.effect}. {change.cure}"
                     yield Finding("warning", item.place, message)
+        elif item.name not in NAMES and (meant := _near_miss(item.name[:80].upper())):
+            message = f"SGLang has no {item.name}. Did you mean {meant}?"
+            yield Finding("warning", item.place, message)
 
 
 @cache
 def _near_miss(name: str) -> str | None:
-    if name in LOOKALIKES or len(name) > 80:
-        return None
-    folded = name.lower() if name.startswith("--") else name.upper()
-    if f"SGLANG_{folded}" in NAMES:
-        return f"SGLANG_{folded}"
-    nearest = difflib.get_close_matches(folded, NAMES, 1, _LIKENESS)
-    return nearest[0] if nearest else None
+    if f"SGLANG_{name}" in NAMES:
+        return f"SGLANG_{name}"
+    return next(iter(difflib.get_close_matches(name, NAMES, 1, _LIKENESS)), None)

@@ -1,0 +1,137 @@
+"""What to write in place of a flag that a release's parser refuses."""
+
+import difflib
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from sgl_dsv4_pools.config.flags import OPTIONS
+from sgl_dsv4_pools.planning.findings import Finding, Severity
+from sgl_dsv4_pools.planning.inputs.command import DYNAMO, Command, Word, typed_flags
+from sgl_dsv4_pools.planning.inputs.unknown import shown
+from sgl_dsv4_pools.planning.launch import NAMES, Typed, setting_for
+from sgl_dsv4_pools.planning.parsers import sglang_parser
+from sgl_dsv4_pools.planning.rules.parser import (
+    AMBIGUOUS,
+    DEPRECATED,
+    REMOVED,
+    UNKNOWN,
+    VALUE,
+    Refusal,
+    parse,
+    refusals,
+)
+
+_LIKENESS = 0.85
+_PREFILL_CP = "--enable-prefill-cp --cp-strategy interleave"
+# The flag's own values follow the replacement. An empty one drops them too.
+_FLAGS = {
+    "--cuda-graph-max-bs": "--cuda-graph-max-bs-decode",
+    "--cuda-graph-bs": "--cuda-graph-bs-decode",
+    "--disable-cuda-graph": "--disable-decode-cuda-graph --disable-prefill-cuda-graph",
+    "--disable-piecewise-cuda-graph": "--disable-prefill-cuda-graph",
+    "--enable-nsa-prefill-context-parallel": _PREFILL_CP,
+    "--enable-dsa-prefill-context-parallel": _PREFILL_CP,
+    "--enable-prefill-context-parallel": _PREFILL_CP,
+    "--nsa-prefill-backend": "--dsa-prefill-backend",
+    "--nsa-decode-backend": "--dsa-decode-backend",
+    "--enable-flashinfer-allreduce-fusion": "--flashinfer-allreduce-fusion-backend auto",
+    "--disable-fast-image-processor": "--image-processor-backend pil",
+    "--enable-hicache": "--enable-hierarchical-cache",
+    "--prefill-round-robin-balance": "",
+    **dict.fromkeys(("--nsa-prefill-cp-mode", "--dsa-prefill-cp-mode", "--prefill-cp-mode"), ""),
+    **dict.fromkeys(("--disable-outlines-disk-cache", "--show-time-cost"), ""),
+    **dict.fromkeys(("--triton-attention-reduce-in-fp32", "--cuda-graph-tc-compiler"), ""),
+}
+_VALUES = {
+    "compressed": "dsv4",
+    "nsa": "dsa",
+    "tokenspeed_mla": "cutedsl_mla",
+    "flashinfer": "flashinfer_nvlink_one_sided",
+    "qwen25": "qwen",
+    "glm45": "glm",
+    "tc_piecewise": "breakable",
+}
+
+
+class Cure(NamedTuple):
+    old: tuple[Typed, ...]
+    new: tuple[str, ...]
+
+    def __str__(self) -> str:
+        old = shlex.join(shown(word) for item in self.old for word in item.words)
+        new = shlex.join(map(shown, self.new))
+        return f"Write {new} in place of {old}." if new else f"Drop {old}."
+
+
+def parser_findings(command: Command, release: str, is_strict: bool) -> Iterator[Finding]:
+    for refusal in refusals(command, release):
+        item, kind, effect, _ = refusal
+        severity: Severity = "error" if is_strict and kind != DEPRECATED else "warning"
+        name = item.name or item.words[0]
+        cure = cure_for(refusal, command, release) or _advice(refusal, command, release)
+        yield Finding(severity, item.place, f"{name[:80]}: SGLang {release} {effect}. {cure}")
+
+
+def cured(command: Command, release: str) -> Command:
+    """With each known cure applied."""
+    typed = list(command.typed)
+    for refusal in refusals(command, release):
+        if (cure := cure_for(refusal, command, release)) and refusal.item in typed:
+            at = typed.index(refusal.item)
+            typed[at : at + 1] = typed_flags(Word(text, refusal.item.place) for text in cure.new)
+            typed = [item for item in typed if item not in cure.old]
+    return replace(command, typed=tuple(typed))
+
+
+def cure_for(refusal: Refusal, command: Command, release: str) -> Cure | None:
+    """Only one that this release's parser takes."""
+    for cure in _candidates(refusal, command, release) if refusal.item.words else ():
+        typed = tuple(typed_flags(Word(text, "") for text in cure.new))
+        if not any(refusals(replace(command, typed=typed, is_whole=False), release)):
+            return cure
+    return None
+
+
+def _candidates(refusal: Refusal, command: Command, release: str) -> Iterator[Cure]:
+    item = refusal.item
+    typed_name, _, _, values, _ = parse(item, command, release)
+    name = typed_name.replace("_", "-")
+    if refusal.kind == VALUE:
+        yield Cure((item,), (name, *(_VALUES.get(value, value.lower()) for value in values)))
+    if refusal.kind not in (UNKNOWN, AMBIGUOUS, REMOVED, DEPRECATED):
+        return
+    if name == "--enable-dp-attention":
+        sizes = [each for each in command.typed if setting_for(each.name) == "--dp-size"]
+        size = sizes[-1].text if sizes else None
+        is_replaced = size and not command.last("--attn-dp-size")
+        yield Cure((*sizes, item), ("--attn-dp-size", size) if size and is_replaced else ())
+    elif setting_for(name) == "--attn-dp-size":
+        yield Cure((item,), (name, *values))
+        yield Cure((item,), ("--dp-size", *values, "--enable-dp-attention"))
+    elif name in _FLAGS:
+        yield Cure((item,), (*_FLAGS[name].split(), *values) if _FLAGS[name] else ())
+    elif name != typed_name:
+        yield Cure((item,), (name, *values))
+
+
+def _advice(refusal: Refusal, command: Command, release: str) -> str:
+    name = refusal.item.name.replace("_", "-")
+    twins = {option.flag: option.variable for option in OPTIONS.values()}
+    if refusal.advice:
+        return refusal.advice
+    if command.launcher == DYNAMO and name in twins:
+        return f"Under Dynamo, set {twins[name]}={refusal.item.text or 1} in its place."
+    if refusal.item.name[2:] in NAMES:
+        return "It is a variable. Set it in the environment."
+    if refusal.kind == UNKNOWN and (meant := _nearest(name[:80].lower(), release)):
+        return f"Did you mean {meant}?"
+    return "Remove it, or look for its successor in the release's --help."
+
+
+@cache
+def _nearest(name: str, release: str) -> str | None:
+    names = (known for known, flag in sglang_parser(release).flags.items() if not flag.state)
+    return next(iter(difflib.get_close_matches(name, names, 1, _LIKENESS)), None)
