@@ -95,12 +95,17 @@ def run(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> Report:
     pasted = {role: text for role in ROLES if (text := getattr(args, role)) is not None}
     if sum(map(bool, (args.files, pasted, args.server is not None, args.live))) != 1:
-        raise ConfigError("give files, or --prefill and --decode, or --server, or --live. See --help.")
+        raise ConfigError(
+            "give files, or --prefill and --decode, or --server, or --live. See --help."
+        )
     model = find_model(args.model).shape if args.model else None
     if args.live:
         key = args.api_key or os.environ.get("SGLANG_API_KEY")
         return Report(check_live(args.live, model, key), 1)
-    reading, checker = Reading(args.sglang, supplied_by(args.env)), Checker(args.sglang, model, args.strict)
+    reading, checker = (
+        Reading(args.sglang, supplied_by(args.env)),
+        Checker(args.sglang, model, args.strict),
+    )
     if args.files:
         commands, unread = read_files(args.files, reading)
         report = checker.check(commands)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,43 @@ from sgl_dsv4_pools.cli.output import add_command, one_line, progress
 from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan, require_plottable
 from sgl_dsv4_pools.config.quantities import parse_bytes, parse_tokens, show_bytes
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
-from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS, SWITCH
+from sgl_dsv4_pools.config.sglang_settings import SETTINGS, SWITCH
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION, GB, HostRequest
-from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.planning.capacity import MAX_RANKS, Capacity
-from sgl_dsv4_pools.planning.inputs.commands import typed_words
-from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
-from sgl_dsv4_pools.planning.models import find_model
+from sgl_dsv4_pools.planning.capacity import Capacity
+from sgl_dsv4_pools.planning.check import of_v4
+from sgl_dsv4_pools.planning.gpus import GPUS, generation_of
+from sgl_dsv4_pools.planning.inputs.command import Reading, supplied_by
+from sgl_dsv4_pools.planning.inputs.files import read_files
+from sgl_dsv4_pools.planning.inputs.unknown import shown
+from sgl_dsv4_pools.planning.launch import HOPPER, Launch
+from sgl_dsv4_pools.planning.models import Model
+from sgl_dsv4_pools.planning.plan_settings import (
+    HICACHE,
+    Start,
+    choose_server,
+    completed,
+    is_cache_variable,
+    launch_of,
+)
 from sgl_dsv4_pools.planning.replay.curve import hit_curve
 from sgl_dsv4_pools.planning.replay.traces import read_conversations
-from sgl_dsv4_pools.planning.report import device_report, host_report, launch_report, staging_report
+from sgl_dsv4_pools.planning.report import (
+    device_report,
+    gpu_report,
+    host_report,
+    launch_report,
+    staging_report,
+)
 from sgl_dsv4_pools.planning.rules.server import require_windows, server_findings
-from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
 EXAMPLES = """sizes: 160 (GB), 160GB, 1.83TiB
-tokens: 131072, 128k, 1M (powers of two)
+tokens: 131072, 128k, 1M (powers of two; under --max-total-tokens, SGLang's powers of ten)
 shares: 0.8, 80%
 
 examples:
+  dsv4-pools plan deployment.yaml --gpu h200 --node-dram 2TB
   dsv4-pools plan --model pro --tp 8 --gpu-kv-gb 20 --node-dram 1.83TiB --dram-utilization 80%
   dsv4-pools plan --model ./config.json --tp 8 --attn-dp-size 8 --tokens 2M --host-gb 160
   dsv4-pools plan --model flash --tp 4 --tokens 1M --trace traces/ --concurrency 32 --plot hits.png
@@ -45,28 +63,58 @@ _PASSED_ON = (
     *("--hicache-ratio", "--hicache-write-policy", "--hicache-io-backend", "--hicache-mem-layout"),
     *("--hicache-storage-backend", "--dsv4-pools-host-window-fraction", "--dsv4-pools-disable"),
     *("--dsv4-pools-staging-mb", "--dsv4-pools-indexer", "--dsv4-pools-indexer-scratch-mb"),
+    *("--speculative-dspark-block-size", "--swa-prefix-tails", "--mem-fraction-static"),
 )
-_GPUS_A_NODE = 8
+_DEFAULT_GPU, _DEFAULT_PROMPT = "h200", "128k"
 
 
 def add_parser(commands: Any) -> None:
     summary = "work out a server's GPU and host capacity, and its launch flags"
     parser = add_command(commands, "plan", summary, EXAMPLES)
-    parser.usage = "%(prog)s --model MODEL (--gpu-kv-gb SIZE | --tokens TOKENS) [options]"
+    parser.usage = (
+        "%(prog)s (FILE | --model MODEL) (--gpu GPU | --gpu-kv-gb SIZE | --tokens TOKENS) [options]"
+    )
     add = parser.add_argument
+    add(
+        "file",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="any that check reads; options override it",
+    )
+    add("--server", metavar="N", help="which of the file's (default: the first that prefills)")
     add(
         "--model",
         "--model-path",
-        required=True,
         help="a config.json, its folder, a Hugging Face name, flash or pro",
     )
+    add(
+        "--gpu",
+        type=str.lower,
+        choices=GPUS,
+        help="sets the memory, the GPUs a node and the formats",
+    )
     add("--gpu-kv-gb", metavar="SIZE", help="what each GPU has left for the cache")
-    add("--tokens", "--max-total-tokens", help="or the tokens that it is to hold")
-    add("--host-gb", "--hicache-size", metavar="SIZE", help="host tier for each rank")
+    add("--tokens", help="or the tokens that it is to hold")
+    add(
+        "--max-total-tokens", dest="tokens", type=_sglang_tokens, help="the same, in SGLang's units"
+    )
+    add("--host-gb", metavar="SIZE", help="host tier for each rank")
+    add(
+        "--hicache-size",
+        dest="host_gb",
+        type=_sglang_size,
+        metavar="GB",
+        help="the same; 0 for no size",
+    )
     add("--node-dram", metavar="SIZE", help="a node's memory; alone, the largest tier that fits")
     add("--dram-utilization", metavar="SHARE", help="of --node-dram (default: 80%%)")
     add("--gpu-headroom", metavar="SIZE", default="1GB", help="for staging (default: %(default)s)")
-    add("--prompt-tokens", metavar="TOKENS", default="128k", help="of the handoff (default: 128k)")
+    add(
+        "--prompt-tokens",
+        metavar="TOKENS",
+        help="that must fit, and is handed over (default: 128k)",
+    )
     add("--trace", type=Path, metavar="PATH", help="conversations to replay: a file, folder or tar")
     add("--concurrency", metavar="N", help="conversations at a time (default: 32)")
     add("--plot", type=Path, metavar="FILE", help="draw the hit rates, as .png, .svg or .pdf")
@@ -84,129 +132,197 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.gpu_kv_gb is None and args.tokens is None:
-        raise ConfigError("say what a GPU holds: --gpu-kv-gb SIZE or --tokens TOKENS")
+    _require_companions(args)
+    report = _plan(args)
+    report |= {"ok": not report["problems"], "notes": list(map(shown, report["notes"]))}
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_plan(report)
+    return int(not report["ok"])
+
+
+def _sglang_tokens(text: str) -> str:
+    """A spelling that SGLang does not take is read as for --tokens."""
+    try:
+        return str(launch_of({"--max-total-tokens": text})["--max-total-tokens"])
+    except ConfigError:
+        return text
+
+
+def _sglang_size(text: str) -> str:
+    return "" if text.strip() == "0" else text
+
+
+def _require_companions(args: argparse.Namespace) -> None:
+    if args.file is None and args.model is None:
+        raise ConfigError("say which model: give a FILE, or --model. See --help.")
     for option, needed in (
-        ("plot", "trace"),
-        ("concurrency", "trace"),
-        ("dram_utilization", "node_dram"),
+        ("--plot", "--trace"),
+        ("--concurrency", "--trace"),
+        ("--dram-utilization", "--node-dram"),
+        ("--server", "FILE"),
     ):
-        if getattr(args, option) is not None and getattr(args, needed) is None:
-            raise ConfigError(f"--{option} needs --{needed}".replace("_", "-"))
+        given = (vars(args)[name.strip("-").lower().replace("-", "_")] for name in (option, needed))
+        if [value is not None for value in given] == [True, False]:
+            raise ConfigError(f"{option} needs {needed}")
     if args.plot:
         require_plottable(args.plot)
-    headroom = parse_bytes(args.gpu_headroom, "--gpu-headroom", least=0)
-    prompt = parse_tokens(args.prompt_tokens, "--prompt-tokens")
-    model, settings = find_model(args.model), _settings(args)
-    launch = _launch(settings)
-    for finding in server_findings(launch, model.shape, FULL_RELEASE):
+
+
+def _plan(args: argparse.Namespace) -> dict[str, Any]:
+    start = _start(args)
+    model, card = start.model(args.model), args.gpu or (start.command.gpu if start.command else "")
+    start.settings = completed(start.settings, model.shape, GPUS.get(card, GPUS[_DEFAULT_GPU]))
+    launch = launch_of(start.settings)
+    for finding in server_findings(launch, model.shape, FULL_RELEASE, generation_of(card)):
         if finding.severity == "error":
             raise ConfigError(finding.message)
-    capacity = Capacity(
-        launch,
-        model.shape,
-        None if args.tokens is None else parse_tokens(args.tokens, "--tokens"),
-        None if args.gpu_kv_gb is None else parse_bytes(args.gpu_kv_gb, "--gpu-kv-gb"),
-    )
+    problems: list[str] = []
+    report = {"problems": problems, "notes": start.notes}
+    report |= gpu_report(card, model, launch) if card in GPUS and args.gpu_kv_gb is None else {}
+    capacity = _capacity(args, launch, model, card, report)
+    if capacity is None:
+        return report
     require_windows(launch, capacity.device.windows, FULL_RELEASE)
-    report, problems = device_report(capacity, prompt), []
+    prompt = parse_tokens(args.prompt_tokens or _DEFAULT_PROMPT, "--prompt-tokens")
+    report |= device_report(capacity, prompt)
+    request = _add_host(args, capacity, report)
+    _add_staging(args, capacity, report)
+    report |= launch_report(model.path, start, capacity, request)
+    longest = max(prompt * bool(args.prompt_tokens), _add_trace(args, capacity, report))
+    if longest > capacity.device.tokens:
+        problems.append(
+            f"a prompt of {longest:,} tokens is larger than the pool of {capacity.device.tokens:,}. "
+            "Give the cache more room, or lower --swa-full-tokens-ratio."
+        )
+    return report
+
+
+def _start(args: argparse.Namespace) -> Start:
+    typed = {flag: text for flag in _PASSED_ON if (text := getattr(args, flag)) is not None}
+    supplied, start = supplied_by(args.env), Start()
+    if args.file:
+        reading = Reading(FULL_RELEASE, supplied)
+        commands, unread = read_files([args.file], reading)
+        if unread:
+            raise ConfigError(unread[0])
+        number = None if args.server is None else whole_number(args.server, "--server", 1, 1 << 20)
+        start = choose_server(of_v4(commands)[0], number, typed.get("--disaggregation-mode"))
+        start.notes += [f"{remark.place}: {remark.message}" for remark in reading.remarks]
+        _give_way(start.settings, args, typed)
+    elif stray := [name for name in supplied if not is_cache_variable(name)]:
+        raise ConfigError(
+            f"--env takes NAME=value for a cache variable of SGLang {FULL_RELEASE}, "
+            f"got {stray[0][:60]!r}"
+        )
+    start.settings |= typed | {n: text for n, text in supplied.items() if is_cache_variable(n)}
+    return start
+
+
+def _give_way(settings: dict[str, str], args: argparse.Namespace, typed: dict[str, str]) -> None:
+    """Drops a file's settings that have no effect, or that follow from one that is overridden."""
+    is_hosted, has_size = HICACHE in settings, launch_of(settings)["--hicache-size"] > 0
+    is_resized = args.host_gb is not None or "--hicache-ratio" in typed
+    dropped = {
+        "--hicache-size": not is_hosted or is_resized,
+        "--hicache-ratio": not is_hosted or bool(args.host_gb) or (has_size and not is_resized),
+        "--max-total-tokens": args.tokens is not None,
+        "--nnodes": args.gpu or typed.keys() & {"--tp-size", "--pp-size"},
+        "--speculative-num-draft-tokens": "--speculative-num-steps" in typed,
+    }
+    for flag in (flag for flag, is_dropped in dropped.items() if is_dropped):
+        settings.pop(flag, None)
+
+
+def _capacity(
+    args: argparse.Namespace, launch: Launch, model: Model, card: str, report: dict[str, Any]
+) -> Capacity | None:
+    """None if the weights leave no room to plan with."""
+    tokens = None if args.tokens is None else parse_tokens(args.tokens, "--tokens")
+    budget = None if args.gpu_kv_gb is None else parse_bytes(args.gpu_kv_gb, "--gpu-kv-gb")
+    room, most = report.get("estimated_kv_bytes"), tokens or launch["--max-total-tokens"]
+    capacity = partial(Capacity, launch, model.shape, gpu=generation_of(card) or HOPPER)
+    if room is None:
+        if most is None and budget is None:
+            ways = "--gpu-kv-gb SIZE or --tokens TOKENS"
+            cause = "this config.json does not give the weights' sizes, so " * (card in GPUS)
+            raise ConfigError(f"{cause}say what a GPU holds: {'--gpu GPU, ' * (not cause)}{ways}")
+        return capacity(most, budget)
+    try:
+        fitting = capacity(most, room).device.tokens
+    except ConfigError:
+        fitting = 0
+    if fitting < (capacity(tokens).device.tokens if tokens else 1):
+        report["problems"].append(
+            f"by estimate, {show_bytes(report['estimated_weight_bytes'])} of weights on each "
+            f"{card} leave {show_bytes(room)}, which holds {fitting:,} tokens. Use more GPUs, "
+            "or give the room that a server has shown with --gpu-kv-gb."
+        )
+    return capacity(tokens) if tokens else capacity(most, room) if fitting else None
+
+
+def _add_host(
+    args: argparse.Namespace, capacity: Capacity, report: dict[str, Any]
+) -> HostRequest | None:
     request, node_bytes = _host_request(args, capacity)
     try:
         report |= host_report(capacity, request, node_bytes)
     except ConfigError as error:
         message = str(error).replace("--hicache-size", "--host-gb")
-        problems.append(message.replace("--hicache-host-memory-fraction", "--dram-utilization"))
+        message = message.replace("--hicache-host-memory-fraction", "--dram-utilization")
+        report["problems"].append(message)
         report |= host_report(capacity, None, None)
+    return request
+
+
+def _add_staging(args: argparse.Namespace, capacity: Capacity, report: dict[str, Any]) -> None:
+    headroom = parse_bytes(args.gpu_headroom, "--gpu-headroom", least=0)
     report |= staging_report(capacity, report["host_tokens"] > 0, headroom)
-    is_budgeted = capacity.budget_bytes is not None and launch.role == "prefill"
+    is_budgeted = capacity.budget_bytes is not None and capacity.launch.role == "prefill"
     if (beyond := report["gpu_staging_bytes"] - capacity.gather_bytes * is_budgeted) > headroom:
-        problems.append(
+        report["problems"].append(
             f"{show_bytes(beyond)} of GPU staging is over the headroom of "
             f"{show_bytes(headroom)}. Leave more, or lower --dsv4-pools-staging-mb or the scratch."
         )
-    report |= launch_report(model.path, settings, capacity, request)
-    if args.trace:
-        concurrency = whole_number(args.concurrency or 32, "--concurrency", 1, 1 << 20)
-        progress(one_line(f"Replaying {args.trace}"))
-        planned = int(report["host_gb_per_rank"])
-        curve = hit_curve(capacity, read_conversations(args.trace), concurrency, planned)
-        report["trace"] = curve._asdict() | {"curve": [row._asdict() for row in curve.curve]}
-        if args.plot:
-            draw_curve(curve, args.plot)
-    report |= {"ok": not problems, "problems": problems}
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        print_plan(report)
-    return int(bool(problems))
 
 
-def _settings(args: argparse.Namespace) -> dict[str, str]:
-    """What was typed, completed and spelled as the newest SGLang takes it."""
-    settings = {flag: text for flag in _PASSED_ON if (text := getattr(args, flag)) is not None}
-    for word in args.env:
-        typed = typed_words([word], "")
-        name = typed[0].name if typed else "-"
-        is_gone = any(change.holds_in(FULL_RELEASE) for change in CHANGES.get(name, ()))
-        if name.startswith("-") or not setting_for(name) or is_gone:
-            raise ConfigError(
-                f"--env takes NAME=value for a cache variable of SGLang {FULL_RELEASE}, "
-                f"got {word[:60]!r}"
-            )
-        settings[name] = typed[0].text or ""
-    typed_in = _launch(settings)
-    ranks = typed_in["--tp-size"] * typed_in["--pp-size"]
-    if ranks > MAX_RANKS:
-        raise ConfigError(f"{ranks:,} ranks are over the limit of {MAX_RANKS:,}")
-    if settings.pop("--enable-dp-attention", None) and typed_in.replicas == 1:
-        settings.pop("--dp-size", None)
-        settings["--attn-dp-size"] = str(typed_in.attn_dp)
-    if typed_in.replicas > 1 and ranks * typed_in.replicas > 2 * _GPUS_A_NODE:
-        raise ConfigError(
-            f"--dp-size {typed_in.replicas} is that many servers of {ranks} GPUs on one node. "
-            f"For DP attention write --attn-dp-size {typed_in.replicas}."
-        )
-    if typed_in["--speculative-num-draft-tokens"] not in (None, typed_in.draft_tokens or None):
-        raise ConfigError(
-            "--speculative-num-draft-tokens needs --speculative-algorithm, and for EAGLE is one "
-            "more than --speculative-num-steps"
-        )
-    if ranks > _GPUS_A_NODE:
-        nodes = next(n for n in range(ceil_div(ranks, _GPUS_A_NODE), ranks + 1) if ranks % n == 0)
-        settings.setdefault("--nnodes", str(nodes))
-    if typed_in.speculation != NO_SPECULATION:
-        settings["--speculative-algorithm"] = typed_in.speculation
-        settings["--speculative-num-draft-tokens"] = str(typed_in.draft_tokens)
-    elif any(flag.startswith("--speculative") for flag in settings):
-        raise ConfigError("speculation needs --speculative-algorithm; for MTP, EAGLE")
-    if typed_in.speculation == "EAGLE":
-        settings.setdefault("--speculative-num-steps", str(typed_in.draft_tokens - 1))
-        settings.setdefault("--speculative-eagle-topk", "1")
-    return settings
-
-
-def _launch(settings: dict[str, str]) -> Launch:
-    typed = (Typed(name, text, "") for name, text in settings.items())
-    return Launch([*typed, Typed("--enable-dsv4-pools", None, "")], "")
+def _add_trace(args: argparse.Namespace, capacity: Capacity, report: dict[str, Any]) -> int:
+    """Gives the tokens of its longest prompt."""
+    if not args.trace:
+        return 0
+    concurrency = whole_number(args.concurrency or 32, "--concurrency", 1, 1 << 20)
+    progress(one_line(f"Replaying {args.trace}"))
+    conversations = read_conversations(args.trace)
+    curve = hit_curve(capacity, conversations, concurrency, int(report["host_gb_per_rank"]))
+    report["trace"] = curve._asdict() | {"curve": [row._asdict() for row in curve.curve]}
+    if args.plot:
+        draw_curve(curve, args.plot)
+    return max(turn.prompt_tokens for turns in conversations for turn in turns)
 
 
 def _host_request(
     args: argparse.Namespace, capacity: Capacity
 ) -> tuple[HostRequest | None, int | None]:
-    launch, size_gb, node_bytes, share = capacity.launch, 0, None, None
-    ratio = launch["--hicache-ratio"]
-    if args.host_gb is not None:
+    launch, node_bytes = capacity.launch, None
+    size_gb, ratio = launch["--hicache-size"], launch["--hicache-ratio"]
+    share = launch["--hicache-host-memory-fraction"]
+    if args.host_gb:
         size_gb = parse_bytes(args.host_gb, "--host-gb") // GB
         if not size_gb or ratio:
             raise ConfigError("give --host-gb of 1 GB or more, or --hicache-ratio, but not both")
     if args.node_dram is not None:
         node_bytes = parse_bytes(args.node_dram, "--node-dram")
-        typed = DEFAULT_MEMORY_FRACTION if args.dram_utilization is None else args.dram_utilization
-        share = fraction(typed, "--dram-utilization")
+        typed = args.dram_utilization
+        share = (
+            (share or DEFAULT_MEMORY_FRACTION)
+            if typed is None
+            else fraction(typed, "--dram-utilization")
+        )
         if not (size_gb or ratio):
             ranks = capacity.ranks_a_node * launch.replicas
             size_gb = max(int(node_bytes * share) // ranks // GB, 1)
-    if not (size_gb or ratio):
+    if not (size_gb or ratio or launch[HICACHE]):
         return None, None
     if launch.role == "decode" or "host" in launch.plugin.disabled:
         raise ConfigError("this server would have no host tier of ours. Plan one for prefill.")

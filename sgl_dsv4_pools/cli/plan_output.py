@@ -15,9 +15,11 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def print_plan(plan: dict[str, Any]) -> None:
-    sections = [_pools(plan), _capacity(plan), _summary(plan)]
+    sections = [_pools(plan), _capacity(plan), _summary(plan)] if "pools" in plan else []
     if "trace" in plan:
         sections.append(_hit_rates(plan["trace"]))
+    if plan["notes"]:
+        sections.append("\n".join(map(one_line, plan["notes"])))
     if plan["problems"]:
         sections += [f"Does not fit: {problem}" for problem in plan["problems"]]
     else:
@@ -69,6 +71,11 @@ def _summary(plan: dict[str, Any]) -> str:
         f"Handoff: {show_bytes(plan['handoff_bytes'])} to each decode rank, for "
         f"{plan['handoff_tokens']:,} tokens.",
     ]
+    if "gpu" in plan:
+        lines.append(
+            f"Estimate: weights take {show_bytes(plan['estimated_weight_bytes'])} of each "
+            f"{plan['gpu']}, and leave {show_bytes(plan['estimated_kv_bytes'])} for the cache."
+        )
     if plan["host_tokens"]:
         copies = "a rank" if plan["host_sharers"] == 1 else f"for {plan['host_sharers']} ranks"
         lines.append(f"Host: {show_bytes(plan['host_bytes_per_node'])} a node, one copy {copies}.")

@@ -44,6 +44,8 @@ SETTINGS = {
     "--max-running-requests": Setting(COUNT),
     "--chunked-prefill-size": Setting(INTEGER),
     "--swa-full-tokens-ratio": Setting(SHARE),
+    "--swa-prefix-tails": Setting(COUNT, least=0),
+    "--mem-fraction-static": Setting(TEXT),
     "--disable-radix-cache": Setting(SWITCH, False),
     "--disable-overlap-schedule": Setting(SWITCH, False),
     "--context-length": Setting(TEXT, ""),

@@ -26,10 +26,13 @@ class DeviceRank:
     layout: Layout
     request_slots: int
     window_ratio: float = DEFAULT_WINDOW_RATIO
+    window_cap: int = 0  # a number of windows that SGLang sets aside, in place of the ratio
 
     def plan(self, tokens: int) -> DevicePlan:
         pages = tokens // LOGICAL_PAGE_TOKENS
         windows = int(pages * LOGICAL_PAGE_TOKENS * self.window_ratio) // LOGICAL_PAGE_TOKENS
+        if self.window_cap and pages:
+            return DevicePlan(pages, self.window_cap)
         if windows < MIN_WINDOWS:
             raise ConfigError(
                 f"{tokens:,} tokens at --swa-full-tokens-ratio {self.window_ratio:g} leave fewer "
@@ -43,9 +46,11 @@ class DeviceRank:
         options = replace(layout.options, indexer_format="fp8", window_page_size=256)
         priced = Layout(layout.model, options)
         window_bytes = sum(e.page_bytes for e in priced.state_entries if e.component == "window")
-        token_bytes = (self.window_ratio * window_bytes + priced.page_bytes) / LOGICAL_PAGE_TOKENS
-        if options.draft_tokens:
-            token_bytes *= (len(layout.layers) + 1) / len(layout.layers)
+        ratio = 0 if self.window_cap else self.window_ratio
+        token_bytes = (ratio * window_bytes + priced.page_bytes) / LOGICAL_PAGE_TOKENS
+        with_draft = (len(layout.layers) + bool(options.draft_tokens)) / len(layout.layers)
+        token_bytes *= with_draft
+        budget_bytes -= int(self.window_cap * window_bytes * with_draft)
         empty = DevicePlan(0, 0)
         set_aside = [e for e in layout.state_entries if e.component == "request"]
         set_aside += [e for e in layout.kv_entries if _ratio(e) in (1, 2)]  # their spare rows

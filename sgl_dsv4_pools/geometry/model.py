@@ -29,6 +29,7 @@ class ModelShape:
     head_dim: int = 512
     index_head_dim: int = 128
     output_groups: int = field(default=0, compare=False)  # attention TP divides these; 0 if unknown
+    dspark_block: int = field(default=0, compare=False)  # tokens drafted at once; 0 if unknown
 
     def owners(self, ratio: int, layers: range) -> list[int]:
         """The layers among `layers` that store records of `ratio`."""
@@ -46,6 +47,9 @@ PRESETS = {
     "flash": ModelShape((0, 0, *(4, 128) * 20, 4), output_groups=8),
     "pro": ModelShape((128, 128, *(4, 128) * 29, 4), output_groups=16),
 }
+V41_FLASH = ModelShape(
+    (0, 0, *(2,) * 18, *(1,) * 20), (2, 8, 14, 20), draft_layers=3, output_groups=8, dspark_block=5
+)
 
 
 def load_model(source: ModelSource) -> ModelShape:
@@ -98,6 +102,7 @@ def _parse(config: Any) -> ModelShape:
         head_dim=number("head_dim", 1),
         index_head_dim=number("index_head_dim", 1),
         output_groups=number("o_groups", 0, 0),
+        dspark_block=number("dspark_block_size", 0, 0),
     )
     _require_buildable(shape, num_layers)
     return shape

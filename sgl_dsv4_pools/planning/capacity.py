@@ -10,9 +10,10 @@ from sgl_dsv4_pools.config.quantities import show_bytes
 from sgl_dsv4_pools.geometry.device import DevicePlan, DeviceRank
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
+from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
-from sgl_dsv4_pools.planning.launch import Launch
+from sgl_dsv4_pools.planning.launch import HOPPER, Launch
 
 MAX_RANKS = 1024
 HOST_COPY_BYTES = 1 << 20  # a bound: our copies keep only a table of addresses on the GPU
@@ -36,10 +37,15 @@ class Capacity:
     shape: ModelShape
     tokens: int | None = None
     budget_bytes: int | None = None
+    gpu: str = HOPPER
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.launch.layout(self.shape, self.gpu)
 
     @cached_property
     def stages(self) -> list[DeviceRank]:
-        return self.launch.stages(self.shape)
+        return self.launch.stages(self.shape, self.gpu)
 
     @cached_property
     def device(self) -> DevicePlan:
@@ -118,7 +124,7 @@ class Capacity:
 
     def handoff_bytes(self, tokens: int) -> int:
         """What one decode rank receives for a prompt, besides a row of metadata."""
-        layout, pages = self.launch.layout(self.shape), ceil_div(tokens, LOGICAL_PAGE_TOKENS)
+        layout, pages = self.layout, ceil_div(tokens, LOGICAL_PAGE_TOKENS)
         windows = pages - max(tokens - WINDOW_TOKENS, 0) // LOGICAL_PAGE_TOKENS
         open_blocks = {"c128_state": tokens % 128 > 0, "c2_state": tokens % 2 > 0}
         state = (open_blocks.get(e.name, windows) * e.page_bytes for e in layout.state_entries)
@@ -133,7 +139,7 @@ class Capacity:
             return self.stages[0].plan(self.tokens or 0)
         fit = min(stage.tokens_in(self.budget_bytes - staging_bytes) for stage in self.stages)
         if not fit:
-            state = max(stage.allocated_bytes(DevicePlan(0, 0)) for stage in self.stages)
+            state = max(s.allocated_bytes(DevicePlan(0, s.window_cap)) for s in self.stages)
             raise ConfigError(
                 f"{show_bytes(self.budget_bytes)} holds no token beside {show_bytes(state)} of "
                 "state for the running requests. Raise it, or lower --max-running-requests."

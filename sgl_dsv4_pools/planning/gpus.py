@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from sgl_dsv4_pools.planning.launch import HOPPER, SM100, SM120
+from sgl_dsv4_pools.planning.launch import DEFAULT_CHUNK_TOKENS, HOPPER, SM100, SM120
 
 _GENERATIONS = {HOPPER: r"g?h\d{2,3}", SM100: r"g?b[123]00", SM120: r"rtx.?(pro|5\d{3})"}
 
@@ -11,6 +11,11 @@ _GENERATIONS = {HOPPER: r"g?h\d{2,3}", SM100: r"g?b[123]00", SM120: r"rtx.?(pro|
 class Gpu(NamedTuple):
     memory_mib: int  # as nvidia-smi gives it
     a_node: int
+
+    @property
+    def chunk_tokens(self) -> int:
+        """SGLang's default."""
+        return DEFAULT_CHUNK_TOKENS * (1 if self.memory_mib < 160 << 10 else 2)
 
 
 GPUS = {

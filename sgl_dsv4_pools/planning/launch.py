@@ -14,6 +14,7 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.layout import CacheOptions, Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION, Description
 
 ROLES = ("prefill", "decode")
@@ -22,7 +23,8 @@ NAMES = {
     name: key for key, known in sglang_settings.SETTINGS.items() for name in (key, *known.aliases)
 }
 _SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
-_DEFAULT_REQUESTS, _DSPARK_BLOCK = 256, 7
+DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200
+_DEFAULT_REQUESTS, _DSPARK_BLOCK, _RETIRE_TOKENS = 256, 7, 128
 
 
 class Typed(NamedTuple):
@@ -81,11 +83,11 @@ class Launch:
         algorithm = self["--speculative-algorithm"]
         return algorithm.upper().replace("NEXTN", "EAGLE") if algorithm else NO_SPECULATION
 
-    @property
-    def draft_tokens(self) -> int:
+    def draft_tokens(self, shape: ModelShape) -> int:
         asked, steps = self["--speculative-num-draft-tokens"], self["--speculative-num-steps"]
         if self.speculation == "DSPARK":
-            return asked or (self["--speculative-dspark-block-size"] or _DSPARK_BLOCK) + 1
+            block = self["--speculative-dspark-block-size"] or shape.dspark_block
+            return block + 1 if block else asked or _DSPARK_BLOCK + 1
         if self.speculation == NO_SPECULATION:
             return 0
         return (asked or 4) if steps is None else steps + 1
@@ -108,7 +110,7 @@ class Launch:
             compressed_kv_layout=compressed if asked.startswith("v41") else "auto",
             state_dtype="bfloat16" if is_half else "float32",
             online_c128=self["SGLANG_OPT_USE_ONLINE_COMPRESS"],
-            draft_tokens=self.draft_tokens,
+            draft_tokens=self.draft_tokens(shape),
             window_page_size=64 if gpu == SM120 and self["SGLANG_OPT_SM120_DIRECT_SWA_KV"] else 256,
         )
         return Layout(shape, cache)
@@ -117,21 +119,49 @@ class Launch:
         layout = self.layout(shape, gpu)
         return Description.of(layout, backend=self.backend, speculation=self.speculation)
 
-    def stages(self, shape: ModelShape) -> list[DeviceRank]:
-        whole, asked = self.layout(shape), self["--max-running-requests"]
-        requests = max((asked or _DEFAULT_REQUESTS) // self.attn_dp, 1)
-        extra = self["--disaggregation-decode-extra-slots"]
-        if extra is None:
-            each = max((asked or 0) // (self.attn_dp * self.replicas), 1)
-            extra = 2 * each if asked and each <= 32 else 0
+    def stages(self, shape: ModelShape, gpu: str = HOPPER) -> list[DeviceRank]:
+        whole = self.layout(shape, gpu)
         return [
             DeviceRank(
                 Layout(shape, replace(whole.options, layers=layers)),
-                requests + 1 + extra * (self.role == "decode"),
+                self._requests + 1 + self._extra_slots,
                 self["--swa-full-tokens-ratio"] or DEFAULT_WINDOW_RATIO,
+                self.window_cap(shape),
             )
             for layers in stage_layers(len(shape.ratios), self["--pp-size"])
         ]
+
+    def window_cap(self, shape: ModelShape) -> int:
+        """Given no ratio, SGLang sizes V4.1's windows by its requests. Otherwise 0."""
+        chunk = (self["--chunked-prefill-size"] or DEFAULT_CHUNK_TOKENS) // self.attn_dp
+        is_decode, drafts = self.role == "decode", self.draft_tokens(shape)
+        if not shape.kv_source_layers or self["--swa-full-tokens-ratio"]:
+            return 0
+        if chunk <= 0 and not is_decode:
+            return 0
+        page, tails = LOGICAL_PAGE_TOKENS, self["--swa-prefix-tails"]
+        if tails is None:
+            tails = 0 if is_decode or self["--disable-radix-cache"] else 4 * self._requests
+        each = WINDOW_TOKENS + page + max(2 * drafts, 1) + page - 1
+        if is_decode:
+            each, in_flight = each + _RETIRE_TOKENS + 2 * page * (drafts > 0), 0
+        else:
+            each += _RETIRE_TOKENS * max(drafts, 1)
+            in_flight = chunk * (1 if self["--disable-overlap-schedule"] else 2) + page
+        idle = (tails + self._extra_slots) * (WINDOW_TOKENS + page)
+        return ceil_div(each * self._requests + in_flight + idle, page)
+
+    @property
+    def _requests(self) -> int:
+        return max((self["--max-running-requests"] or _DEFAULT_REQUESTS) // self.attn_dp, 1)
+
+    @property
+    def _extra_slots(self) -> int:
+        asked, extra = self["--max-running-requests"], self["--disaggregation-decode-extra-slots"]
+        if extra is None:
+            each = max((asked or 0) // (self.attn_dp * self.replicas), 1)
+            extra = 2 * each if asked and each <= 32 else 0
+        return extra * (self.role == "decode")
 
     def _plugin(self) -> Settings:
         flags, variables = (

@@ -3,25 +3,36 @@
 import logging
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape, load_model
+from sgl_dsv4_pools.geometry.model import PRESETS, V41_FLASH, ModelShape, load_model
 
 _OFFICIAL = re.compile(
-    r"(?:(?:hf:)?(?:deepseek-ai/)?(?:deepseek[-_]?|ds)?v4[-_])?(flash|pro)", re.I
+    r"(?:(?:hf:)?(?:deepseek-ai/)?(?:deepseek[-_]?|ds)?v4([._]?1)?[-_])?(flash|pro)", re.I
+)
+_PUBLISHED = {
+    PRESETS["flash"]: "deepseek-ai/DeepSeek-V4-Flash",
+    PRESETS["pro"]: "deepseek-ai/DeepSeek-V4-Pro",
+    V41_FLASH: "deepseek-ai/DeepSeek-V4.1-Flash",
+}
+_ANY_V41 = replace(V41_FLASH, output_groups=0, dspark_block=0)
+_V41 = re.compile(
+    r"(?:deepseek|(?<![a-z])ds)[-_]?v4[._-]?1(?![\da-z])|(?<![a-z])v4[._]?1[-_](?:flash|pro)", re.I
 )
 _HUB_NAME = re.compile(r"(?:hf:)?(\w[\w.-]*/\w[\w.-]*)")
 _V4 = re.compile(r"(?:deepseek|(?<![a-z])ds)[-_]?v4(?![._]?\d)|(?<![a-z])v4[-_](?:flash|pro)", re.I)
 _SIZE = re.compile(r"(?:(?<![a-z])|(?<=v4))(flash|pro)(?![a-z])", re.I)
 _ANOTHER = re.compile(r"(deepseek|ds)[-_]?(r1|v[23]|v4[._]?\d)|qwen|llama|glm|kimi|gpt-oss", re.I)
-_SAYS_NOTHING = re.compile(r"/(?:models?|weights)/?|.*\$.*")  # a mount point, or a variable
+_SAYS_NOTHING = re.compile(r"/(?:models?|weights)/?|.*[$<].*")  # a mount point, or a variable
 
 
 class Model(NamedTuple):
     shape: ModelShape
     path: str  # for --model-path
+    config: Path | None = None
 
 
 def find_model(name: str) -> Model:
@@ -29,21 +40,35 @@ def find_model(name: str) -> Model:
     name, path = name.strip(), Path(os.path.expanduser(name.strip()))
     is_local = bool(name) and os.path.exists(path) and name.lower() not in PRESETS
     if not is_local and (official := _OFFICIAL.fullmatch(name)):
-        return _official(official[1].lower())
+        shape = PRESETS[official[2].lower()]
+        if not official[1] or shape == PRESETS["flash"]:
+            return model_at(None, V41_FLASH if official[1] else shape)
     hub = _HUB_NAME.fullmatch(name)
     if hub and not is_local and not name.endswith(".json"):
-        return Model(load_model(_download_config(hub[1])), hub[1])
+        config = Path(_download_config(hub[1]))
+        return Model(load_model(config), hub[1], config)
     shape = load_model(name)
     if os.path.isdir(path) or path.name == "config.json":
-        return Model(shape, os.path.abspath(path if os.path.isdir(path) else path.parent))
-    known = (_official(size).path for size in PRESETS if PRESETS[size] == shape)
-    return Model(shape, next(known, "MODEL_FOLDER"))  # a loose file says nothing of the weights
+        return model_at(os.path.abspath(path if os.path.isdir(path) else path.parent), shape)
+    return model_at(None, shape)._replace(config=path)  # a loose file has no weights beside it
+
+
+def model_at(path: str | None, shape: ModelShape) -> Model:
+    config = Path(os.path.expanduser(path), "config.json") if path else None
+    has_config = config is not None and os.path.isfile(config)
+    return Model(
+        shape, path or _PUBLISHED.get(shape, "MODEL_FOLDER"), config if has_config else None
+    )
+
+
+def is_another_model(path: str) -> bool:
+    has_config = os.path.isfile(os.path.join(path, "config.json"))
+    return bool(_ANOTHER.search(path)) and not (has_config or _V4.search(path) or _V41.search(path))
 
 
 def named_shape(paths: list[str], served_name: str | None) -> ModelShape | None:
     """The model that a launch names, without the network. None if the names do not say which."""
-    paths = [path for path in paths if path and not _SAYS_NOTHING.fullmatch(path)]
-    for path in paths:
+    for path in filter(None, paths):
         has_config = os.path.isfile(os.path.join(os.path.expanduser(path), "config.json"))
         if (
             has_config
@@ -51,26 +76,28 @@ def named_shape(paths: list[str], served_name: str | None) -> ModelShape | None:
             or (path.endswith(".json") and os.path.isfile(path))
         ):
             return load_model(path)
-    names, is_v4 = [*paths, *filter(None, [served_name])], False
+    names, is_v4 = list(filter(None, (*paths, served_name))), False
     for name in names:
         parts = name.split("/")[::-1]
-        at = next((n for n, p in enumerate(parts) if _V4.search(p) or _ANOTHER.search(p)), None)
-        if at is not None and _V4.search(parts[at]):
-            is_v4 = True
-            if size := _SIZE.search("/".join(parts[: at + 1])):
-                return PRESETS[size[1].lower()]
-        elif at is not None:
+        patterns = (_V41, _V4, _ANOTHER)
+        at, found = next(
+            ((n, p) for n, s in enumerate(parts) for p in patterns if p.search(s)), (0, None)
+        )
+        size = _SIZE.search("/".join(parts[: at + 1]))
+        if found is _V41:
+            return V41_FLASH if size and size[1].lower() == "flash" else _ANY_V41
+        if found is _V4 and size:
+            return PRESETS[size[1].lower()]
+        is_v4 |= found is _V4
+        if found is _ANOTHER:
             break
+    names = [name for name in names if not _SAYS_NOTHING.fullmatch(name)]
     if names and not is_v4:
         raise ConfigError(
             f"the model {names[0][:80]!r} is not DeepSeek-V4 by its name. If it is V4 or V4.1, "
             "pass --model with its config.json."
         )
     return None
-
-
-def _official(size: str) -> Model:
-    return Model(PRESETS[size], f"deepseek-ai/DeepSeek-V4-{size.title()}")
 
 
 def _download_config(name: str) -> str:

@@ -3,13 +3,30 @@
 import shlex
 from typing import Any
 
+from sgl_dsv4_pools.geometry.files import read_json
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRequest
+from sgl_dsv4_pools.geometry.model import CONFIG_LIMIT_MIB
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.planning.capacity import HOST_COPY_BYTES, Capacity
+from sgl_dsv4_pools.planning.gpus import GPUS
+from sgl_dsv4_pools.planning.launch import Launch
+from sgl_dsv4_pools.planning.models import Model
+from sgl_dsv4_pools.planning.plan_settings import Start
+from sgl_dsv4_pools.planning.weights import static_bytes, weights_of
+
+
+def gpu_report(card: str, model: Model, launch: Launch) -> dict[str, Any]:
+    """Empty where the weights' sizes are not known."""
+    config = read_json(model.config, CONFIG_LIMIT_MIB) if model.config else {}
+    if (weights := weights_of(model.shape, model.path, config)) is None:
+        return {}
+    taken = weights.rank_bytes(model.shape, launch)
+    room = max(static_bytes(GPUS[card], launch) - taken, 0)
+    return {"gpu": card, "estimated_weight_bytes": taken, "estimated_kv_bytes": room}
 
 
 def device_report(capacity: Capacity, prompt_tokens: int) -> dict[str, Any]:
-    layout, device = capacity.launch.layout(capacity.shape), capacity.device
+    layout, device = capacity.layout, capacity.device
     return {
         "kv_entries": len(layout.kv_entries),
         "page_bytes": layout.page_bytes,
@@ -63,16 +80,14 @@ def staging_report(capacity: Capacity, has_host_tier: bool, headroom: int) -> di
 
 
 def launch_report(
-    model_path: str, settings: dict[str, str], capacity: Capacity, request: HostRequest | None
+    model_path: str, start: Start, capacity: Capacity, request: HostRequest | None
 ) -> dict[str, Any]:
-    launch = capacity.launch
+    launch, settings = capacity.launch, start.settings
     values = {
         "--model-path": model_path,
         **{name: launch[name] for name in settings if name in launch.given},
     }
     values["--max-total-tokens"] = capacity.device.tokens
-    if capacity.shape.kv_source_layers:  # or SGLang sizes V4.1's windows by its requests
-        values["--swa-full-tokens-ratio"] = capacity.stages[0].window_ratio
     values["--enable-dsv4-pools"] = True
     if request:
         values["--enable-hierarchical-cache"] = True
@@ -85,4 +100,4 @@ def launch_report(
         for word in ([name] if value is True else [name, str(value)])
     ]
     variables = {name: text for name, text in settings.items() if not name.startswith("--")}
-    return {"flags": shlex.join(flags), "environment": variables}
+    return {"flags": shlex.join([*flags, *start.other_words]), "environment": variables}

@@ -108,7 +108,9 @@ def _flags(mapping: Node, release: str) -> Iterator[Typed]:
             words = (flag, values[0].lower())
         name = f"--{key.lstrip('-')}" if node.value not in (None, []) else ""
         text = setting_text(node) if name else None
-        yield Typed(name, text, node.place, words or (flag,) * (dest in parser.config_refuses), True)
+        yield Typed(
+            name, text, node.place, words or (flag,) * (dest in parser.config_refuses), True
+        )
 
 
 def _dynamo_option(command: Command, flag: str) -> Word | None:

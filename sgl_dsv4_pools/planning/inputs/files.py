@@ -87,7 +87,9 @@ class _Reader:
         cluster = None
         for path, workload in self._objects:
             with self.noting(path):
-                cluster = cluster or kubernetes.Cluster([o for _, o in self._objects], self._reading)
+                cluster = cluster or kubernetes.Cluster(
+                    [o for _, o in self._objects], self._reading
+                )
                 self._commands += [replace(c, file=str(path)) for c in cluster.commands(workload)]
         # A file that another names has been read there, with what that one adds.
         used = self._reading.used

@@ -177,7 +177,9 @@ def _role_based_group(spec: Node) -> Iterator[_Pod]:
     for role in spec.get("roles").listed():
         keys = ("standalonePattern", "leaderWorkerPattern", "leaderWorkerSet")
         pattern = next((role.get(key) for key in keys if role.get(key).value), role)
-        holder = pattern if pattern.get("template").value or pattern.get("templateRef").value else role
+        holder = (
+            pattern if pattern.get("template").value or pattern.get("templateRef").value else role
+        )
         template, reference = holder.get("template"), holder.get("templateRef")
         if reference.value:
             if (name := reference.get("name").text) not in shared:
@@ -248,7 +250,9 @@ _KINDS = {
     "LeaderWorkerSet": _leader_worker_set,
     "RoleBasedGroup": _role_based_group,
     "RoleBasedGroupSet": lambda spec: _role_based_group(
-        spec.get("groupTemplate", "spec") if spec.get("groupTemplate").value else spec.get("template")
+        spec.get("groupTemplate", "spec")
+        if spec.get("groupTemplate").value
+        else spec.get("template")
     ),
     "DynamoGraphDeployment": _dynamo_graph,
 }

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
 from sgl_dsv4_pools.planning.capacity import Capacity
+from sgl_dsv4_pools.planning.launch import DEFAULT_CHUNK_TOKENS
 from sgl_dsv4_pools.planning.replay.model import Replay
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn, interleave
 
 KNEE_POINTS = 1.0  # of hit rate, below the best that any size gives
-DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200
 _MAX_SIZES = 12
 _SIZES_GB = (0, *(1 << n for n in range(21)))
 _UNLIMITED = HostPlan(1 << 40, 1 << 40)

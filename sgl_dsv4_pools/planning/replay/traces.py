@@ -86,7 +86,9 @@ def interleave(conversations: list[list[Turn]], concurrency: int) -> list[Turn]:
     return [turn for _, turn in sorted(timed, key=lambda item: item[0])]
 
 
-def _conversations(records: Records, shared_root: Branch, lengths_only: bool) -> Iterator[list[Turn]]:
+def _conversations(
+    records: Records, shared_root: Branch, lengths_only: bool
+) -> Iterator[list[Turn]]:
     for first in islice(records, 1):
         if "input_length" in first[1]:
             yield list(_request_lines(chain([first], records), shared_root))

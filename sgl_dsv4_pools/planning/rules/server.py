@@ -31,7 +31,7 @@ def server_findings(
 ) -> Iterator[Finding]:
     rules = (
         *_parallelism(launch, shape),
-        *_speculation(launch),
+        *_speculation(launch, shape),
         *_formats(launch, shape, gpu),
         *_by_generation(launch, shape),
         *_prefix_cache(launch, release),
@@ -128,10 +128,11 @@ def _parallelism(launch: Launch, shape: ModelShape) -> Iterator[Rule]:
     )
 
 
-def _speculation(launch: Launch) -> Iterator[Rule]:
+def _speculation(launch: Launch, shape: ModelShape) -> Iterator[Rule]:
     if launch.speculation == NO_SPECULATION:
         return
     algorithm, steps = launch[_ALGORITHM], "--speculative-num-steps"
+    drafts, count = launch.draft_tokens(shape), "--speculative-num-draft-tokens"
     yield (
         algorithm not in ("EAGLE", "DSPARK"),
         _ALGORITHM,
@@ -144,10 +145,15 @@ def _speculation(launch: Launch) -> Iterator[Rule]:
         f"EAGLE on V4 needs both --speculative-eagle-topk 1 and {steps}. Pass them.",
     )
     yield (
-        launch.draft_tokens > MAX_DRAFT_TOKENS,
-        steps if steps in launch.given else "--speculative-num-draft-tokens",
-        f"{launch.draft_tokens} draft tokens overrun the c4 state ring, which serves "
+        drafts > MAX_DRAFT_TOKENS,
+        steps if steps in launch.given else count,
+        f"{drafts} draft tokens overrun the c4 state ring, which serves "
         f"{MAX_DRAFT_TOKENS}. Draft fewer.",
+    )
+    yield (
+        algorithm == "DSPARK" and launch[count] not in (None, drafts),
+        count,
+        f"DSpark drafts in blocks of {drafts - 1}, so SGLang takes no {count} but {drafts}. Drop it.",
     )
     may_be_online = algorithm == "EAGLE" and launch["SGLANG_EXPERIMENTAL_ONLINE_C128_MTP"]
     yield (

@@ -137,7 +137,7 @@ def output(words: list[Word], stdin: Word | None, scope: Scope) -> str | None:
         case "realpath" | "readlink", [*_, path]:
             return scope.mounts.absolute(path)
         case "seq", [_, *_] if all(re.fullmatch(r"\d{1,9}", text) for text in rest):
-            first, step, last = ([1, 1, *map(int, operands)][-3:])
+            first, step, last = [1, 1, *map(int, operands)][-3:]
             first, step = (step, 1) if len(operands) == 2 else (first, step or 1)
             return "\n".join(map(str, range(first, last + 1, step)[:MAX_ITEMS]))
     return None

@@ -85,5 +85,7 @@ def _comparison(words: list[str], expander: Expander, place: str, may_ask: bool)
             if is_known("".join(numbers)):
                 return _NUMERIC[sign](*map(int, numbers))
             if sign in ("-eq", "-ne"):
-                return holds([left, "=" if sign == "-eq" else "!=", right], expander, place, may_ask)
+                return holds(
+                    [left, "=" if sign == "-eq" else "!=", right], expander, place, may_ask
+                )
     return expander.run.holds(" ".join(words), place) if may_ask else None

@@ -211,7 +211,9 @@ class Expander:
         bounds = [self.number(part, place) for part in operand.split(":")[:2]]
         whole = " ".join(word.text for word in words)
         if not is_known("".join(bounds) + whole * (not is_list)):
-            return [Word("".join(mark[0] for mark in MARK.finditer("".join(bounds) + whole)), place)]
+            return [
+                Word("".join(mark[0] for mark in MARK.finditer("".join(bounds) + whole)), place)
+            ]
         start = max(int(bounds[0]) - 1, 0) if name == "@" else int(bounds[0])
         count = int(bounds[1]) if bounds[1:] else None
         return words[start:][:count] if is_list else [Word(whole[start:][:count], place)]

@@ -16,7 +16,20 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 # They may name a server, and never start one.
 BYSTANDERS = {
-    *("echo", "printf", "cat", "tee", "grep", "egrep", "sed", "awk", "logger", "true", "false", ":"),
+    *(
+        "echo",
+        "printf",
+        "cat",
+        "tee",
+        "grep",
+        "egrep",
+        "sed",
+        "awk",
+        "logger",
+        "true",
+        "false",
+        ":",
+    ),
     *("pkill", "pgrep", "kill", "killall", "ps", "trap", "wait", "sleep", "curl", "wget", "date"),
     *("mkdir", "rm", "cp", "mv", "ln", "touch", "chmod", "tail", "head", "ls", "pip", "which"),
 }

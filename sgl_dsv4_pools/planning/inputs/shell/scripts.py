@@ -50,7 +50,9 @@ def read_pasted(text: str, option: str, role: str | None, reading: Reading) -> l
     if not commands:
         pairs = re.findall(r"(?<!\S)([A-Z_][A-Z0-9_]*)=['\"]?([^\s;'\"]*)", text)
         if not pairs:
-            raise ConfigError(f"{option} holds no flag. Paste the server's command line, in quotes.")
+            raise ConfigError(
+                f"{option} holds no flag. Paste the server's command line, in quotes."
+            )
         typed = typed_variables({name: Word(value, option) for name, value in pairs})
         commands = [Command(tuple(typed), option, is_whole=False)]
     in_role = [command for command in commands if command.role == role]

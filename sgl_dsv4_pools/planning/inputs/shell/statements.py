@@ -230,7 +230,9 @@ class Shell:
             if body := inner.get("heredoc_body"):
                 is_literal = text(inner["heredoc_start"])[0] in "'\"\\"
                 content = text(body) if is_literal else self.expander.word(body).text
-                return Word(" " * body.start_point[1] * ("<<" in inner) + content, self.expander.place(body))
+                return Word(
+                    " " * body.start_point[1] * ("<<" in inner) + content, self.expander.place(body)
+                )
         return None
 
     def _redirected(self, node: "Node") -> Status:
