@@ -47,16 +47,20 @@ def sglang():
     }
 
 
-def dynamo():
+def dynamo_worker():
     from dynamo.common.configuration.groups.router_args import add_worker_router_arguments
     from dynamo.common.configuration.groups.runtime_args import DynamoRuntimeArgGroup
     from dynamo.sglang.backend_args import DynamoSGLangArgGroup
 
-    worker, router = argparse.ArgumentParser(), argparse.ArgumentParser(add_help=False)
+    worker = argparse.ArgumentParser()
     DynamoRuntimeArgGroup().add_arguments(worker)
     DynamoSGLangArgGroup().add_arguments(worker)
-    add_worker_router_arguments(router)
-    return {"flags": sorted(map(row, worker._actions + router._actions))}
+    add_worker_router_arguments(worker)
+    return worker
+
+
+def dynamo():
+    return {"flags": sorted(map(row, dynamo_worker()._actions))}
 
 
 def dump(table):

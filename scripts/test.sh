@@ -12,6 +12,8 @@ for release in 0.5.21 0.5.23; do
   [[ -d .venv/releases/$release/sglang-$release.dist-info ]] ||
     pip install --quiet --no-deps --target ".venv/releases/$release" "sglang==$release"
 done
+[[ -d .venv/releases/dynamo/ai_dynamo-1.6.1.dist-info ]] ||
+  pip install --quiet --no-deps --target .venv/releases/dynamo ai-dynamo{,-runtime}==1.6.1
 
 ruff check .
 ruff format --check .

@@ -113,8 +113,8 @@ def _report(args: argparse.Namespace) -> Report:
     else:
         commands = [
             replace(command, group="pasted")
-            for role, text in (pasted or {None: args.server}).items()
-            for command in read_pasted(text, f"--{role or 'server'}", role, reading)
+            for role, text in (pasted or {"server": args.server}).items()
+            for command in read_pasted(text, f"--{role}", role if pasted else None, reading)
         ]
         if not args.strict:
             _require_values(commands)

@@ -193,8 +193,8 @@ def _plan(args: argparse.Namespace) -> dict[str, Any]:
     longest = max(prompt * bool(args.prompt_tokens), _add_trace(args, capacity, report))
     if longest > capacity.device.tokens:
         problems.append(
-            f"a prompt of {longest:,} tokens is larger than the pool of {capacity.device.tokens:,}. "
-            "Give the cache more room, or lower --swa-full-tokens-ratio."
+            f"a prompt of {longest:,} tokens is larger than the pool of "
+            f"{capacity.device.tokens:,}. Give the cache more room, or lower --swa-full-tokens-ratio."
         )
     return report
 

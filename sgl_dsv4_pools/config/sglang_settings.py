@@ -96,7 +96,7 @@ SETTINGS = {
 
 
 class Change(NamedTuple):
-    """From `since` to just before `until`, a variable no longer works as it did, or does not yet."""
+    """From `since` to just before `until`, a variable works otherwise than it did, or not yet."""
 
     effect: str
     cure: str

@@ -93,7 +93,7 @@ class Checker:
 
 
 def of_v4(commands: Sequence[Command]) -> tuple[Sequence[Command], list[Finding]]:
-    """Those that may serve V4, and a note on each other one. With none, all are kept to be refused."""
+    """Those that may serve V4, and a note on each other one. With none, all stay to be refused."""
     others = [c for c in commands if c.file and is_another_model(c.last("--model-path") or "")]
     kept = [command for command in commands if command not in others]
     notes = [

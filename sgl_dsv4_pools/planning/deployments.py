@@ -50,7 +50,7 @@ def _pairs(commands: list[Command]) -> Iterator[Deployment]:
 
     def affinity(one: Command, other: Command) -> _Affinity:
         same = (a == b for a, b in zip(traits[id(one)], traits[id(other)], strict=True))
-        return _Affinity(*same, -len(one.conditions ^ other.conditions))  # type: ignore[call-arg, arg-type]
+        return _Affinity(*same, -len(one.conditions ^ other.conditions))  # type: ignore[call-arg]
 
     table = [[affinity(prefill, decode) for decode in decodes] for prefill in prefills]
     best_of_decode = [max(column) for column in zip(*table, strict=True)]

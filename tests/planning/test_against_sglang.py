@@ -23,12 +23,14 @@ from support import V41, release_folder
 from support.commands import run
 
 from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.config.releases import TESTED_RELEASES
 from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS
 from sgl_dsv4_pools.geometry.device import stage_layers
 from sgl_dsv4_pools.geometry.host import HostRequest, plan_host
-from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
+from sgl_dsv4_pools.geometry.model import PRESETS, V41_FLASH, ModelShape
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.planning.launch import NAMES, setting_for
+from sgl_dsv4_pools.planning.parsers import sglang_parser
 from sgl_dsv4_pools.planning.rules.server import _near_miss
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
@@ -164,6 +166,32 @@ def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkey
         assert (plan["host_tokens"], plan["host_windows"]) == (real.tokens, real.windows)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_v41s_windows_are_sized_by_its_requests_as_sglang_does(seed, tmp_path):
+    rng = random.Random(seed)
+    write_model(tmp_path, V41_FLASH)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"dspark_block_size": 5}))
+    role, attn_dp = ("null", "prefill", "decode")[seed % 3], rng.choice([1, 2])
+    words = ["--tp", 4, "--attn-dp-size", attn_dp, "--disaggregation-mode", role]
+    for some in (
+        ["--max-running-requests", rng.choice([8, 100])],
+        ["--chunked-prefill-size", 4096],
+        ["--swa-prefix-tails", 7],
+        ["--disable-radix-cache"],
+    ):
+        words += some * (rng.random() < 0.4)
+    words += ["--speculative-algorithm", "DSPARK"] * (seed % 2)
+    plan = run("plan", "--json", "--model", tmp_path, "--gpu-kv-gb", 60, *words).json
+    publish(resolved(plan["flags"]))
+    budget = 60 * 10**9 - (64 << 20) * (role == "prefill")
+    sizes = configurator(V41_FLASH, range(40), attn_dp).calculate_pool_sizes(budget, 256)
+    assert (plan["device_tokens"], plan["device_windows"] * 256) == (
+        sizes.max_total_num_tokens,
+        sizes.swa_max_total_num_tokens,
+    )
+
+
 def host_rank(pool, drafts, allocator, sharers, monkeypatch):
     # Tensors with no memory all lie at address 0.
     monkeypatch.setattr("sgl_dsv4_pools.pools.token_pool.require_disjoint", lambda _: None)
@@ -255,11 +283,14 @@ def test_the_table_of_settings_fits_each_release(release):
         [sys.executable, "-c", _NAMES], env=variables, capture_output=True, check=True
     )
     real = json.loads(done.stdout.splitlines()[-1])
-    assert [n for n in real if n not in NAMES and (setting_for(n) or _near_miss(n))] == []
+    assert [
+        n for n in real if n not in NAMES and (setting_for(n) or (n.isupper() and _near_miss(n)))
+    ] == []
     ours = {name for name in NAMES if "dsv4_pools" in name.lower().replace("-", "_")}
     changed = {name for name, all in CHANGES.items() if any(c.holds_in(release) for c in all)}
-    assert set(NAMES) - set(real) - ours == changed | {"--tp", "--dp", "--pp"} | (
-        {"--ep"} - set(real)
+    assert {name for name in NAMES if name.isupper()} - set(real) - ours == changed
+    assert all(
+        any(sglang_parser(r).matches(n) for r in TESTED_RELEASES) for n in NAMES if n[0] == "-"
     )
     for key, (spellings, choices) in ((key, real[key]) for key in SETTINGS if key in real):
         assert all(NAMES.get(spelling) == key for spelling in spellings)

@@ -133,8 +133,8 @@ def test_a_pasted_command_is_read_and_not_run(tmp_path):
         ("--dsv4-pools-indexer", "", "warning", "no effect"),
         ("--enable-heirarchical-cache", "", "warning", "mean --enable-hierarchical-cache?"),
         ("SGLANG_OPT_USE_ONLINE_COMPRES=1", "", "warning", f"mean {ONLINE}?"),
-        ("--tensor_parallel_size 4", "", "warning", "one setting"),
-        ("--dp 8 --enable-dp-attention", "", "warning", "--attn-dp-size N"),
+        ("--tensor-parallel-size 4", "", "warning", "one setting"),
+        ("--dp 8 --enable-dp-attention", "", "warning", "--attn-dp-size 8 in place"),
     ],
 )
 def test_one_finding_for_one_slip(prefill, decode, severity, cause):
@@ -174,7 +174,9 @@ def test_the_target_release_decides():
         )
 
     assert messages("--tp 8 --dp 8 --enable-dp-attention", "0.5.21") == ""
-    assert "does not have it yet" in messages("--tp 8 --attn-dp-size 8", "0.5.21")
+    assert "Write --dp-size 8 --enable-dp-attention" in messages(
+        "--tp 8 --attn-dp-size 8", "0.5.21"
+    )
     assert "page counts" in messages("--disaggregation-transfer-backend nixl", "0.5.21")
     assert "needs SGLang 1.0.1" in messages("--enable-dsv4-pools --dsv4-pools-indexer", "0.5.23")
 
@@ -210,7 +212,7 @@ BAD_FILES = {
     "with its aliases": MERGE_BOMB,
     "holds itself": "a: &a [*a]",
     "nest": "[" * 5000,
-    "over the limit of 1 MiB": "#" * (1 << 21),
+    "over the limit of 4 MiB": "#" * (5 << 20),
     "not plain data": "a: !!python/object/apply:os.system [exit]",
     ":2: not valid YAML": "a:\n\tb: 1",
     "escape": 'x: "\\UFFFFFFFF"',
@@ -222,7 +224,7 @@ BAD_FILES = {
     ":8: --tensor-parallel-size must be a whole number": RECIPE.replace(": 8", ": -8"),
     "must be 1 or 0": RECIPE.replace('"1"', "maybe"),
     "for vllm": RECIPE + "  type: vllm",
-    "not DeepSeek-V4": RECIPE.replace("v4-pro", "v4.1-pro"),
+    "not DeepSeek-V4": RECIPE.replace("v4-pro", "v3.2"),
     "lengths [2, 3]": "base: {}\nzip_override_a: {x: [1, 2], y: [1, 2, 3]}",
 }
 

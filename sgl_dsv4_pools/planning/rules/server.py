@@ -153,7 +153,7 @@ def _speculation(launch: Launch, shape: ModelShape) -> Iterator[Rule]:
     yield (
         algorithm == "DSPARK" and launch[count] not in (None, drafts),
         count,
-        f"DSpark drafts in blocks of {drafts - 1}, so SGLang takes no {count} but {drafts}. Drop it.",
+        f"DSpark drafts in blocks of {drafts - 1}, so {count} can only be {drafts}. Drop it.",
     )
     may_be_online = algorithm == "EAGLE" and launch["SGLANG_EXPERIMENTAL_ONLINE_C128_MTP"]
     yield (

@@ -107,7 +107,7 @@ def find_shell(words: list[Word]) -> InnerShell | None:
 def through(
     wrappers: list[Word], variables: dict[str, Word], mounts: Mounts, remarks: list[Finding]
 ) -> tuple[dict[str, Word], Mounts]:
-    """The variables and files that a command has behind `env`, `sudo`, `docker run` and the like."""
+    """The variables and files of a command behind `env`, `sudo`, `docker run` and the like."""
     outer, host, current = variables, mounts, ""
     texts = [word.text for word in wrappers]
     for at, word in enumerate(wrappers):
