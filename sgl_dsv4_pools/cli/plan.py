@@ -194,7 +194,7 @@ def _plan(args: argparse.Namespace) -> dict[str, Any]:
     if longest > capacity.device.tokens:
         problems.append(
             f"a prompt of {longest:,} tokens is larger than the pool of "
-            f"{capacity.device.tokens:,}. Give the cache more room, or lower --swa-full-tokens-ratio."
+            f"{capacity.device.tokens:,}. Give the cache more room, or its windows less."
         )
     return report
 

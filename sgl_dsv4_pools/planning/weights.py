@@ -67,6 +67,7 @@ def static_bytes(gpu: Gpu, launch: Launch) -> int:
         chunk = max(launch["--chunked-prefill-size"] or gpu.chunk_tokens, 0) // launch.attn_dp
         tokens = max(chunk * (launch.role != "decode"), 2048)
         graphs = _GRAPH_BATCH * (2 + 3 * launch.attn_dp * (launch.attn_dp > 1))
+        graphs *= launch.role != "prefill"
         reserve = 512 + 1.5 * tokens + 128 * launch["--tp-size"] * launch["--pp-size"] + graphs
         share = 1 - max(reserve, _LEAST_RESERVE_MIB) / gpu.memory_mib
     return int((gpu.memory_mib - _CONTEXT_MIB) * share) << 20

@@ -183,9 +183,12 @@ def test_v41s_windows_are_sized_by_its_requests_as_sglang_does(seed, tmp_path):
         words += some * (rng.random() < 0.4)
     words += ["--speculative-algorithm", "DSPARK"] * (seed % 2)
     plan = run("plan", "--json", "--model", tmp_path, "--gpu-kv-gb", 60, *words).json
-    publish(resolved(plan["flags"]))
+    publish(resolved(plan["flags"].replace("--speculative-algorithm DSPARK", "")))
+    # SGLang resolves DSpark only beside a GPU.
+    dspark = {"speculative_algorithm": "DSPARK", "speculative_num_draft_tokens": 6}
     budget = 60 * 10**9 - (64 << 20) * (role == "prefill")
-    sizes = configurator(V41_FLASH, range(40), attn_dp).calculate_pool_sizes(budget, 256)
+    with runtime_context.get_spec().override(**dspark if seed % 2 else {}):
+        sizes = configurator(V41_FLASH, range(40), attn_dp).calculate_pool_sizes(budget, 256)
     assert (plan["device_tokens"], plan["device_windows"] * 256) == (
         sizes.max_total_num_tokens,
         sizes.swa_max_total_num_tokens,
@@ -227,7 +230,7 @@ EAGLE = "--speculative-algorithm EAGLE --speculative-eagle-topk 1 --speculative-
         "SGLANG_DSV4_COMPRESSED_KV_LAYOUT=fp4 --tp 1",
         "--kv-cache-dtype fp8_e5m2",
         "--max-total-tokens 4096",
-        "--max-total-tokens 5120",
+        "--max-total-tokens 7680",
         "--enable-hierarchical-cache --hicache-ratio 2 --disable-radix-cache",
         "--enable-hierarchical-cache --hicache-ratio 2 --disaggregation-mode decode",
         "--disaggregation-mode prefill --disaggregation-enable-kv-checksum",
@@ -251,6 +254,7 @@ def test_check_refuses_what_sglang_refuses(flags, tmp_path, monkeypatch):
         schedule = runtime_context.get_schedule()
         sizer = configurator(PRESETS["flash"], range(43), 1)
         sizer.calculate_pool_sizes_from_max_tokens(schedule.max_total_tokens or 1 << 20, 256)
+        assert schedule.max_running_requests == 256
         assert (schedule.page_size, sizer.swa_cap_tokens, sizer.swa_ratio) == (256, None, 0.1)
         refusal = None
     except (ValueError, AssertionError) as error:

@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 from support.commands import run
@@ -9,6 +10,7 @@ from support.commands import run
 from sgl_dsv4_pools.geometry.model import PRESETS
 from sgl_dsv4_pools.testing.weightless.setup import write_model
 
+FP4 = "--enable-deepseek-v4-fp4-indexer"
 TP8 = ("--model", "flash", "--tp", 8, "--tokens", "1M")
 
 
@@ -118,6 +120,110 @@ def test_a_hub_name_is_read_from_the_local_cache(tmp_path, monkeypatch):
 )
 def test_bad_input(words, cause):
     run("plan", *TP8, *words).assert_refused(cause)
+
+
+def flags_of(plan):
+    return dict(pairwise(shlex.split(plan["flags"])))
+
+
+def test_sglangs_own_flags_have_its_units():
+    assert plan(*TP8[:4], "--max-total-tokens", "1M")["device_tokens"] == 999_936
+    assert (
+        plan(*TP8[:4], "--max-total-tokens", "1Mi") == plan(*TP8, "--hicache-size", 0) == plan(*TP8)
+    )
+
+
+def test_a_prompt_larger_than_the_pool_is_a_problem(tmp_path):
+    request = {"input_length": 70_000, "hash_ids": list(range(137))}
+    (trace := tmp_path / "t.jsonl").write_text(json.dumps(request))
+    for words in (("--prompt-tokens", 70_000), ("--trace", trace)):
+        result = run("plan", "--json", "--model", "flash", "--tokens", "64k", *words)
+        assert (result.status, "70,000 tokens is larger" in result.json["problems"][0]) == (1, True)
+
+
+def test_v41_by_name_drafts_its_configs_block():
+    words = (
+        "--model",
+        "deepseek-ai/DeepSeek-V4.1-Flash",
+        *TP8[2:],
+        "--speculative-algorithm",
+        "dspark",
+    )
+    assert flags_of(plan(*words))["--chunked-prefill-size"] == "8192"
+    assert plan(*words, "--speculative-num-draft-tokens", 6)["pools"] == plan(*words)["pools"]
+    run("plan", *words, "--speculative-num-draft-tokens", 8).assert_refused("block size: 6")
+
+
+def test_a_gpu_sets_the_room_the_nodes_and_the_formats():
+    small, large = (plan("--model", "pro", "--tp", 8, "--gpu", gpu) for gpu in ("H200", "gb300"))
+    assert small["estimated_weight_bytes"] * 8 == pytest.approx(865e9, rel=0.05)
+    assert small["device_bytes"] == pytest.approx(small["estimated_kv_bytes"], rel=0.01)
+    assert large["device_tokens"] > 4 * small["device_tokens"]
+    assert (flags_of(small).get("--nnodes"), flags_of(large)["--nnodes"]) == (None, "2")
+    assert "Estimate: weights take" in run("plan", *TP8, "--gpu", "h100").out
+    assert plan(*TP8, "--gpu", "b200", FP4)["page_bytes"] < plan(*TP8)["page_bytes"]
+    run("plan", *TP8, "--gpu", "h100", FP4).assert_refused("Hopper")
+
+
+@pytest.mark.parametrize("more", [(), ("--tokens", "1M")])
+def test_weights_that_do_not_fit_are_a_problem(more):
+    result = run("plan", "--model", "pro", "--tp", 8, "--gpu", "h100", *more)
+    assert (result.status, "Does not fit: by estimate" in result.out) == (1, True)
+
+
+SCRIPT = """\
+export SGLANG_DSV4_COMPRESS_STATE_DTYPE=bf16
+COMMON=(--model-path /mnt/DeepSeek-V4-Pro --tp "$TP" --max-total-tokens 1M --cuda-graph-max-bs 8)
+sglang serve "${COMMON[@]}" --disaggregation-mode decode --dp 8 --enable-dp-attention &
+sglang serve "${COMMON[@]}" --disaggregation-mode prefill --port $PORT --api-key hush \\
+  --enable-hierarchical-cache --hicache-ratio 3 --trust-remote-code
+"""
+
+
+def test_a_files_server_is_planned_as_if_typed(tmp_path):
+    (path := tmp_path / "launch.sh").write_text(SCRIPT)
+    run("plan", path).assert_refused("--env TP=")
+    got = plan(path, "--env", "TP=8")
+    typed = ["--model", "pro", "--tp", 8, "--tokens", 10**6, "--disaggregation-mode", "prefill"]
+    typed = plan(*typed, "--hicache-ratio", 3, "--env", "SGLANG_DSV4_COMPRESS_STATE_DTYPE=bf16")
+    assert got | {"flags": "", "notes": []} == typed | {"flags": ""}
+    assert got["flags"].startswith("--model-path /mnt/DeepSeek-V4-Pro")
+    assert got["flags"].endswith("--cuda-graph-max-bs-decode 8 --trust-remote-code")
+    assert "leaves out --port, --api-key" in got["notes"][-1]
+    assert run("check", "--strict", "--server", f"sglang serve {got['flags']}").status == 0
+    for words in (("--server", 1), ("--disaggregation-mode", "decode")):
+        assert plan(path, "--env", "TP=8", *words)["dp_groups"] == 8
+    resized = flags_of(plan(path, "--env", "TP=8", "--host-gb", 50, "--tokens", "2M"))
+    assert (resized["--hicache-size"], resized["--max-total-tokens"]) == ("50", "2097152")
+    assert "--hicache-ratio" not in resized
+
+
+def test_the_servers_of_the_shared_recipes_fit_their_gpus(shared_data):
+    for path in sorted((shared_data / "recipes").rglob("*.yaml")):
+        for role in ("prefill", "decode"):
+            result = run("plan", path, "--disaggregation-mode", role, "--model", "pro")
+            assert result.status == 0 or "online c128" in result.err, (path, result)
+
+
+@pytest.mark.parametrize(("redirect", "status"), [(">/dev/full", 2), (">&-", 0), (">&- 2>&-", 0)])
+def test_a_full_or_closed_stdout(redirect, status):
+    command = f"{sys.executable} -m sgl_dsv4_pools.cli plan --model flash --tokens 1M {redirect}"
+    done = subprocess.run(command, shell=True, capture_output=True, text=True)
+    said = "dsv4-pools: cannot write to stdout: No space left on device\n"
+    assert (done.returncode, done.stderr) == (status, said * bool(status))
+
+
+def test_no_escape_code_reaches_the_terminal(tmp_path):
+    write_model(folder := tmp_path / "a\x1b[31m\x9b", PRESETS["flash"])
+    (script := folder / "s.sh").write_text(f"sglang serve '{folder}' --x\x1b --host \x1b")
+    for words in (
+        ("plan", script, "--tokens", "1M"),
+        ("check", script),
+        ("plan", *TP8, "--trace", folder),
+    ):
+        result = run(*words)
+        assert "[31m" in result.out + result.err
+        assert not {"\x1b", "\x9b"} & set(result.out + result.err)
 
 
 def test_neither_command_imports_torch_or_sglang(tmp_path):

@@ -24,8 +24,11 @@ def read_files(paths: Sequence[Path], reading: Reading) -> tuple[list[Command], 
     reader = _Reader(reading)
     for given in paths:
         for path in _files(given):
+            is_used = path.resolve() in reading.used
             with reader.noting(path):
                 reader.read(path, is_named=path == given)
+            if not is_used:  # a script may start itself
+                reading.used.discard(path.resolve())
     commands, unread = reader.finish()
     if not (commands or unread):
         causes = "".join(f" {remark.place}: {remark.message}" for remark in reading.remarks[:1])

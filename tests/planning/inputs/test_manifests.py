@@ -145,7 +145,9 @@ FROM_MAP = {"configMapRef": {"name": "cache"}}
         container("decode", envFrom=[FROM_MAP]),
         container("decode", envFrom=[{"secretRef": {"name": "cache"}}]),
         container("decode", envFrom=[FROM_MAP | {"prefix": STATE.removesuffix("DTYPE")}]),
-        container("decode", "$(X_FLAG)", envFrom=[FROM_MAP | {"prefix": "X_"}]),
+        container(
+            "decode", "$(FROM_THE_MAP_FLAG)", envFrom=[FROM_MAP | {"prefix": "FROM_THE_MAP_"}]
+        ),
         container(
             "decode",
             env=[

@@ -112,6 +112,5 @@ class Launches:
         """A script that is told its role is checked in both."""
         for item in typed_flags(map(self.run.resolved, words)):
             mode = item.text or ""
-            is_open = setting_for(item.name) == "--disaggregation-mode" and MARK.fullmatch(mode)
-            if is_open and not self.run.equals(mode, ROLES[0], item.place):
-                self.run.bound[mode] = ROLES[1]
+            if setting_for(item.name) == "--disaggregation-mode" and MARK.fullmatch(mode):
+                self.run.choose(mode, ROLES, item.place)

@@ -35,6 +35,10 @@ BYSTANDERS = {
 }
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash"}
 _CONTAINERS = {"docker", "podman", "nerdctl"}
+_WRAPPERS = {
+    *(*_CONTAINERS, "exec", "env", "sudo", "nohup", "setsid", "timeout", "time", "nice", "stdbuf"),
+    *("numactl", "taskset", "tini", "ssh", "srun", "sbatch", "mpirun", "enroot", "apptainer"),
+}
 _SERVE_ONLY = ("--model-type", "--dry-run")
 
 
@@ -83,6 +87,7 @@ def find_hidden_launcher(words: list[Word]) -> Launcher | None:
 
 
 def find_shell(words: list[Word]) -> InnerShell | None:
+    is_wrapped = program(words[0]) in _WRAPPERS or not is_known(words[0].text)
     for at, word in enumerate(words):
         rest = words[at + 1 :]
         if program(word) in _SHELLS:
@@ -93,13 +98,15 @@ def find_shell(words: list[Word]) -> InnerShell | None:
                     options, rest = options + option, rest[option.endswith("o") :]
             if "c" in options and rest:
                 return InnerShell(words[:at], rest[0], None, rest[2:])
-            return InnerShell(words[:at], None, rest[0] if rest else None, rest[1:])
+            if is_wrapped or not at:
+                return InnerShell(words[:at], None, rest[0] if rest else None, rest[1:])
         if LAUNCH.search(word.text) and re.search(r"\s", word.text):  # under ssh, tmux or sbatch
             joined = " ".join(w.text for w in words[at:]).removeprefix("--wrap=")
             is_remote = program(words[0]) == "ssh"
             script = joined if is_remote else word.text.removeprefix("--wrap=")
             return InnerShell(words[:at], Word(script, word.place), None, [])
-        if word.text.endswith(SCRIPT_SUFFIXES) and not re.search(r"[:=]", word.text):
+        is_script = word.text.endswith(SCRIPT_SUFFIXES) and not re.search(r"[:=]", word.text)
+        if is_script and (is_wrapped or not at):
             return InnerShell(words[:at], None, word, rest)
     return None
 

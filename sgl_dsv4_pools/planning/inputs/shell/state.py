@@ -36,6 +36,12 @@ class Run:
             self.bound[text] = value
         return is_so
 
+    def choose(self, mark: str, values: tuple[str, str], place: str) -> None:
+        """One of the two, and not one that the script has already ruled out."""
+        first, second = values
+        is_first = f"{mark} is {second}" in self.asked or self.equals(mark, first, place)
+        self.bound[mark] = first if is_first else second
+
     def resolved(self, word: Word) -> Word:
         if not self.bound:
             return word

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from tree_sitter import Node, Parser
 
 _PLACEHOLDER = re.compile(r"(?<![<\d])<[A-Za-z](?:[\w./: -]{0,60}\w)?>")
+_QUOTED_COMMENT = re.compile(r"`#[^`\n]*`")  # between continued lines; the grammar reads on past it
 # The grammar stumbles on some valid forms of these, which we read from their text.
 _SELF_CONTAINED = {"expansion", "arithmetic_expansion", "heredoc_body", "test_command"}
 
 
 def parse(script: Word) -> "Node":
-    root = tree(_PLACEHOLDER.sub(lambda match: unknown(match[0]), script.text))
+    source = _PLACEHOLDER.sub(lambda match: unknown(match[0]), script.text)
+    root = tree(_QUOTED_COMMENT.sub("", source))
     if fault := next(_faults(root), None):
         line = text(fault).strip().partition("\n")[0][:60]
         raise ConfigError(
