@@ -100,11 +100,13 @@ def test_the_tables_are_the_parsers(real):
     assert stored == real.tables
 
 
-def test_every_flag_with_right_and_wrong_values(real):
+@pytest.mark.parametrize("step", [8, pytest.param(1, marks=pytest.mark.slow)])
+def test_flags_with_right_and_wrong_values(real, step):
     rng, flags = random.Random(0), sglang_parser(real.release).flags
     values = ["4", "-1", "0.5", "1e3", "8k", "1.5Mi", "true", "auto", "x y", "", "{}", "[1]", "-x"]
     differing = []
-    for name in sorted({*flags, *sglang_parser("0.5.21").flags} - {"-h", "--help", "--config"}):
+    names = {*flags, *sglang_parser("0.5.21").flags} - {"-h", "--help", "--config"}
+    for name in sorted(names)[::step]:
         if name == "--lora-paths":  # its action reads each value further
             continue
         choices = (flags[name].choices if name in flags else None) or values

@@ -8,6 +8,8 @@ import pytest
 from support.commands import run
 
 from sgl_dsv4_pools.geometry.model import PRESETS
+from sgl_dsv4_pools.planning.inputs.command import Reading
+from sgl_dsv4_pools.planning.inputs.files import read_files
 from sgl_dsv4_pools.testing.weightless.setup import write_model
 
 FP4 = "--enable-deepseek-v4-fp4-indexer"
@@ -200,8 +202,8 @@ def test_a_files_server_is_planned_as_if_typed(tmp_path):
 
 def test_the_servers_of_the_shared_recipes_fit_their_gpus(shared_data):
     for path in sorted((shared_data / "recipes").rglob("*.yaml")):
-        for role in ("prefill", "decode"):
-            result = run("plan", path, "--disaggregation-mode", role, "--model", "pro")
+        for number in range(len(read_files([path], Reading("1.0.1"))[0])):
+            result = run("plan", path, "--server", number + 1)
             assert result.status == 0 or "online c128" in result.err, (path, result)
 
 

@@ -1,7 +1,6 @@
 """A real server, started from the command that `plan` printed."""
 
 import json
-import re
 import shlex
 
 import pytest
@@ -42,7 +41,11 @@ def test_the_pools_have_the_planned_sizes(cleanup, folder):
         json.loads(server.request("GET", "/server_info"))["max_total_num_tokens"]
         == plan["device_tokens"]
     )
-    print(
-        plan, [line for line in server.log.splitlines() if "dsv4-pools" in line or "DSV4" in line]
-    )
-    assert re.search("xxx", server.log)
+    for size in (
+        f"pool sizes: full={plan['device_tokens']}, swa={plan['device_windows'] * 256},",
+        f"{plan['page_bytes']:,} B a page",
+        f"{plan['pages_per_entry']} pages an entry; {plan['device_bytes'] / 2**30:.2f} GiB",
+        f"{plan['host_tokens']:,} tokens",
+        f"the device's), {plan['host_windows']:,} windows",
+    ):
+        assert size in server.log

@@ -124,6 +124,12 @@ def _size(text: str, _: Parser) -> object:
     return text if _SIZE.fullmatch(text.strip()) else int(text)
 
 
+def _auto_or_count(text: str, _: Parser) -> object:
+    if text != "auto" and int(text) < 1:
+        raise ValueError
+    return text
+
+
 def _graphs(text: str, parser: Parser) -> object:
     phases = json.loads(text)
     if not isinstance(phases, dict) or not all(isinstance(p, dict) for p in phases.values()):
@@ -143,5 +149,5 @@ _TYPES: dict[str, tuple[Callable[[str, Parser], object], str]] = {
     "json": (lambda text, _: json.loads(text), "valid JSON, in quotes"),
     "graphs": (_graphs, 'JSON by phase, such as {"decode": {"max_bs": 256}}'),
     "truth": (lambda text, _: ("true", "false").index(text.lower()), "true or false"),
-    "auto-or-count": (lambda text, _: text == "auto" or int(text), "auto or a whole number"),
+    "auto-or-count": (_auto_or_count, "auto or a whole number above 0"),
 }
