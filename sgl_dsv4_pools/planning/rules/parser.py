@@ -125,7 +125,7 @@ def _size(text: str, _: Parser) -> object:
 
 
 def _auto_or_count(text: str, _: Parser) -> object:
-    if text != "auto" and int(text) < 1:
+    if text != "auto" and not (text.isdigit() and int(text)):
         raise ValueError
     return text
 
