@@ -1,5 +1,6 @@
 """YAML as text values that know their line. Nothing in a file is built or run."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,7 +89,7 @@ def merged(base: Node | None, override: Node) -> Node:
 def read_text(path: Path) -> Word:
     name = "stdin" if str(path) == STDIN else str(path)
     data = read_bytes(Path("/dev/stdin") if str(path) == STDIN else path, LIMIT_MIB)
-    return Word(decode_text(data, name).replace("\r\n", "\n").replace("\xa0", " "), f"{name}:1")
+    return Word(re.sub(r"\r\n?", "\n", decode_text(data, name)).replace("\xa0", " "), f"{name}:1")
 
 
 def file_name(file: Word) -> str:
@@ -107,8 +108,11 @@ def read_documents(file: Word) -> list[Node]:
     try:
         return list(_Reader(file).documents())
     except yaml.MarkedYAMLError as error:
-        place = file.place_of_line(error.problem_mark.line if error.problem_mark else 0)
-        raise ConfigError(f"{place}: not valid YAML: {error.problem}{_hint(file)}") from None
+        row = error.problem_mark.line if error.problem_mark else 0
+        line = "".join(file.text.split("\n")[row : row + 1])
+        cure = ". Indent with spaces, not tabs" * line.lstrip(" ").startswith("\t") or _hint(file)
+        cause = f"not valid YAML: {error.problem}, in {line[:40]!r}{cure}"
+        raise ConfigError(f"{file.place_of_line(row)}: {cause}") from None
     except (yaml.YAMLError, OverflowError, UnicodeError) as error:
         raise ConfigError(f"{name} is not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
