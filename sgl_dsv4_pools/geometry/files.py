@@ -1,6 +1,5 @@
 """Reading the files that users hand us."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -24,12 +23,7 @@ def read_bytes(path: Path, limit_mib: int) -> bytes:
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """Text as editors save it: UTF-8 or UTF-16, with or without a BOM, or Windows-1252."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
+    text = data.decode(json.detect_encoding(data), "replace")
     if "\0" in text:
         raise ConfigError(f"{source} is not a text file. Is it the right file?")
     return text

@@ -2,7 +2,7 @@
 
 import pytest
 from support import MTP, V41
-from support.connectors import hand_over, on_all
+from support.connectors import eventually, hand_over, on_all
 from support.matrix import OPTIONS, SHAPE, outcome, start_cell
 
 pytestmark = pytest.mark.connectors
@@ -71,6 +71,7 @@ def test_a_restarted_prefill_is_checked_again(cluster):
     prefill, decode = start_cell(cluster, OPTIONS["state-dtype"], "prefill")
     assert "state dtype" in errors(cluster, prefill, decode)[1]
     prefill.stop()
+    assert eventually(lambda: not decode.call("refused_prefills"))  # a real restart takes longer
     prefill = cluster.prefill(shape=SHAPE)
     assert hand_over([prefill], [decode], cluster.request()) == [True]
 

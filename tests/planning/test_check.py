@@ -217,7 +217,7 @@ BAD_FILES = {
     ":2: not valid YAML": "a:\n\tb: 1",
     "escape": 'x: "\\UFFFFFFFF"',
     "0 YAML documents": "",
-    "not a text file": "\0\1",
+    "not a text file": "\x7fELF\0",
     "expected `name: value`": "- a",
     "neither an srt-slurm recipe": "colour: red",
     "has no decode flags": RECIPE.partition("    decode:")[0],

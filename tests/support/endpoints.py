@@ -78,6 +78,9 @@ class ProbedDecode(Probed, Decode):
             self.open(request)
         return calls.count(threading.current_thread()), self.wait(request.room)[1]
 
+    def refused_prefills(self):
+        return list(self.manager.dsv4_pools.prefills._refused)
+
     def garble_hello(self, body):
         encode = admit_on_decode.encode_hello
         admit_on_decode.encode_hello = lambda hello: [*encode(hello)[:3], body]

@@ -3,6 +3,7 @@
 import io
 import os
 import posixpath
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.inputs.command import Reading, Word
 from sgl_dsv4_pools.planning.inputs.documents import read_text
 from sgl_dsv4_pools.planning.inputs.unknown import MARK
+
+_SHEBANG = re.compile(rb"#!.*[/ ](ba|da|z)?sh\b")
+_SYSTEM = ("/usr/", "/bin/", "/sbin/")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,16 @@ class Mounts:
         if self.beside:  # an unknown start of a path is most often that folder
             found.append(self.beside / MARK.sub(".", name, count=1))
         return next(filter(os.path.exists, found), None)
+
+    def is_shell_script(self, name: str) -> bool:
+        """By its first line. The machine's own programs are not followed."""
+        if text := self.texts.get(self.absolute(name)):
+            return bool(_SHEBANG.match(text.text.encode()))
+        path = self.on_host(name) if "/" in name and not name.startswith(_SYSTEM) else None
+        if path is None or not path.is_file() or not os.access(path, os.R_OK):
+            return False
+        with path.open("rb") as file:
+            return bool(_SHEBANG.match(file.read(64)))
 
     def read(self, name: str) -> Word | None:
         if text := self.texts.get(self.absolute(name)):

@@ -161,6 +161,7 @@ def test_an_unresolved_word_is_named_and_can_be_supplied(
         (f"{STATE}=bf16\n{PAIR}", "Export it"),
         (f"export {STATE}=bf16\ndocker run image {SERVE}", "Pass it on"),
         (f"{PAIR}\n  {FP4}", "backslash"),
+        (f"{PAIR}\npython mine.py --disaggregation-mode decode", "`python mine.py` is given"),
         (f"source common.sh\n{PAIR}", "common.sh was not found"),
         (f"{PAIR} --config /etc/decode.yaml", "/etc/decode.yaml was not read"),
         (f"docker run --env-file vars image {SERVE}", "vars was not read"),
@@ -186,12 +187,14 @@ def test_what_does_not_reach_the_server_is_a_warning(script, cause, tmp_path):
         'cd "$(dirname "${BASH_SOURCE[0]}")"; COMMAND --config fp4.yaml',
         f"cat >/run/d.yaml <<EOF\n{FP4[2:]}: true\nEOF\nCOMMAND --config /run/d.yaml",
         "export $(cat vars); COMMAND",
+        f"./launch {FP4}",
     ],
 )
 def test_a_setting_is_followed_through_other_programs(decode, tmp_path):
     saved(tmp_path, f"{STATE}=bf16", "vars")
     saved(tmp_path, f"{FP4[2:]}: true", "fp4.yaml")
     prefill, command = PAIR.split("\n")
+    saved(tmp_path, f'#!/usr/bin/env bash\n{command} "$@"', "launch")
     (error,) = checked(tmp_path, f"{prefill}\n{decode.replace('COMMAND', command)}").findings(
         "error"
     )

@@ -39,6 +39,7 @@ _WRAPPERS = {
     *(*_CONTAINERS, "exec", "env", "sudo", "nohup", "setsid", "timeout", "time", "nice", "stdbuf"),
     *("numactl", "taskset", "tini", "ssh", "srun", "sbatch", "mpirun", "enroot", "apptainer"),
 }
+_OTHER_ENGINES = re.compile(r"vllm|trtllm|mocker")
 _SERVE_ONLY = ("--model-type", "--dry-run")
 
 
@@ -86,7 +87,21 @@ def find_hidden_launcher(words: list[Word]) -> Launcher | None:
     return None
 
 
-def find_shell(words: list[Word]) -> InnerShell | None:
+def unknown_launcher(words: list[Word]) -> Finding | None:
+    """A program that we cannot follow, and that is given a role in PD."""
+    flags = [word.text.partition("=")[0] for word in words]
+    first = next((at for at, flag in enumerate(flags) if flag.startswith("--")), 0)
+    name = shown(" ".join(word.text for word in words[:first]))
+    if "--disaggregation-mode" not in flags or _OTHER_ENGINES.search(" ".join(flags)):
+        return None
+    message = (
+        f"`{name[:80]}` is given --disaggregation-mode, but is no launcher of SGLang's, so it is "
+        "not checked. Pass the command that it starts with --prefill or --decode."
+    )
+    return Finding("warning", words[0].place, message)
+
+
+def find_shell(words: list[Word], mounts: Mounts) -> InnerShell | None:
     is_wrapped = program(words[0]) in _WRAPPERS or not is_known(words[0].text)
     for at, word in enumerate(words):
         rest = words[at + 1 :]
@@ -106,7 +121,7 @@ def find_shell(words: list[Word]) -> InnerShell | None:
             script = joined if is_remote else word.text.removeprefix("--wrap=")
             return InnerShell(words[:at], Word(script, word.place), None, [])
         is_script = word.text.endswith(SCRIPT_SUFFIXES) and not re.search(r"[:=]", word.text)
-        if is_script and (is_wrapped or not at):
+        if (is_wrapped or not at) and (is_script or mounts.is_shell_script(word.text)):
             return InnerShell(words[:at], None, word, rest)
     return None
 

@@ -76,10 +76,12 @@ class Shell:
     def _external(self, words: list[Word], variables: dict[str, Word]) -> None:
         if self.launches.add(words, variables, self.scope):
             return
-        inner = programs.find_shell(words)
+        inner = programs.find_shell(words, self.scope.mounts)
         if inner is None and self.stdin and programs.program(words[0]) == "ssh":
             inner = programs.InnerShell(words, None, None, [])
         if inner is None:
+            if not self.launches.is_pasted and (finding := programs.unknown_launcher(words)):
+                self.run.remarks.append(finding)
             return
         variables, mounts = programs.through(
             inner.before, variables, self.scope.mounts, self.run.remarks
