@@ -50,7 +50,8 @@ def _pairs(commands: list[Command]) -> Iterator[Deployment]:
 
     def affinity(one: Command, other: Command) -> _Affinity:
         same = (a == b for a, b in zip(traits[id(one)], traits[id(other)], strict=True))
-        return _Affinity(*same, -len(one.conditions ^ other.conditions))  # type: ignore[call-arg]
+        near = _Affinity(*same, -len(one.conditions ^ other.conditions))  # type: ignore[call-arg]
+        return near._replace(name=near.name or _start_together(one, other))
 
     table = [[affinity(prefill, decode) for decode in decodes] for prefill in prefills]
     best_of_decode = [max(column) for column in zip(*table, strict=True)]
@@ -60,6 +61,12 @@ def _pairs(commands: list[Command]) -> Iterator[Deployment]:
             is_related = near.namespace and (near.model or near.file)
             if near == best == nearest or (near in (best, nearest) and is_related):
                 yield prefill, decode
+
+
+def _start_together(one: Command, other: Command) -> bool:
+    """Then a router may join any two, whatever their names."""
+    is_apart = one.profiles and other.profiles and one.profiles.isdisjoint(other.profiles)
+    return bool(one.group) and one.group == other.group and not is_apart
 
 
 def _traits(command: Command) -> tuple[object, ...]:

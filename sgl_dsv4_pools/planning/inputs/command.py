@@ -56,6 +56,7 @@ class Command:
     group: str = ""
     name: str = ""
     namespace: str = ""
+    profiles: frozenset[str] = frozenset()  # Compose's; with none it always starts
     file: str = ""
     # What a recipe says beside the flags.
     variant: str = ""

@@ -48,7 +48,9 @@ class Project:
             words = [w for key in ("entrypoint", "command") for w in self._words(service.get(key))]
             for command in read_container(words, variables, mounts):
                 remarked = (*command.remarks, *remarks)
-                yield replace(command, remarks=remarked, group=self._document.place, name=name)
+                profiles = frozenset(node.text for node in service.get("profiles").listed())
+                command = replace(command, remarks=remarked, profiles=profiles)
+                yield replace(command, group=self._document.place, name=name)
 
     def _with_included(self, document: Node, path: Path, depth: int) -> Node:
         document = _normal(document)

@@ -286,3 +286,23 @@ def test_compose(more, files, words, status, tmp_path):
 def test_a_bad_manifest(text, cause, tmp_path):
     (tmp_path / "bad.yaml").write_text(text)
     run("check", tmp_path / "bad.yaml").assert_refused(cause)
+
+
+@pytest.mark.parametrize(
+    ("model", "has_profiles", "status", "pairs"),
+    [("Flash", False, 1, 4), ("Pro", False, 0, 2), ("Flash", True, 0, 2)],
+)
+def test_each_prefill_meets_each_decode_that_starts_with_it(
+    model, has_profiles, status, pairs, check
+):
+    services = {
+        f"{role}-{name}": {"command": line(role, model) + more, "profiles": [name] * has_profiles}
+        for name, model, more in (("a", "Flash", ""), ("b", model, f" {FP4}"))
+        for role in ROLES
+    }
+    roles = [
+        {"name": n, "template": pod({"command": s["command"].split()})} for n, s in services.items()
+    ]
+    documents = [{"services": services}, resource("RoleBasedGroup", "g", spec={"roles": roles})]
+    for result in map(check, documents[: 2 - has_profiles]):
+        assert (result.status, result.json["deployments"]) == (status, pairs)
