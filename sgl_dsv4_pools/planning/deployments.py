@@ -58,7 +58,9 @@ def _pairs(commands: list[Command]) -> Iterator[Deployment]:
     for prefill, row in zip(prefills, table, strict=True):
         best = max(row, default=None)
         for decode, near, nearest in zip(decodes, row, best_of_decode, strict=True):
-            is_related = near.namespace and (near.model or near.file)
+            # A manifest without a namespace may be applied in any.
+            may_meet = near.namespace or not (prefill.namespace and decode.namespace)
+            is_related = may_meet and (near.model or near.file)
             if near == best == nearest or (near in (best, nearest) and is_related):
                 yield prefill, decode
 

@@ -17,6 +17,8 @@ from sgl_dsv4_pools.planning.inputs.shell.scripts import read_container
 from sgl_dsv4_pools.planning.inputs.unknown import unknown
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
+_FIELD = re.compile(r"metadata\.(labels|annotations)\[['\"](.+)['\"]\]")
+_NO_METADATA = Node(None, "")
 _STORES = {"configMap": "ConfigMap", "secret": "Secret"}
 
 
@@ -24,6 +26,7 @@ class _Pod(NamedTuple):
     spec: Node
     name: str
     injected: dict[str, str] = {}  # noqa: RUF012 - never changed
+    metadata: Node = _NO_METADATA
 
 
 def is_manifest(document: Node) -> bool:
@@ -59,7 +62,7 @@ class Cluster:
             )
         if kind == "CustomResourceDefinition":
             return
-        for pod in _KINDS.get(kind, _pods)(spec):
+        for pod in _KINDS.get(kind, _pods)(workload if kind == "Pod" else spec):
             for container in pod.spec.get("containers").listed():
                 for command in self._container(container, pod, workload):
                     named = f"{name} {pod.name}"
@@ -74,6 +77,8 @@ class Cluster:
             name = entry.get("name").text
             if entry.get("valueFrom").value is None:
                 variables[name] = self._expanded(entry.get("value"), variables)
+            elif (field := _field(entry.get("valueFrom", "fieldRef"), pod, workload)).value:
+                variables[name] = field.word
             elif word := self._one_of(name, entry.get("valueFrom"), workload):
                 variables[name] = word
         nodes = [*container.get("command").listed(), *container.get("args").listed()]
@@ -158,12 +163,29 @@ def _decoded(word: Word) -> Word:
         raise ConfigError(f"{word.place}: a Secret's data is base64. Use stringData.") from None
 
 
-def _pods(node: Node, name: str = "", injected: dict[str, str] | None = None) -> Iterator[_Pod]:
+def _field(reference: Node, pod: _Pod, workload: Node) -> Node:
+    """Null unless the manifest holds it."""
+    path = reference.get("fieldPath").text
+    if path == "metadata.namespace":
+        return workload.get("metadata", "namespace")
+    keyed = _FIELD.fullmatch(path)
+    return pod.metadata.get(*keyed.groups()) if keyed else _NO_METADATA
+
+
+def _pods(
+    node: Node,
+    name: str = "",
+    injected: dict[str, str] | None = None,
+    metadata: Node = _NO_METADATA,
+) -> Iterator[_Pod]:
     """Wherever they are, so that a kind that is not named here is read too."""
     if isinstance(node.value, dict) and "containers" in node.value:
-        yield _Pod(node, name, injected or {})
-    elif isinstance(node.value, dict | list):
-        for child in node.value.values() if isinstance(node.value, dict) else node.value:
+        yield _Pod(node, name, injected or {}, metadata)
+    elif isinstance(node.value, dict):
+        for child in node.value.values():
+            yield from _pods(child, name, injected, node.get("metadata"))
+    elif isinstance(node.value, list):
+        for child in node.value:
             yield from _pods(child, name, injected)
 
 
@@ -200,7 +222,8 @@ def _dynamo_graph(spec: Node) -> Iterator[_Pod]:
     for component in spec.get("components").listed():
         pod = component.get("podTemplate", "spec")
         containers = [_patched(shared, each) for each in pod.get("containers").listed()]
-        yield _dynamo_pod(pod, containers, component.get("name").text)
+        metadata = component.get("podTemplate", "metadata")
+        yield _dynamo_pod(pod, containers, component.get("name").text, metadata)
     for name, service in spec.get("services").items().items():
         pod = service.get("extraPodSpec")
         main = _patched(shared, pod.get("mainContainer"))
@@ -209,10 +232,10 @@ def _dynamo_graph(spec: Node) -> Iterator[_Pod]:
             source = Node({"secretRef": Node({"name": secret}, secret.place)}, secret.place)
             sources = Node([source, *main.get("envFrom").listed()], secret.place)
             main = Node(main.items() | {"envFrom": sources}, main.place)
-        yield _dynamo_pod(pod, [main], name)
+        yield _dynamo_pod(pod, [main], name, service.get("extraPodMetadata"))
 
 
-def _dynamo_pod(pod: Node, containers: list[Node], name: str) -> _Pod:
+def _dynamo_pod(pod: Node, containers: list[Node], name: str, metadata: Node) -> _Pod:
     """Dynamo's operator runs arguments without a command in a shell."""
 
     def with_shell(container: Node) -> Node:
@@ -224,7 +247,7 @@ def _dynamo_pod(pod: Node, containers: list[Node], name: str) -> _Pod:
         return Node(container.items() | {"args": Node(words, line.place)}, container.place)
 
     listed = Node(list(map(with_shell, containers)), pod.place)
-    return _Pod(Node(pod.items() | {"containers": listed}, pod.place), name)
+    return _Pod(Node(pod.items() | {"containers": listed}, pod.place), name, metadata=metadata)
 
 
 def _patched(base: Node, patch: Node) -> Node:

@@ -306,3 +306,21 @@ def test_each_prefill_meets_each_decode_that_starts_with_it(
     documents = [{"services": services}, resource("RoleBasedGroup", "g", spec={"roles": roles})]
     for result in map(check, documents[: 2 - has_profiles]):
         assert (result.status, result.json["deployments"]) == (status, pairs)
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+@pytest.mark.parametrize("field", ["labels", "annotations"])
+def test_a_variable_from_the_pods_own_metadata(field, is_bare, check):
+    source = {"fieldRef": {"fieldPath": f"metadata.{field}['a.io/role']"}}
+    template = pod(container("$(ROLE)", env=[*HALF, {"name": "ROLE", "valueFrom": source}]))
+    template["metadata"] = {field: {"a.io/role": "decode"}}
+    decode = resource("Pod", "") | template if is_bare else workload("decode", template)
+    assert [f["severity"] for f in check(workload("prefill"), decode).json["findings"]] == ["error"]
+
+
+@pytest.mark.parametrize(("namespace", "status"), [(None, 1), ("other", 0)])
+def test_a_server_without_a_namespace_may_join_any(namespace, status, check):
+    pair = [workload(r) | {"metadata": {"name": r, "namespace": "llm"}} for r in ROLES]
+    canary = workload("decode", pod(container("decode", FP4)), name="canary")
+    canary["metadata"]["namespace"] = namespace
+    assert check(*pair, canary).status == status
