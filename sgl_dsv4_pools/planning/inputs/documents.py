@@ -14,6 +14,7 @@ from sgl_dsv4_pools.planning.inputs.command import Word
 LIMIT_MIB = 4
 MAX_VALUES = 100_000  # once aliases are written out
 STDIN = "-"
+RESET, OVERRIDE = "!reset", "!override"  # Compose's tags
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {
     _TAG + name
@@ -125,10 +126,12 @@ def _hint(file: Word) -> str:
 
 class _Reader:
     def __init__(self, file: Word) -> None:
-        self._file, self._left = file, MAX_VALUES
+        self._file, self._left, self._is_compose = file, MAX_VALUES, False
 
     def documents(self) -> Iterator[Node]:
         for root in yaml.compose_all(self._file.text, _Loader):
+            keys = [key.value for key, _ in root.value] if root.tag == _TAG + "map" else []
+            self._is_compose = "services" in keys or "include" in keys
             if root.tag != _TAG + "null":
                 yield self._read(root, root)
 
@@ -139,7 +142,10 @@ class _Reader:
                 f"{file_name(self._file)} is over the limit of {MAX_VALUES:,} values, with its "
                 "aliases written out. Is it the right file?"
             )
-        if node.tag not in _PLAIN_TAGS:
+        own_tag = node.tag if self._is_compose and node.tag in (RESET, OVERRIDE) else ""
+        if own_tag == RESET:
+            return Node(None, place, RESET)
+        if not own_tag and node.tag not in _PLAIN_TAGS:
             raise ConfigError(f"{place}: the tag {node.tag[:60]} is not plain data. Remove it.")
         if isinstance(node, yaml.ScalarNode):
             if node.style in ("|", ">"):
@@ -147,7 +153,7 @@ class _Reader:
             tag = node.tag.removeprefix(_TAG)
             return Node(None if tag == "null" else node.value, place, tag)
         if isinstance(node, yaml.SequenceNode):
-            return Node([self._read(item, item) for item in node.value], place)
+            return Node([self._read(item, item) for item in node.value], place, own_tag)
         inherited: dict[str, Node] = {}
         own: dict[str, Node] = {}
         for name, value in node.value:
@@ -161,4 +167,4 @@ class _Reader:
                 raise ConfigError(
                     f"{read.place}: a key must be plain text. Quote it{_hint(self._file) or '.'}"
                 )
-        return Node(inherited | own, place)
+        return Node(inherited | own, place, own_tag)

@@ -60,6 +60,7 @@ class _Reader:
         self._commands: list[Command] = []
         self._configs: list[Command] = []
         self._objects: list[tuple[Path, Node]] = []
+        self._compose: list[compose.File] = []
         self._unread: list[tuple[Path, str]] = []
 
     @contextmanager
@@ -76,7 +77,7 @@ class _Reader:
             if not documents:
                 raise ConfigError(f"{file_name(file)} holds 0 YAML documents. Is it empty?")
             for document in documents:
-                self._read_document(document, path)
+                self._read_document(document, path, is_named)
             return
         try:
             commands = read_script(file, Mounts.of_host(self._reading, path.parent))
@@ -87,7 +88,10 @@ class _Reader:
         self._commands += [replace(c, group=file.place, file=str(path)) for c in commands]
 
     def finish(self) -> tuple[list[Command], list[str]]:
-        cluster = None
+        used, cluster = self._reading.used, None
+        for stack in compose.stacks([f for f in self._compose if f.path.resolve() not in used]):
+            with self.noting(path := stack[-1].path):
+                self._commands += [replace(c, file=str(path)) for c in compose.commands(stack)]
         for path, workload in self._objects:
             with self.noting(path):
                 cluster = cluster or kubernetes.Cluster(
@@ -95,7 +99,6 @@ class _Reader:
                 )
                 self._commands += [replace(c, file=str(path)) for c in cluster.commands(workload)]
         # A file that another names has been read there, with what that one adds.
-        used = self._reading.used
         commands, configs = (
             [command for command in some if Path(command.file).resolve() not in used]
             for some in (self._commands, self._configs)
@@ -103,12 +106,12 @@ class _Reader:
         unread = [message for path, message in self._unread if path.resolve() not in used]
         return commands + _in_roles(configs), list(dict.fromkeys(unread))
 
-    def _read_document(self, document: Node, path: Path) -> None:
+    def _read_document(self, document: Node, path: Path, is_named: bool) -> None:
         release, found = self._reading.release, []
         if kubernetes.is_manifest(document):
             self._objects += [(path, each) for each in kubernetes.objects([document])]
         elif compose.is_compose(document):
-            found = list(compose.Project(document, path, self._reading).commands())
+            self._compose.append(compose.File.of(document, path, is_named, self._reading))
         elif recipes.is_recipe(document):
             found = recipes.read_recipe(document, self._reading)
         elif config_files.has_sections(document):
