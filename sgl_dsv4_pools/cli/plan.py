@@ -115,11 +115,12 @@ def _give_way(settings: dict[str, str], args: argparse.Namespace, typed: dict[st
     """Drops a file's settings that have no effect, or that follow from one that is overridden."""
     is_hosted, has_size = HICACHE in settings, launch_of(settings)["--hicache-size"] > 0
     is_resized = args.host_gb is not None or "--hicache-ratio" in typed
+    before, after = launch_of(settings), launch_of(settings | typed)
     dropped = {
         "--hicache-size": not is_hosted or is_resized,
         "--hicache-ratio": not is_hosted or bool(args.host_gb) or (has_size and not is_resized),
         "--max-total-tokens": args.tokens is not None,
-        "--nnodes": args.gpu or typed.keys() & {"--tp-size", "--pp-size"},
+        "--nnodes": any(before[size] != after[size] for size in ("--tp-size", "--pp-size")),
         "--speculative-num-draft-tokens": "--speculative-num-steps" in typed,
     }
     for flag in (flag for flag, is_dropped in dropped.items() if is_dropped):

@@ -241,3 +241,11 @@ sys.exit(
 )"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "nodes"), [(("--gpu", "b200"), "4"), (("--tp", 16), "4"), (("--tp", 8), None)]
+)
+def test_a_files_nodes_stand_until_its_ranks_change(words, nodes, tmp_path):
+    (path := tmp_path / "launch.sh").write_text("sglang serve pro --tp 16 --nnodes 4")
+    assert flags_of(plan(path, "--tokens", "1M", *words)).get("--nnodes") == nodes
