@@ -249,3 +249,11 @@ sys.exit(
 def test_a_files_nodes_stand_until_its_ranks_change(words, nodes, tmp_path):
     (path := tmp_path / "launch.sh").write_text("sglang serve pro --tp 16 --nnodes 4")
     assert flags_of(plan(path, "--tokens", "1M", *words)).get("--nnodes") == nodes
+
+
+@pytest.mark.parametrize(("context", "status"), [("8192", 1), ("64k", 1), ("65Ki", 0)])
+def test_a_prompt_must_fit_the_files_context(context, status, tmp_path):
+    (path := tmp_path / "launch.sh").write_text(f"sglang serve flash --context-length {context}")
+    assert plan(path, "--tokens", "1M")["ok"]
+    result = run("plan", path, "--tokens", "1M", "--prompt-tokens", "64k")
+    assert (result.status, "longer than the --context-length" in result.out) == (status, status)
