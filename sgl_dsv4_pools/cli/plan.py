@@ -191,7 +191,7 @@ def _add_trace(args: argparse.Namespace, capacity: Capacity, report: dict[str, A
         return 0
     concurrency = whole_number(args.concurrency or 32, "--concurrency", 1, 1 << 20)
     progress(one_line(f"Replaying {args.trace}"))
-    conversations = read_conversations(args.trace)
+    conversations = read_conversations(args.trace, notes=report["notes"])
     curve = hit_curve(capacity, conversations, concurrency, int(report["host_gb_per_rank"]))
     report["trace"] = curve._asdict() | {"curve": [row._asdict() for row in curve.curve]}
     if args.plot:

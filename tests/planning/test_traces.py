@@ -1,12 +1,15 @@
 """Traces in the forms in which they are published."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
 import tarfile
 
 import pytest
+from support.commands import run
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.replay import trace_files
@@ -131,3 +134,20 @@ def test_too_much_is_refused_by_its_size_before_any_is_parsed(tmp_path):
 def test_what_cannot_be_read_is_named(data, cause, tmp_path):
     with pytest.raises(ConfigError, match=cause):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize("is_archive", [False, True])
+def test_each_file_of_a_folder_is_read_or_named(is_archive, tmp_path):
+    (path := tmp_path / "traces").mkdir()
+    packers = {"xz": lzma.compress, "bz2": bz2.compress, "zst": bytes}
+    for suffix, pack in packers.items():
+        (path / f"t.jsonl.{suffix}").write_bytes(pack(request_lines(64)))
+    (path / ".hidden").touch()
+    if is_archive:
+        with tarfile.open(tmp_path / "t.tar", "w") as archive:
+            archive.add(path, ".")
+        path = tmp_path / "t.tar"
+    result = run("plan", "--json", "--model", "flash", "--tokens", "1M", "--trace", path)
+    skipped, shared = result.json["notes"]
+    assert ("t.jsonl.zst" in skipped, ".hidden" in skipped) == (True, False)
+    assert "2 Mooncake files share their hash_ids" in shared

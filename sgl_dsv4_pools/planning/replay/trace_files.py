@@ -1,10 +1,12 @@
 """The JSON records in a trace's files, folders and archives, streamed within a size limit."""
 
+import bz2
 import gzip
 import io
 import json
 import lzma
 import os
+import re
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -17,22 +19,30 @@ from sgl_dsv4_pools.geometry.files import parse_json
 RECORD_LIMIT_MIB = 64  # of one line, or of a file that is a single JSON value
 TOTAL_LIMIT_MIB = 1024
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
 
 Records = Iterator[tuple[str, Any]]  # each with its place
 
 
-def trace_files(path: Path) -> Iterator[tuple[str, Records]]:
-    """A file's records must be read before the next file is asked for."""
+def trace_files(path: Path, skipped: list[str]) -> Iterator[tuple[str, Records]]:
+    """A file's records must be read before the next file is asked for.
+
+    `skipped` gets the names of the other files, except hidden ones.
+    """
     files = [path]
     if path.is_dir():
-        wanted = (f for f in path.rglob("*") if _is_trace(f.name) or _is_archive(f.name))
-        files = sorted(file for file in wanted if not file.is_dir())
+        files = []
+        for file in sorted(file for file in path.rglob("*") if not file.is_dir()):
+            if _is_trace(file.name) or _is_archive(file.name):
+                files.append(file)
+            elif not _is_hidden(str(file.relative_to(path))):
+                skipped.append(str(file))
     announced, budget = _Budget(path), _Budget(path)
     for file in files:
         announced.spend(_announced_bytes(file))
     for file in files:
         if _is_archive(file.name) or _is_unnamed_archive(file):
-            yield from _members(file, budget)
+            yield from _members(file, budget, skipped)
             continue
         try:
             with file.open("rb") as stream:
@@ -71,16 +81,18 @@ def _announced_bytes(file: Path) -> int:
         raise _unreadable(file, error) from None
 
 
-def _members(path: Path, budget: _Budget) -> Iterator[tuple[str, Records]]:
+def _members(path: Path, budget: _Budget, skipped: list[str]) -> Iterator[tuple[str, Records]]:
     announced = _Budget(path)
     try:
         with tarfile.open(path) as archive:
             for member in archive:
                 announced.spend(member.size + tarfile.BLOCKSIZE)
                 is_wanted = (member.isfile() or member.islnk()) and _is_trace(member.name)
+                name = f"{path}:{member.name}"
                 if is_wanted and (stream := archive.extractfile(member)):
-                    name = f"{path}:{member.name}"
                     yield name, _records(name, stream, budget)
+                elif not (member.isdir() or _is_hidden(member.name)):
+                    skipped.append(name)
     except (tarfile.TarError, KeyError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"cannot read {path} as a tar archive: {cause}") from None
@@ -88,8 +100,9 @@ def _members(path: Path, budget: _Budget) -> Iterator[tuple[str, Records]]:
 
 def _records(name: str, stream: Any, budget: _Budget) -> Records:
     try:
-        if stream.peek(2)[:2] == b"\x1f\x8b":
-            stream = gzip.GzipFile(fileobj=stream)
+        for magic, unpacked in _UNPACKERS.items():
+            if stream.peek(len(magic)).startswith(magic):
+                stream = unpacked(stream)
         encoding = json.detect_encoding(stream.peek(4)[:4])
         yield from _parsed(name, io.TextIOWrapper(stream, encoding, "replace"), budget)
     except (tarfile.TarError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:
@@ -124,7 +137,11 @@ def _parsed(name: str, text: IO[str], budget: _Budget) -> Records:
 
 def _is_trace(name: str) -> bool:
     name = os.path.basename(name).lower()
-    return name.removesuffix(".gz").endswith(_SUFFIXES) and not name.startswith(".")
+    return re.sub(r"\.(gz|xz|bz2)$", "", name).endswith(_SUFFIXES) and not name.startswith(".")
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") and part != ".." for part in Path(name).parts)
 
 
 def _is_archive(name: str) -> bool:
@@ -135,7 +152,7 @@ def _is_archive(name: str) -> bool:
 def _is_unnamed_archive(path: Path) -> bool:
     try:
         return path.is_file() and not _is_trace(path.name) and tarfile.is_tarfile(path)
-    except (OSError, EOFError, zlib.error):
+    except (OSError, EOFError, lzma.LZMAError, zlib.error):
         return False  # reading it as a trace says why
 
 

@@ -22,6 +22,7 @@ MAX_TOKENS = 1 << 20
 _BLOCK_TOKENS, _MOONCAKE_BLOCK_TOKENS = 64, 512
 _START_SLACK_S = 0.5  # for rounding
 _SAMPLE = 1000  # the requests from which a block size is worked out
+_NAMES_SHOWN = 10
 _FORMATS = (
     'a conversation is {"requests": [{"in": N, "out": N, "hash_ids": [...]}]}, and a Mooncake '
     'trace has one {"input_length": N, "output_length": N, "hash_ids": [...]} a line'
@@ -54,23 +55,38 @@ class Turn(NamedTuple):
         return steps[::-1]
 
 
-def read_conversations(path: Path, lengths_only: bool = False) -> list[list[Turn]]:
+def read_conversations(
+    path: Path, lengths_only: bool = False, notes: list[str] | None = None
+) -> list[list[Turn]]:
     """`path` is a trace file, or a folder or tar archive of them.
 
     With `lengths_only`, a conversation's times and block ids are not read, and its order stands.
+    `notes` gets what was left out or assumed.
     """
     conversations: list[tuple[str, list[Turn]]] = []
-    shared_root = Branch(None, 0)
-    for name, records in trace_files(path):
+    shared_root, skipped, mooncake_files = Branch(None, 0), list[str](), 0
+    for name, records in trace_files(path, skipped):
         try:
-            for turns in _conversations(records, shared_root, lengths_only):
+            if (first := next(records, None)) is None:
+                continue
+            records = chain([first], records)
+            is_mooncake = "input_length" in first[1]
+            mooncake_files += is_mooncake
+            for turns in _conversations(records, shared_root, is_mooncake, lengths_only):
                 conversations += [(name, sorted(turns, key=lambda t: t.time_s))] * bool(turns)
         except (KeyError, TypeError, AttributeError, RecursionError):
             raise ConfigError(f"{name} is not a trace: {_FORMATS}") from None
+    said = [_skipped_note(skipped)] if skipped else []
     if not conversations:
-        raise ConfigError(
-            f"{path} holds no request. Give .json or .jsonl traces, or a folder or tar of them."
+        cure = "Give .json or .jsonl traces, or a folder or tar of them."
+        raise ConfigError(" ".join([f"{path} holds no request.", *(said or [cure])]))
+    if mooncake_files > 1:
+        said.append(
+            f"The {mooncake_files} Mooncake files share their hash_ids: the same id is the same "
+            "block in each. Replay files that were numbered separately one at a time."
         )
+    if notes is not None:
+        notes += said
     return [turns for _, turns in sorted(conversations, key=lambda named: named[0])]
 
 
@@ -86,17 +102,25 @@ def interleave(conversations: list[list[Turn]], concurrency: int) -> list[Turn]:
     return [turn for _, turn in sorted(timed, key=lambda item: item[0])]
 
 
+def _skipped_note(names: list[str]) -> str:
+    likely = sorted(names, key=lambda name: "json" not in name.lower())[:_NAMES_SHOWN]
+    more = f" and {len(names) - len(likely):,} more" * (len(names) > len(likely))
+    return (
+        f"Not read: {', '.join(likely)}{more}. A trace is a .json or .jsonl file, plain or "
+        "packed as .gz, .xz or .bz2."
+    )
+
+
 def _conversations(
-    records: Records, shared_root: Branch, lengths_only: bool
+    records: Records, shared_root: Branch, is_mooncake: bool, lengths_only: bool
 ) -> Iterator[list[Turn]]:
-    for first in islice(records, 1):
-        if "input_length" in first[1]:
-            yield list(_request_lines(chain([first], records), shared_root))
-        elif lengths_only:
-            for place, record in chain([first], records):
-                yield [Turn(*_lengths(place, r["in"], r["out"])) for r in _requests(record)]
-        else:
-            yield from (list(_turns(*each, shared_root)) for each in chain([first], records))
+    if is_mooncake:
+        yield list(_request_lines(records, shared_root))
+    elif lengths_only:
+        for place, record in records:
+            yield [Turn(*_lengths(place, r["in"], r["out"])) for r in _requests(record)]
+    else:
+        yield from (list(_turns(*each, shared_root)) for each in records)
 
 
 def _request_lines(records: Records, root: Branch) -> Iterator[Turn]:
