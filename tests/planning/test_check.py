@@ -255,3 +255,10 @@ def test_a_bad_file_does_not_hide_the_others_findings(saved):
 )
 def test_a_bad_command(command, cause):
     pasted(command, "--tp 8").assert_refused(cause)
+
+
+@pytest.mark.parametrize("prompt", ["$ ", "(venv) me@node-1:~/x$ ", "[root@node x]# "])
+def test_a_pasted_prompt_is_no_part_of_the_command(prompt):
+    command = "sglang serve --model-path flash \\\n> --tp 8"
+    prefill = f"{prompt}export {ONLINE}=1\n{prompt}{command}"
+    assert pasted(prefill, f"{ONLINE}=1 sglang serve flash --tp 8").json["findings"] == []

@@ -17,6 +17,8 @@ from sgl_dsv4_pools.planning.launch import setting_for
 
 PASTED_LIMIT_KIB = 64
 MAX_RUNS = 64
+# `$ `, or `user@host:~$ ` and its like, perhaps after a virtual environment's name
+_PROMPT = re.compile(r"(?m)^[ \t]*(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[\w.-]+[: ][^\n$#]*[$#]|\$) +")
 
 
 def read_script(script: Word, mounts: Mounts) -> list[Command]:
@@ -42,6 +44,8 @@ def read_pasted(text: str, option: str, role: str | None, reading: Reading) -> l
     if len(text) > PASTED_LIMIT_KIB << 10:
         raise ConfigError(f"{option} is over the limit of {PASTED_LIMIT_KIB} KiB")
     text = text.lstrip("\ufeff").replace("\xa0", " ").replace("\r\n", "\n")
+    if _PROMPT.search(text):  # then continued lines have a prompt too
+        text = re.sub(r"(?m)^> ", "", _PROMPT.sub("", text))
     text = re.sub(r"(?m)^\s*\|.*", "", re.sub(r"(?m)\\[ \t]+$", "\\\\", text)).rstrip("\\ \n")
     if re.fullmatch(r"\s*[^-\s]\S*\.ya?ml\s*", text):
         text = f"--config {text.strip()}"
