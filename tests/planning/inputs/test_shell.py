@@ -62,6 +62,19 @@ SCRIPTS = {
     "captured": 'f() { echo "--tp $1"; }; S $(f 4) `echo --b` "$(basename /a/b)" $(printf %s- a b)',
     "captured text": "A=$(cat <<EOF\n--a 1\n--b\nEOF\n)\nS $A",
     "read": 'read -r -a A <<< "--a 1"; IFS=, read -r X Y <<< "2,3"; S "${A[@]}" $X $Y',
+    "read loop": "while read -r a b; do S $a $b; done <<EOF\np 1\n\n\nd 2 3\nEOF",
+    "read file": "printf 'SGLANG_A=1\\nSGLANG_B=2\\n' >v; while IFS== read -r k v; do "
+    'export "$k=$v"; done <v; S; cat v | while read; do S $REPLY; done',
+    "read twice": "{ read a; read -u 0 b; } < <(seq 2); mapfile -t C < <(seq 3); S $a $b ${C[@]}",
+    "namerefs": "g() { local -n b=$1; b+=(--b); }; f() { local -n a=$1; a+=(--a); g a; }; "
+    "A=(); f A; a=1; declare -n r=SGLANG_A; r=2; export r; S ${A[@]} $a $r",
+    "unset items": 'A=(--a --b --c --d); unset "A[0]" A[1] "A[-1]"; S ${A[@]}; A[0]=--e; S ${A[@]}',
+    "names by prefix": 'export SGLANG_A=1 SGLANG_B=2; S "${!SGLANG_@}"; unset ${!SGLANG_*}; S',
+    "xargs": "echo --a 1 | xargs S --b; seq 2 | xargs -I{} S --c={}; seq 4 | xargs -n 2 S",
+    "filtered file": "printf '# a\\nSGLANG_A=1\\n' >v; export $(grep -v '^#' v | xargs); S",
+    "regex": "M=a-fp4; [[ $M =~ fp([[:digit:]]+)$ ]] && S ${BASH_REMATCH[1]}; "
+    '[[ $M =~ "a.f" ]] || S',
+    "printf to a variable": 'printf -v X "%s " --a --b; S $X',
     "comments": "S --a#b \\\n  `# why` \\\n  --c # --d\nA=(\n  --e # f\n  # --g\n)\nS ${A[@]}",
     "bystanders": 'echo S --a; pkill -0 -f "S --never" || true; S --b',
 }
@@ -162,6 +175,10 @@ def test_an_unresolved_word_is_named_and_can_be_supplied(
         (f"export {STATE}=bf16\ndocker run image {SERVE}", "Pass it on"),
         (f"{PAIR}\n  {FP4}", "backslash"),
         (f"{PAIR}\npython mine.py --disaggregation-mode decode", "`python mine.py` is given"),
+        (f"mine | xargs {SERVE}", "the input of xargs"),
+        (f"echo --a | xargs -0 {SERVE}", "the input of xargs"),
+        (f"declare -n a=$1\n{PAIR}", "`declare -n a=$1` is not followed"),
+        (f'unset "A[$1]"\n{PAIR}', "`unset A[$1]` is not followed"),
         (f"source common.sh\n{PAIR}", "common.sh was not found"),
         (f"{PAIR} --config /etc/decode.yaml", "/etc/decode.yaml was not read"),
         (f"docker run --env-file vars image {SERVE}", "vars was not read"),

@@ -6,21 +6,24 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sgl_dsv4_pools.planning.inputs.command import Word
+from sgl_dsv4_pools.planning.inputs.shell.conditions import regex
 from sgl_dsv4_pools.planning.inputs.shell.expansion import MAX_ITEMS, Expander
 from sgl_dsv4_pools.planning.inputs.shell.programs import ASSIGNMENT
-from sgl_dsv4_pools.planning.inputs.shell.state import Items, Scope
+from sgl_dsv4_pools.planning.inputs.shell.state import Items, Scope, Stream
 from sgl_dsv4_pools.planning.inputs.shell.syntax import parts, text
 from sgl_dsv4_pools.planning.inputs.unknown import MARK, is_known, unknown
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
+_NAME = re.compile(r"[A-Za-z_]\w*")
 Hidden = dict[str, tuple[Items | None, bool]]  # what a function's locals hide, and if exported
 
 
 def assign(node: "Node", expander: Expander) -> str:
     scope, place = expander.scope, expander.place(node)
     name, _, subscript = text(node.child_by_field_name("name")).partition("[")
+    name = scope.target(name)
     value, appends = node.child_by_field_name("value"), node.children[1].type == "+="
     if value is not None and value.type == "array":
         items = dict(scope.values.get(name, {})) if appends else {}
@@ -51,7 +54,9 @@ def declare(node: "Node", expander: Expander, hidden: Hidden | None) -> None:
     def begin(name: str) -> None:
         is_local = keyword in ("local", "declare", "typeset") and "g" not in options
         if is_local and hidden is not None:
+            scope.references = {n: to for n, to in scope.references.items() if n != name}
             hidden.setdefault(name, (scope.values.get(name), name in scope.exported))
+        name = scope.target(name)
         if "A" in options:
             scope.keyed.add(name)
         if keyword == "export" and "n" in options:
@@ -60,6 +65,13 @@ def declare(node: "Node", expander: Expander, hidden: Hidden | None) -> None:
             scope.exported.add(name)
 
     for child in parts(node):
+        if "n" in options and keyword != "export" and not text(child).startswith("-"):
+            name, _, target = expander.word(child).text.partition("=")
+            if _NAME.fullmatch(target) and "g" not in options:
+                scope.references = scope.references | {name: scope.target(target)}
+            else:
+                expander.warn(text(node), expander.place(node))
+            continue
         if child.type == "variable_assignment":
             begin(text(child.child_by_field_name("name")).partition("[")[0])
             assign(child, expander)
@@ -85,13 +97,15 @@ def restore(scope: Scope, hidden: Hidden) -> None:
         (scope.exported.add if is_exported else scope.exported.discard)(name)
 
 
-def run_builtin(words: list[Word], stdin: Word | None, expander: Expander) -> bool:
+def run_builtin(words: list[Word], expander: Expander) -> bool:
     """False if it is none of those that change the shell's state."""
     scope, (name, *rest), place = expander.scope, [word.text for word in words], words[0].place
-    names = [text for text in rest if re.fullmatch(r"[A-Za-z_]\w*", text)]
     if name == "unset":
-        scope.values |= {variable: {} for variable in names}
-        scope.exported.difference_update(names)
+        for operand in (word for word in rest if not word.startswith("-")):
+            _unset(operand, "-n" in rest, expander, place)
+    elif name == "printf" and rest[:1] == ["-v"] and rest[2:]:
+        said = output([words[0], *words[3:]], None, scope)
+        scope.set(rest[1], Word(unknown(f"${rest[1]}") if said is None else said, place))
     elif name == "set" and "--" in rest:
         scope.arguments = words[rest.index("--") + 2 :]
     elif name == "set":
@@ -106,8 +120,6 @@ def run_builtin(words: list[Word], stdin: Word | None, expander: Expander) -> bo
     elif name == "let":
         for expression in rest:
             expander.number(expression, place)
-    elif name in ("read", "mapfile", "readarray"):
-        _read(words, names, stdin, scope)
     else:
         return False
     return True
@@ -128,6 +140,11 @@ def output(words: list[Word], stdin: Word | None, scope: Scope) -> str | None:
         case "cat", [path]:
             file = scope.mounts.read(path)
             return file and file.text
+        case "grep", ["-v" | "-vE" | "-Ev" as option, pattern, *paths] if len(paths) < 2:
+            file = scope.mounts.read(paths[0]) if paths else stdin
+            is_plain = option != "-v" or not re.search(r"[(|+?{]", pattern)
+            if file and is_known(file.text) and is_plain and (unwanted := regex(pattern)):
+                return "".join(f"{s}\n" for s in file.text.splitlines() if not unwanted.search(s))
         case "pwd", _:
             return scope.mounts.folder
         case "dirname", [*_, path]:
@@ -143,19 +160,48 @@ def output(words: list[Word], stdin: Word | None, scope: Scope) -> str | None:
     return None
 
 
-def _read(words: list[Word], names: list[str], stdin: Word | None, scope: Scope) -> None:
-    options = "".join(word.text for word in words if word.text.startswith("-"))
+def read(words: list[Word], stdin: Stream | None, scope: Scope) -> bool | None:
+    """`read` and `mapfile`. False at the end of the input, and None if that is not known."""
+    is_read, options, names = words[0].text == "read", dict[str, str](), []
+    texts = (word.text for word in words[1:])
+    for word in texts:
+        if option := re.fullmatch(r"-([arest]*)(.?)(.*)", word, re.S):
+            options |= dict.fromkeys(option[1], "")
+            if option[2]:
+                options[option[2]] = option[3] or next(texts, "")
+        elif _NAME.fullmatch(word):
+            names.append(scope.target(word))
+    names = names or ["REPLY" if is_read else "MAPFILE"]
+    end = options.get("d", "\n")[:1] if is_read else ""
+    line, is_whole = stdin.take(end or "\0") if stdin else (None, False)
+    if line is None or MARK.fullmatch(line.text.strip()):
+        scope.values |= {name: {"0": Word(unknown(f"${name}"), words[0].place)} for name in names}
+        return True if stdin and stdin.rest.text else None
     separator = (scope.items("IFS") or {}).get("0")
-    line = stdin.text if stdin and "d" in options else stdin and stdin.text.partition("\n")[0]
+    blank = separator.text[:1] or None if separator else None
     for at, name in enumerate(names):
-        if stdin is None or line is None or not is_known(line):
-            scope.values[name] = {"0": Word(unknown(f"${name}"), words[0].place)}
-            continue
-        blank = separator.text[:1] or None if separator else None
-        if words[0].text != "read":
-            items = stdin.text.splitlines()
+        if not is_read:
+            items = line.text.splitlines()
         elif "a" in options:
-            items = line.split(blank)
+            items = line.text.split(blank)
         else:
-            items = line.strip().split(blank, len(names) - 1)[at : at + 1]
-        scope.values[name] = {str(n): Word(item, stdin.place) for n, item in enumerate(items)}
+            items = line.text.strip().split(blank, len(names) - 1)[at : at + 1] or [""]
+        scope.values[name] = {str(n): Word(item, line.place) for n, item in enumerate(items)}
+    return is_whole or not is_read
+
+
+def _unset(operand: str, is_reference: bool, expander: Expander, place: str) -> None:
+    scope, (name, _, subscript) = expander.scope, operand.partition("[")
+    if is_reference:
+        scope.references = {n: to for n, to in scope.references.items() if n != name}
+    name = scope.target(name)
+    key = "" if subscript in ("", "@]", "*]") else expander.key(name, subscript[:-1], place)
+    if not is_known(name + key):
+        expander.warn(f"unset {operand}", place)
+    elif key:
+        items = scope.values.get(name, {})
+        key = next(reversed(items), "") if key == "-1" else key
+        scope.values[name] = {other: word for other, word in items.items() if other != key}
+    else:
+        scope.values[name] = {}
+        scope.exported.discard(name)

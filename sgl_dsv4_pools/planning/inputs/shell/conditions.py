@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from sgl_dsv4_pools.planning.inputs.command import Word
 from sgl_dsv4_pools.planning.inputs.shell.expansion import Expander
 from sgl_dsv4_pools.planning.inputs.shell.syntax import text
 from sgl_dsv4_pools.planning.inputs.unknown import MARK, is_known, unknown
@@ -14,17 +15,46 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 _NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_CLASSES = {
+    "space": r"\s",
+    "blank": r" \t",
+    "digit": "0-9",
+    "alpha": "A-Za-z",
+    "alnum": "A-Za-z0-9",
+}
+
+
+def regex(pattern: str) -> re.Pattern[str] | None:
+    """None for what Python would read otherwise, or might backtrack on without end."""
+    pattern = re.sub(r"\[:(\w+):\]", lambda match: _CLASSES.get(match[1], match[0]), pattern)
+    is_odd = re.search(r"\[[:[]|\\[<>d]|\)[*+{]", pattern) or not is_known(pattern)
+    try:
+        return None if is_odd or len(re.findall(r"[*+{]", pattern)) > 3 else re.compile(pattern)
+    except (re.error, OverflowError):
+        return None
 
 
 def test_words(node: "Node", expander: Expander) -> Iterator[str]:
+    leaves = list(_leaves(node))
+    for before, leaf in zip([None, *leaves], leaves, strict=False):
+        if text(before) != "=~":
+            is_pattern = leaf.type in ("regex", "extglob_pattern")
+            yield text(leaf) if is_pattern else expander.word(leaf).text
+        elif leaf.type in ("string", "raw_string"):
+            yield re.escape(expander.word(leaf).text)
+        elif leaf.type.endswith("expansion"):
+            yield expander.word(leaf).text
+        else:
+            yield unknown(text(leaf)) if re.search(r"\$[\w{(]|['\"]", text(leaf)) else text(leaf)
+
+
+def _leaves(node: "Node") -> Iterator["Node"]:
     """Flat, as the tree gives `-a` and `-o` the wrong precedence."""
     for child in node.children:
         if child.type.endswith("_expression") and child.type != "brace_expression":
-            yield from test_words(child, expander)
-        elif child.type in ("regex", "extglob_pattern"):
-            yield text(child)
+            yield from _leaves(child)
         elif child.type not in ("[", "]", "[[", "]]", "comment"):
-            yield expander.word(child).text
+            yield child
 
 
 def holds(words: list[str], expander: Expander, place: str, may_ask: bool) -> bool | None:
@@ -80,6 +110,11 @@ def _comparison(words: list[str], expander: Expander, place: str, may_ask: bool)
         case [left, "=" | "==" | "!=" as sign, right]:
             is_same = matches(left, right, expander, place, may_ask)
             return None if is_same is None else is_same == (sign != "!=")
+        case [value, "=~", pattern] if is_known(value) and (compiled := regex(pattern)):
+            found = compiled.search(value)
+            groups = enumerate((found[0], *found.groups("")) if found else ())
+            expander.scope.values["BASH_REMATCH"] = {str(n): Word(s, place) for n, s in groups}
+            return bool(found)
         case [left, sign, right] if sign in _NUMERIC:
             numbers = [expander.number(side, place) for side in (left, right)]
             if is_known("".join(numbers)):

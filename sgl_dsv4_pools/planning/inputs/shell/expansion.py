@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.inputs.command import Word
 from sgl_dsv4_pools.planning.inputs.shell.arithmetic import calculate
 from sgl_dsv4_pools.planning.inputs.shell.state import Run, Scope
 from sgl_dsv4_pools.planning.inputs.shell.syntax import parts, text, tree
-from sgl_dsv4_pools.planning.inputs.unknown import MARK, is_known, unknown
+from sgl_dsv4_pools.planning.inputs.unknown import MARK, is_known, shown, unknown
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -72,8 +73,12 @@ class Expander:
         return unknown(f"$(({expression}))") if result is None else str(result)
 
     def key(self, name: str, subscript: str, place: str) -> str:
-        is_keyed = name in self.scope.keyed
+        is_keyed = self.scope.target(name) in self.scope.keyed
         return self._operand(subscript, place) if is_keyed else self.number(subscript, place)
+
+    def warn(self, construct: str, place: str) -> None:
+        message = f"`{shown(construct)[:80]}` is not followed, so what it changes is not checked."
+        self.run.remarks.append(Finding("warning", place, f"{message} Name each variable in full."))
 
     def _bounded(self, node: "Node") -> list[_Piece]:
         pieces = list(self._pieces(node, is_quoted=False))
@@ -142,16 +147,20 @@ class Expander:
         self, form: re.Match[str], source: str, place: str, is_quoted: bool
     ) -> Iterator[_Piece]:
         prefix, name, key, operator, operand = form.groups("")
-        if prefix == "!" and not key:
-            name = self._joined(name, place)
-        words = self._lookup(name, key, place, lists_keys=prefix == "!")
+        words: list[Word] | None
+        if prefix == "!" and not operator and operand in ("@", "*"):
+            names = sorted(n for n, items in self.scope.values.items() if items)
+            words, key, operand = [Word(n, place) for n in names if n.startswith(name)], operand, ""
+        else:
+            name = self._joined(name, place) if prefix == "!" and not key else name
+            words = self._lookup(name, key, place, lists_keys=prefix == "!")
         is_list = "@" in (name, key)
         joined = " ".join(word.text for word in words or ())
         is_set = bool(joined if operator.startswith(":") else words)
         if operator.endswith("+") and (words is None or MARK.fullmatch(joined)):
             is_set = not self.run.equals(joined or unknown(f"${name}"), "", place)
         if operator.endswith(("-", "=", "+")) and is_set == operator.endswith("+"):
-            words, is_list = self._operand_words(operand, place), "[@]" in operand
+            words, is_list = self.operand_words(operand, place), "[@]" in operand
             if operator.endswith("="):
                 self.scope.set(name, Word(" ".join(word.text for word in words), place))
             if not is_quoted:
@@ -240,11 +249,11 @@ class Expander:
         return word
 
     def _operand(self, source: str, place: str) -> str:
-        return " ".join(word.text for word in self._operand_words(source, place)) or (
+        return " ".join(word.text for word in self.operand_words(source, place)) or (
             source if source.isspace() else ""
         )
 
-    def _operand_words(self, source: str, place: str) -> list[Word]:
+    def operand_words(self, source: str, place: str) -> list[Word]:
         root = tree(f": {source}")
         if root.has_error or [child.type for child in root.children] != ["command"]:
             return [Word(unknown(source) if "$" in source else source, place)]

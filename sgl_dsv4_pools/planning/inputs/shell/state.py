@@ -49,6 +49,20 @@ class Run:
 
 
 @dataclass
+class Stream:
+    """A command's input. Those that share it see what `read` has left."""
+
+    rest: Word
+
+    def take(self, end: str) -> tuple[Word, bool]:
+        """The text up to `end`, and whether that was found."""
+        taken, found, left = self.rest.text.partition(end)
+        place = self.rest.place
+        self.rest = Word(left, self.rest.place_of_line((taken + found).count("\n")))
+        return Word(taken, place), bool(found)
+
+
+@dataclass
 class Scope:
     mounts: Mounts
     values: dict[str, Items] = field(default_factory=dict)  # no items: known to be unset
@@ -57,6 +71,7 @@ class Scope:
     arguments: list[Word] | None = None  # None if not known
     functions: dict[str, tuple["Node", Word]] = field(default_factory=dict)
     exports_all: bool = False
+    references: dict[str, str] = field(default_factory=dict)  # namerefs; replaced when changed
 
     @classmethod
     def of(cls, mounts: Mounts, environment: dict[str, Word]) -> "Scope":
@@ -75,14 +90,21 @@ class Scope:
         names = {"exported": set(self.exported), "keyed": set(self.keyed)}
         return replace(self, values=dict(self.values), functions=dict(self.functions), **names)  # type: ignore[arg-type]
 
+    def target(self, name: str) -> str:
+        return self.references.get(name, name)
+
     def items(self, name: str) -> Items | None:
-        if name in self.values:
+        if (name := self.target(name)) in self.values:
             return self.values[name]
         supplied = self.mounts.reading.supplied.get(name)
         return None if supplied is None else {"0": Word(supplied, "--env")}
 
     def set(self, name: str, word: Word, key: str = "0") -> None:
-        self.values[name] = self.values.get(name, {}) | {key: word}
+        name = self.target(name)
+        items = self.values.get(name, {}) | {key: word}
+        if name not in self.keyed and all(map(str.isdecimal, items)):
+            items = dict(sorted(items.items(), key=lambda item: (len(item[0]), item[0])))
+        self.values[name] = items
         if self.exports_all:
             self.exported.add(name)
 

@@ -1,5 +1,6 @@
 """One way through a script, statement by statement."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.inputs.command import Word
-from sgl_dsv4_pools.planning.inputs.shell import builtins, conditions, programs
+from sgl_dsv4_pools.planning.inputs.shell import builtins, conditions, programs, xargs
 from sgl_dsv4_pools.planning.inputs.shell.expansion import MAX_ITEMS, Expander
 from sgl_dsv4_pools.planning.inputs.shell.launches import Launches
-from sgl_dsv4_pools.planning.inputs.shell.state import Run, Scope
+from sgl_dsv4_pools.planning.inputs.shell.state import Run, Scope, Stream
 from sgl_dsv4_pools.planning.inputs.shell.syntax import descendants, parse, parts, text
 from sgl_dsv4_pools.planning.inputs.unknown import is_known, shown, unknown
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 MAX_STEPS, MAX_DEPTH = 20_000, 16
 Status = bool | None  # whether it succeeded; None if only the real launch could tell
 _JUMPS = ("exit", "return", "break", "continue")
+_READS = ("read", "mapfile", "readarray")
+_READER = re.compile(rf"\b({'|'.join(_READS)}|xargs)\b")
 _CHANGES = {"variable_assignment", "declaration_command", "unset_command", "heredoc_redirect"}
 
 
@@ -40,7 +43,11 @@ class Shell:
         self.printed: list[str | None] = []
         self.hidden: builtins.Hidden | None = None  # set inside a function
         self.may_ask = True
-        self.stdin: Word | None = None
+        self.stdin: Stream | None = None
+
+    @property
+    def unread(self) -> Word | None:
+        return self.stdin.rest if self.stdin else None
 
     def run_script(self) -> Status:
         return self._until(("exit", "return"), parts(parse(self.script)))
@@ -56,7 +63,7 @@ class Shell:
         if name in ("test", "["):
             texts = [word.text for word in words[1 : len(words) - (name == "[")]]
             return conditions.holds(texts, self.expander, place, self.may_ask)
-        if name in (*self.scope.functions, "source", ".", "eval", "read"):
+        if name in (*self.scope.functions, "source", ".", "eval", *_READS):
             hidden = {n: (self.scope.values.get(n), n in self.scope.exported) for n in own}
             self.scope.values |= {variable: {"0": word} for variable, word in own.items()}
             self.scope.exported.update(own)
@@ -64,12 +71,19 @@ class Shell:
                 return self._in_this_shell(words)
             finally:
                 builtins.restore(self.scope, hidden)
-        if builtins.run_builtin(words, self.stdin, self.expander):
+        if builtins.run_builtin(words, self.expander):
             return True
-        self.printed.append(builtins.output(words, self.stdin, self.scope))
-        if programs.program(words[0]) == "tee" and self.stdin and words[1:]:
-            self.scope.mounts.texts[self.scope.mounts.absolute(words[-1].text)] = self.stdin
-        if programs.program(words[0]) not in programs.BYSTANDERS:
+        names = list(map(programs.program, words))
+        if "xargs" in names and names[0] not in programs.BYSTANDERS:
+            at, shell = names.index("xargs"), self._inner(self.scope.copy(), self.script)
+            shell.stdin = None
+            for command in xargs.commands(words[at:], self.unread):
+                shell.run_words([*words[:at], *command], own)
+            return None
+        self.printed.append(builtins.output(words, self.unread, self.scope))
+        if names[0] == "tee" and self.unread and words[1:]:
+            self.scope.mounts.texts[self.scope.mounts.absolute(words[-1].text)] = self.unread
+        if names[0] not in programs.BYSTANDERS:
             self._external(words, self.scope.environment() | own)
         return None
 
@@ -86,7 +100,7 @@ class Shell:
         variables, mounts = programs.through(
             inner.before, variables, self.scope.mounts, self.run.remarks
         )
-        script = mounts.read(inner.file.text) if inner.file else inner.script or self.stdin
+        script = mounts.read(inner.file.text) if inner.file else inner.script or self.unread
         if script:
             scope = replace(Scope.of(mounts, variables), arguments=inner.arguments)
             Shell(scope, self.run, self.launches, script, self.depth + 1).run_script()
@@ -98,14 +112,14 @@ class Shell:
         if name in self.scope.functions:
             body, script = self.scope.functions[name]
             shell, outer = self._inner(self.scope, script), self.scope.arguments
-            shell.hidden, self.scope.arguments = {}, rest
+            references, shell.hidden, self.scope.arguments = self.scope.references, {}, rest
             try:
                 return shell._until(("return",), [body])
             finally:
-                self.scope.arguments = outer
+                self.scope.arguments, self.scope.references = outer, references
                 builtins.restore(self.scope, shell.hidden)
-        if name == "read":
-            return builtins.run_builtin(words, self.stdin, self.expander) and None
+        if name in _READS:
+            return builtins.read(words, self.stdin, self.scope)
         file = Word(" ".join(word.text for word in rest), place)
         if name != "eval" and rest:
             if not (found := self.scope.mounts.read(rest[0].text)):
@@ -209,33 +223,42 @@ class Shell:
     def _command(self, node: "Node", more: Sequence["Node"]) -> Status:
         children = [child for child in parts(node) if not child.type.endswith("_redirect")]
         leading = list(takewhile(lambda child: child.type == "variable_assignment", children))
-        words = self.expander.words([*children[len(leading) :], *more])
-        if node.type == "unset_command":
-            words.insert(0, Word("unset", self.expander.place(node)))
+        if node.type == "unset_command":  # the tree splits its `A[0]` in two
+            words = self.expander.operand_words(text(node), self.expander.place(node))
+        else:
+            words = self.expander.words([*children[len(leading) :], *more])
         ahead = replace(self.expander, scope=self.scope.copy()) if words and leading else None
         names = [builtins.assign(child, ahead or self.expander) for child in leading]
         if not words:
             return True
         values = (ahead or self.expander).scope.values
         own = {name: values[name]["0"] for name in names if "0" in values[name]}
-        outer, self.stdin = self.stdin, self._input(parts(node)) or self.stdin
+        outer, self.stdin = self.stdin, self._input(parts(node), node)
         try:
             return self.run_words(words, own)
         finally:
             self.stdin = outer
 
-    def _input(self, redirects: Sequence["Node"]) -> Word | None:
+    def _input(self, redirects: Sequence["Node"], reader: "Node | None") -> Stream | None:
         for redirect in redirects:
             inner = {child.type: child for child in redirect.children}
             if redirect.type == "herestring_redirect":
-                return self.expander.word(parts(redirect)[-1])
+                line = self.expander.word(parts(redirect)[-1])
+                return Stream(Word(line.text + "\n", line.place))
             if body := inner.get("heredoc_body"):
                 is_literal = text(inner["heredoc_start"])[0] in "'\"\\"
                 content = text(body) if is_literal else self.expander.word(body).text
-                return Word(
-                    " " * body.start_point[1] * ("<<" in inner) + content, self.expander.place(body)
-                )
-        return None
+                indent = " " * body.start_point[1] * ("<<" in inner)
+                return Stream(Word(indent + content, self.expander.place(body)))
+            # Other programs' input may be large, and is no part of a launch.
+            if redirect.type == "file_redirect" and "<" in inner and _READER.search(text(reader)):
+                source = redirect.children_by_field_name("destination")[0]
+                if source.type != "process_substitution":
+                    file = self.scope.mounts.read(self.expander.word(source).text)
+                    return Stream(file) if file else None
+                said = self._output_of(source)
+                return None if said is None else Stream(Word(said, self.expander.place(source)))
+        return self.stdin
 
     def _redirected(self, node: "Node") -> Status:
         body, redirects = node.child_by_field_name("body"), node.children_by_field_name("redirect")
@@ -244,14 +267,14 @@ class Shell:
         following = [child for redirect in redirects for child in parts(redirect)]
         files = [n for n in (*redirects, *following) if n.type == "file_redirect"]
         more = [n for file in files for n in file.children_by_field_name("destination")[1:]]
-        outer, self.stdin = self.stdin, self._input(redirects) or self.stdin
-        start = len(self.printed)
+        outer, self.stdin = self.stdin, self._input(redirects, body)
+        start, stdin = len(self.printed), self.unread
         try:
             status = self._statement(body, more) if body else True
             for piped in (child for child in following if child.type == "pipeline"):
                 self._pipeline(parts(piped))
         finally:
-            stdin, self.stdin = self.stdin, outer
+            self.stdin = outer
         for file in files:
             if text(file).startswith((">", "1>", "&>")):
                 said, self.printed[start:] = self.printed[start:], []
@@ -272,7 +295,7 @@ class Shell:
             said, self.printed[start:] = self.printed[start:], []
             if said:
                 piped = Word("".join(filter(None, said)), self.expander.place(stage))
-                self.stdin = None if None in said else piped
+                self.stdin = None if None in said else Stream(piped)
             self._apart([stage])
         self.stdin = outer
         return None
@@ -331,7 +354,10 @@ class Shell:
             if node.type == "for_statement":
                 if turn == len(words):
                     return
-                self.scope.set(text(parts(node)[0]), words[turn])
+                if (name := text(parts(node)[0])) in self.scope.references:
+                    self.scope.references = self.scope.references | {name: words[turn].text}
+                else:
+                    self.scope.set(name, words[turn])
             elif node.type == "c_style_for_statement":
                 self.expander.number(header[-1 if turn else 0], place)
                 value = self.expander.number("".join(header[1:2]).strip() or "1", place)
@@ -339,7 +365,7 @@ class Shell:
                     return
                 is_last = not is_known(value)
             else:
-                arguments, test = self.scope.arguments, parts(node)[:-1]
+                inputs, test = (self.scope.arguments, self.unread), parts(node)[:-1]
                 status = self._condition(test, may_ask=False)
                 reads_arguments = "$#" in text(test[0]) or "$1" in text(test[0])
                 if status is (text(node.children[0]) == "until") or (
@@ -354,7 +380,11 @@ class Shell:
                     raise
                 is_last |= jump.kind == "break"
             if node.type == "while_statement":
-                is_last |= (before, arguments) == (self.scope.values, self.scope.arguments)
+                is_last |= (before, *inputs) == (
+                    self.scope.values,
+                    self.scope.arguments,
+                    self.unread,
+                )
             if is_last:
                 return
 
@@ -370,6 +400,8 @@ class Shell:
         for inner in descendants(node):
             name = text(inner) if inner.type == "command_name" else ":"
             if inner.type in _CHANGES - ({"declaration_command"} if depth else set()):
+                return False
+            if inner.type == "command" and text(inner).startswith("printf -v"):
                 return False
             if inner.type == "test_command" and inner == node:
                 return False
