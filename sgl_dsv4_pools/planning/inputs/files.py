@@ -9,10 +9,16 @@ from pathlib import Path
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.inputs import compose, config_files, kubernetes, recipes
 from sgl_dsv4_pools.planning.inputs.command import Command, Reading, Word
-from sgl_dsv4_pools.planning.inputs.documents import Node, file_name, read_documents, read_text
+from sgl_dsv4_pools.planning.inputs.documents import (
+    STDIN,
+    Node,
+    file_name,
+    read_documents,
+    read_text,
+)
 from sgl_dsv4_pools.planning.inputs.mounts import Mounts
 from sgl_dsv4_pools.planning.inputs.shell.programs import LAUNCH, SCRIPT_SUFFIXES
-from sgl_dsv4_pools.planning.inputs.shell.scripts import read_script
+from sgl_dsv4_pools.planning.inputs.shell.scripts import read_script, without_prompts
 from sgl_dsv4_pools.planning.launch import ROLES
 
 MAX_FILES = 5000
@@ -79,6 +85,8 @@ class _Reader:
             for document in documents:
                 self._read_document(document, path, is_named)
             return
+        if str(path) == STDIN:
+            file = file._replace(text=without_prompts(file.text))
         try:
             commands = read_script(file, Mounts.of_host(self._reading, path.parent))
         except ConfigError:

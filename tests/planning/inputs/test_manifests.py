@@ -209,10 +209,10 @@ def test_several_deployments_find_their_own_peers(check):
 @pytest.mark.parametrize("is_script", [False, True])
 def test_stdin(is_script):
     text = yaml.safe_dump_all([None, *plain("Deployment")({"prefill": [], "decode": HALF})])
-    text = f"{line('prefill')} &\n{line('decode')} {FP4}" if is_script else text
+    text = f"$ {line('prefill')} &\n$ {line('decode')} {FP4}" if is_script else text
     command = [sys.executable, "-m", "sgl_dsv4_pools.cli", "check", "-"]
     done = subprocess.run(command, input=text, text=True, capture_output=True)
-    assert (done.returncode, done.stdout[:6]) == (1, "stdin:")
+    assert (done.returncode, done.stdout[:6], "0 warnings" in done.stdout) == (1, "stdin:", True)
 
 
 COMPOSE = f"""\

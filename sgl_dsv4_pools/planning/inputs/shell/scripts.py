@@ -43,9 +43,7 @@ def read_container(words: list[Word], variables: dict[str, Word], mounts: Mounts
 def read_pasted(text: str, option: str, role: str | None, reading: Reading) -> list[Command]:
     if len(text) > PASTED_LIMIT_KIB << 10:
         raise ConfigError(f"{option} is over the limit of {PASTED_LIMIT_KIB} KiB")
-    text = text.lstrip("\ufeff").replace("\xa0", " ").replace("\r\n", "\n")
-    if _PROMPT.search(text):  # then continued lines have a prompt too
-        text = re.sub(r"(?m)^> ", "", _PROMPT.sub("", text))
+    text = without_prompts(text.lstrip("\ufeff").replace("\xa0", " ").replace("\r\n", "\n"))
     text = re.sub(r"(?m)^\s*\|.*", "", re.sub(r"(?m)\\[ \t]+$", "\\\\", text)).rstrip("\\ \n")
     if re.fullmatch(r"\s*[^-\s]\S*\.ya?ml\s*", text):
         text = f"--config {text.strip()}"
@@ -61,6 +59,11 @@ def read_pasted(text: str, option: str, role: str | None, reading: Reading) -> l
         commands = [Command(tuple(typed), option, is_whole=False)]
     in_role = [command for command in commands if command.role == role]
     return [replace(command, stated_role=role) for command in in_role or commands]
+
+
+def without_prompts(text: str) -> str:
+    """After a prompt, continued lines have one too."""
+    return re.sub(r"(?m)^> ", "", _PROMPT.sub("", text)) if _PROMPT.search(text) else text
 
 
 def _explore(
