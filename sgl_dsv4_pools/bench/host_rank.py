@@ -4,6 +4,7 @@ import mmap
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,10 +30,11 @@ from sgl_dsv4_pools.bench import runtime
 from sgl_dsv4_pools.bench.host_spec import HostSpec, Served
 from sgl_dsv4_pools.compat.hicache import AssemblerFunctions
 from sgl_dsv4_pools.compat.seams import apply_hook
-from sgl_dsv4_pools.geometry.host import HostPlan
+from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
 from sgl_dsv4_pools.host.cache import HostCache
+from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.host.ranks import Ranks
 from sgl_dsv4_pools.host.tier import HostTier
 from sgl_dsv4_pools.planning.replay.traces import MAX_TOKENS
@@ -68,7 +70,7 @@ class HostRankBench:
         )
 
     def _host_pages(self, stock: Any, **arguments: Any) -> tuple[int, int, int]:
-        return stock(**arguments) if self._plan is None else (*self._plan, self._plan.pages)
+        return stock(**arguments) if self._plan is None else (*self._plan[:2], self._plan.pages)
 
     def start(self, ours: bool, request: Any = None, twins: int = 0) -> HostPlan:
         """Build a cache. `request` is a `HostRequest` for ours, or a `HostPlan` for either."""
@@ -100,14 +102,17 @@ class HostRankBench:
         with self._ours(request, twins, params) if ours else host_memory_budget_scope((1 << 62, 0)):
             cache_class = HostCache if ours else None
             self.cache = registry.create_unified_radix_cache(context, cache_class=cache_class)
+        if ours:
+            return self.tier.plan
         pools = (self.cache.full_kv_pool_host, self.cache.swa_kv_pool_host)
         return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS for pool in pools))
 
     @contextmanager
     def _ours(self, request: Any, twins: int, params: Any) -> Any:
         world = dist.group.WORLD if self.spec.world_size > 1 else None
-        ranks = (_PlannedRanks if self._plan else Ranks)(world, twins=twins)
-        self.tier = HostTier(request, lambda: ranks)
+        ranks = _PlannedRanks(world, twins=twins, plan=self._plan)
+        tier_class = HostTier if self.spec.copies_bytes else _HollowTier
+        self.tier = tier_class(HostRequest() if self._plan else request, lambda: ranks)
         assembler.register_stack_strategy(self.tier)
         try:
             with self.tier.sizing(auto_size_hicache, params, None, enabled=True):
@@ -210,8 +215,17 @@ class HostRankBench:
         return allocated + tokens
 
 
+@dataclass(frozen=True)
 class _PlannedRanks(Ranks):
-    """Takes page counts in place of a request, for a small model that stands in for a large one."""
+    plan: HostPlan | None = None  # a large model's counts, where a small one stands in for it
 
-    def agree(self, request: Any, sizes: Any) -> HostPlan:
-        return request
+    def agree(self, request: HostRequest, sizes: Any) -> HostPlan:
+        return self.plan or super().agree(request, sizes)
+
+
+class _HollowTier(HostTier):
+    """Keeps a few bytes of each page, so that any budget can be replayed."""
+
+    def device_buffers(self, params: Any) -> DeviceBuffers:
+        groups = super().device_buffers(params)
+        return DeviceBuffers(*([b._replace(rows=b.rows[:, :64]) for b in g[:1]] for g in groups))

@@ -24,6 +24,7 @@ class HostSpec:
     world_size: int = 1
     our_pools: bool = True
     events: bool = False
+    copies_bytes: bool = True
     variables: Mapping[str, str] = field(default_factory=dict)
     backend: None = None
 

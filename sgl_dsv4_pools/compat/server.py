@@ -1,11 +1,12 @@
 """The launcher and the scheduler."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.compat.seams import describes
-from sgl_dsv4_pools.config.features import GATHER, PAIRING, POOLS, WEIGHTS_CHECK, WINDOW_FIT
+from sgl_dsv4_pools.config.features import GATHER, HOST, PAIRING, POOLS, WEIGHTS_CHECK, WINDOW_FIT
 
 
 @describes("srt.server_args.", needed_by=())  # hooked with the flag off too
@@ -33,7 +34,7 @@ class SchedulerState(Protocol):
     def get_internal_state(self, recv_req: object) -> object: ...
 
 
-@describes("srt.mem_cache.kv_cache_configurator.", needed_by=(GATHER,))
+@describes("srt.mem_cache.kv_cache_configurator.", needed_by=(GATHER, HOST))
 class KVCacheConfigurator(Protocol):
     def _profile_available_bytes(self, pre_model_load_memory: float) -> int: ...
 
@@ -51,6 +52,7 @@ class WindowScheduler(Protocol):
 class Req(Protocol):
     bootstrap_room: int
     prefix_len: int
+    origin_input_ids: Sequence[int]
 
 
 @describes("srt.managers.scheduler_components.prefill_admission.", needed_by=(WINDOW_FIT,))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sgl_dsv4_pools.config import features
-from sgl_dsv4_pools.config.features import BACKENDS, FEATURES, GATHER, POOLS
+from sgl_dsv4_pools.config.features import BACKENDS, FEATURES, GATHER, POOLS, RETRACTION
 from sgl_dsv4_pools.config.flags import OPTIONS, Settings
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -17,6 +17,9 @@ class ServerKind:
     hisparse: bool = False
     hicache: bool = False
     attn_tp_size: int = 1
+    decode_radix: bool = False
+    dp_size: int = 1
+    pp_size: int = 1
     untested_platform: str | None = None
 
 
@@ -46,6 +49,10 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.HICACHE: server.hicache,
         features.ATTENTION_TP: server.attn_tp_size > 1,
         features.ASKED_INDEXER: settings.indexer,
+        features.DECODE_RADIX: server.decode_radix,
+        features.DP: server.dp_size > 1,
+        features.ONE_ROLE: len(server.roles) == 1,
+        features.ONE_STAGE: server.pp_size == 1,
     }
     rules = (
         (server.untested_platform, f"{server.untested_platform} {own_path}"),
@@ -55,5 +62,9 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         (feature.needs_backend and server.backend not in BACKENDS, f"{server.backend} {own_path}"),
         ({name, feature.part_of} & settings.disabled, OPTIONS["disabled"].flag),
         (name == GATHER and not settings.staging_bytes, f"{OPTIONS['staging_mb'].flag} 0"),
+        (
+            name == RETRACTION and not settings.retraction_bytes,
+            f"{OPTIONS['retraction_mb'].flag} 0",
+        ),
     )
     return next((reason for holds, reason in rules if holds), None)

@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 BACKENDS = ("nixl", "mooncake")
+STORAGE_BACKENDS = ("file", "mooncake")  # that our host pools serve
 # What a server must be or have, in the words of the start-up line.
 PREFILL, DECODE, PD = "PD prefill", "PD decode", "PD servers"
 HICACHE, ATTENTION_TP = "--enable-hierarchical-cache", "attention TP"
 ASKED_INDEXER, PREFILLING = "--dsv4-pools-indexer", "servers that prefill"
+DECODE_RADIX, DP = "--disaggregation-decode-enable-radix-cache", "data parallelism"
+ONE_ROLE, ONE_STAGE = "servers that keep their role", "one pipeline stage"
 
 
 class Feature(NamedTuple):
@@ -34,5 +37,12 @@ HOST_SHARING = _declare("host-sharing", Feature("a shared copy", (HICACHE, ATTEN
 INDEXER = _declare("indexer", Feature("the bounded indexer", (ASKED_INDEXER,)))
 WEIGHTS_CHECK = _declare("weights-check", Feature("the weights check", (PD,), PAIRING, True))
 WINDOW_FIT = _declare("window-fit", Feature("fitting the window pool", (PREFILLING,)))
+RETRACTION = _declare("retraction", Feature("retraction to host", (DECODE, ONE_ROLE, ONE_STAGE)))
+DECODE_CACHE = _declare(
+    "decode-cache", Feature("decode's cache", (DECODE, ONE_ROLE, DECODE_RADIX), needs_backend=True)
+)
+AFFINITY = _declare(
+    "affinity", Feature("routing by prefix", (DECODE, ONE_ROLE, DECODE_RADIX, DP), DECODE_CACHE)
+)
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.config.features import GATHER, HOST, INDEXER, OPTIONAL_FEATURES
+from sgl_dsv4_pools.config.features import GATHER, HOST, INDEXER, OPTIONAL_FEATURES, RETRACTION
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
-from sgl_dsv4_pools.geometry.host import DEFAULT_WINDOW_FRACTION, MAX_WINDOW_FRACTION
+from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
 
 DEFAULT_STAGING_MB, MAX_STAGING_MB = 64, 16384
 DEFAULT_SCRATCH_MB, MAX_SCRATCH_MB = 256, 65536
+DEFAULT_RETRACTION_MB, MAX_RETRACTION_MB = 8192, 1 << 22
 
 Parse = Callable[[str, str], object]  # the text, and the flag or variable that it came from
 
@@ -84,7 +85,7 @@ class Settings:
         lambda text, source: fraction(text, source, MAX_WINDOW_FRACTION),
         HOST,
         metavar="FRACTION",
-        help=f"Share of host bytes for windows (default {DEFAULT_WINDOW_FRACTION}).",
+        help="A fixed share of host bytes for windows (default: it follows the traffic).",
     )
     indexer: bool = _flag(
         "--dsv4-pools-indexer",
@@ -100,11 +101,23 @@ class Settings:
         metavar="MIB",
         help=f"Scratch of one indexer call (default {DEFAULT_SCRATCH_MB}).",
     )
+    retraction_mb: int | None = _flag(
+        "--dsv4-pools-retraction-mb",
+        _mib(0, MAX_RETRACTION_MB),
+        RETRACTION,
+        metavar="MIB",
+        help="Most host memory for a decode TP group's retracted requests "
+        f"(default {DEFAULT_RETRACTION_MB}; 0 for off).",
+    )
     host_memory_fraction: float | None = None  # SGLang's flag, which it forgets beside a size
 
     @property
     def scratch_bytes(self) -> int:
         return (self.indexer_scratch_mb or DEFAULT_SCRATCH_MB) << 20
+
+    @property
+    def retraction_bytes(self) -> int:
+        return (DEFAULT_RETRACTION_MB if self.retraction_mb is None else self.retraction_mb) << 20
 
     @property
     def staging_bytes(self) -> int:

@@ -16,11 +16,14 @@ HUGE_PAGE_BYTES = 2 << 20
 PROGRESS_BYTES = 4096  # a sharing rank's counters, kept in the region
 DEFAULT_RATIO = 2.0  # SGLang's
 DEFAULT_MEMORY_FRACTION = 0.8  # SGLang's
-DEFAULT_WINDOW_FRACTION = 0.1
+# One pool has no split. Its capacity is stated for prompts of 128k tokens, each with two windows.
+PAGES_A_WINDOW = 256
+MAX_WINDOW_BLOCKS = 32
+PINNED_BYTES_A_GPU_BYTE = 512  # for the GPU's page tables, in every process that pins
+_BLOCK_MULTIPLE = 64
 MAX_WINDOW_FRACTION = 0.9
 MIN_PAGES = 32
 MIN_WINDOWS = 4
-MIN_DEFAULT_WINDOWS = 16  # a tenth of a small tier would hold too few conversations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +34,19 @@ class HostRequest:
     ratio: float | None = None
     memory_fraction: float | None = None
     window_fraction: float | None = None
-    stock_pools: bool = False  # SGLang's pools keep the device's proportion of windows
+    stock_pools: bool = False  # two pools, as SGLang has, in the device's proportion
 
 
 class HostPlan(NamedTuple):
+    """Counts that the tier can hold at once."""
+
     pages: int
     windows: int
+    window_blocks: int = 0  # that a window takes, where both draw on one pool; a page takes one
+
+    @property
+    def blocks(self) -> int:
+        return self.pages + self.windows * (self.window_blocks or 1)
 
     @property
     def tokens(self) -> int:
@@ -67,8 +77,20 @@ class HostRank:
     def progress_bytes(self) -> int:
         return PROGRESS_BYTES * self.sharers * (self.sharers > 1)
 
+    def block_bytes(self, window_blocks: int) -> int:
+        part = ceil_div(self.window_bytes, window_blocks * _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE
+        return max(self.page_bytes, part)
+
+    def item_bytes(self, plan: HostPlan) -> tuple[int, int]:
+        """What a page and a window each take."""
+        if not plan.window_blocks:
+            return self.page_bytes, self.window_bytes
+        block = self.block_bytes(plan.window_blocks)
+        return block, block * plan.window_blocks
+
     def pool_bytes(self, plan: HostPlan) -> int:
-        return plan.pages * self.page_bytes + plan.windows * self.window_bytes
+        page, window = self.item_bytes(plan)
+        return plan.pages * page + plan.windows * window
 
     def region_bytes(self, plan: HostPlan) -> int:
         """The memory behind one copy: whole huge pages."""
@@ -119,48 +141,66 @@ def usable_bytes(available_bytes: int, limit_bytes: int) -> int:
     return max(available_bytes - min(10 << 30, limit_bytes // 10), 0)
 
 
+def pinning_bytes(request: HostRequest, sharers: int, device_bytes: int) -> int:
+    """The GPU memory that pinning takes from one rank whose pools have `device_bytes`."""
+    if request.size_gb:
+        pinned = request.size_gb * GB * sharers
+    else:  # windows may be asked for beyond the device's proportion
+        pinned = (request.ratio or DEFAULT_RATIO) * device_bytes
+        pinned /= 1 - (request.window_fraction or 0)
+    return ceil_div(max(int(pinned), 0), PINNED_BYTES_A_GPU_BYTE)
+
+
 def _by_ratio(request: HostRequest, ranks: Sequence[HostRank], ratio: float) -> HostPlan:
-    pages = min(int(rank.device_pages * ratio) for rank in ranks)
-    if _follows_device(request):
-        return HostPlan(pages, min(max(int(rank.device_windows * ratio), 1) for rank in ranks))
-    return HostPlan(pages, _windows_beside(request, ranks, pages))
+    """No fewer pages or windows than SGLang would have, unless a split is asked for."""
+    plan = _beside(request, ranks, min(int(rank.device_pages * ratio) for rank in ranks))
+    stocks = min(max(int(rank.device_windows * ratio), 1) for rank in ranks)
+    if request.window_fraction is not None:
+        return plan
+    return plan._replace(windows=stocks if request.stock_pools else max(plan.windows, stocks))
 
 
 def _by_bytes(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: float) -> HostPlan:
     """The most pages that fit beside their windows."""
-
-    def plan(pages: int) -> HostPlan:
-        return HostPlan(pages, _windows_beside(request, ranks, pages))
-
     low, high = 0, 1 << 40
     while high - low > 1:
         middle = (low + high) // 2
-        fits = _rank_bytes(plan(middle), ranks) <= rank_bytes
+        fits = _rank_bytes(_beside(request, ranks, middle), ranks) <= rank_bytes
         low, high = (middle, high) if fits else (low, middle)
     # The next page may need one more window than fits: spend what is left on pages alone.
-    windows = plan(low).windows
+    plan = _beside(request, ranks, low)
     room = min(
         (
             int(rank_bytes * rank.sharers) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
             - rank.progress_bytes
-            - windows * rank.window_bytes
+            - plan.windows * rank.item_bytes(plan)[1]
         )
-        // max(rank.page_bytes, 1)
+        // max(rank.item_bytes(plan)[0], 1)
         for rank in ranks
     )
-    return HostPlan(min(max(room, 0), 2 * low), windows)
+    return plan._replace(pages=min(max(room, 0), 2 * low))
 
 
-def _windows_beside(request: HostRequest, ranks: Sequence[HostRank], pages: int) -> int:
+def _beside(request: HostRequest, ranks: Sequence[HostRank], pages: int) -> HostPlan:
+    """`pages`, with their windows."""
     if _follows_device(request):
-        return max(min(pages * rank.device_windows // rank.device_pages for rank in ranks), 1)
-    given = request.window_fraction
-    share = DEFAULT_WINDOW_FRACTION if given is None else given
-    page_bytes = sum(rank.page_bytes for rank in ranks)
-    window_bytes = sum(rank.window_bytes for rank in ranks)
-    windows = int(pages * page_bytes * share / (1 - share) / window_bytes)
-    floor = MIN_DEFAULT_WINDOWS if given is None else MIN_WINDOWS
-    return min(max(windows, floor), max(pages, 1))  # a window is of no use without its page
+        windows = min(pages * rank.device_windows // rank.device_pages for rank in ranks)
+        return HostPlan(pages, max(windows, 1))
+    page_bytes = max(rank.page_bytes for rank in ranks)
+    window_bytes = max(rank.window_bytes for rank in ranks)
+    if (share := request.window_fraction) is None:
+        windows, width = pages // PAGES_A_WINDOW, _window_blocks(page_bytes, window_bytes)
+    else:
+        windows, width = int(pages * page_bytes * share / (1 - share) / window_bytes), 0
+    # A window is of no use without its page.
+    return HostPlan(pages, min(max(windows, MIN_WINDOWS), max(pages, 1)), width)
+
+
+def _window_blocks(page_bytes: int, window_bytes: int) -> int:
+    """Fewer blocks pad each page, and more pad each window."""
+    ratio = min(max(window_bytes / max(page_bytes, 1), 1), MAX_WINDOW_BLOCKS)
+    fewer, more = math.floor(ratio), math.ceil(ratio)
+    return fewer if ratio / fewer <= more / ratio else more
 
 
 def _follows_device(request: HostRequest) -> bool:
@@ -176,8 +216,7 @@ def _min_pages(ranks: Sequence[HostRank]) -> int:
 
 
 def _min_rank_bytes(request: HostRequest, ranks: Sequence[HostRank]) -> int:
-    pages = _min_pages(ranks)
-    return _rank_bytes(HostPlan(pages, _windows_beside(request, ranks, pages)), ranks)
+    return _rank_bytes(_beside(request, ranks, _min_pages(ranks)), ranks)
 
 
 def _tightest_bound(request: HostRequest, ranks: Sequence[HostRank]) -> _Bound | None:

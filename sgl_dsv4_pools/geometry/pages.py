@@ -28,3 +28,8 @@ def physical_page_count(size: int, physical_page_size: int, logical_page_size: i
 def addressed_page_count(tokens: int, logical_page_size: int = LOGICAL_PAGE_TOKENS) -> int:
     """Logical page ids in a pool of `tokens`: its whole pages and the reserved one."""
     return tokens // logical_page_size + 1
+
+
+def pages_before_window(tokens: int) -> int:
+    """A prompt's pages that its sliding window does not reach."""
+    return max(tokens - WINDOW_TOKENS, 0) // LOGICAL_PAGE_TOKENS

@@ -1,10 +1,12 @@
-"""SGLang's radix cache, spending a small window pool on the windows that bring hits.
+"""SGLang's radix cache, spending the host's bytes on the pages and windows that bring hits.
 
 The tree core is unchanged. We choose which backups carry a window, and hold SGLang's host
-lock on resume points, so that its own eviction takes everything else first.
+lock on every window kept, so that its own eviction takes only what we have given up.
 """
 
-from collections import OrderedDict
+import zlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.unified_cache.cache_action import BackupKV
@@ -14,31 +16,39 @@ from torch import Tensor
 
 from sgl_dsv4_pools.compat.hicache import CacheInitParams
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.host.resume import ResumePoints
+from sgl_dsv4_pools.host.resume import ENDS, Match, Point, ResumePoints, page_prints
+from sgl_dsv4_pools.host.worth import LEAST_STAY, RESUME_KINDS, SPARE_KINDS, Kind, Worth
 
 FULL, WINDOW = ComponentType.FULL, ComponentType.SWA
-# While the device holds a window, SGLang cannot evict its host copy. These are the shares of
-# the pool that such copies may take. A leaf can wait: it is backed up as the device evicts it.
-_DOUBLED_SHARE, _DOUBLED_SHARE_INSIDE = 0.25, 0.5
-_CHECKS_A_BACKUP = 16
+_PAGE = LOGICAL_PAGE_TOKENS
+_SHORT_PAGES = 16
 
 
 class _Turn(NamedTuple):
-    start: int  # the node that the request matched
-    ends: list[int]
+    prints: list[int]
+    ends: list[Point]
+    is_return: bool  # it continues a conversation, or mostly repeats a prompt
+
+
+def follows_own_order(params: CacheInitParams) -> bool:
+    """Our locks go oldest first, which would overrule another policy or an open session."""
+    return params.eviction_policy.lower() == "lru" and not params.enable_session_radix_cache
 
 
 class HostCache(UnifiedRadixCache):
     def __init__(self, params: CacheInitParams) -> None:
-        # Our locks go oldest first, which would overrule another policy or an open session.
-        is_lru = params.eviction_policy.lower() == "lru"
-        self._locks_resume_points = is_lru and not params.enable_session_radix_cache
+        self._locks = follows_own_order(params)
         self._leaving: int | None = None  # the leaf that the device is evicting
+        self._fork: tuple[int, int] | None = None  # the last insert's, as node and page
+        self._grew = False  # whether the last insert made a leaf
+        self._delivered: int | None = None  # where storage's last prefix ends
+        self.keeps_every_window = False
         self.window_misses: Any = None  # a counter of tokens, once metrics are on
         super().__init__(params)
 
     def init_hicache(self, server_args: object, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
+        self.tree_core.insert_host = partial(self._insert_host, self.tree_core.insert_host)
         self._forget()
 
     def _reset_full(self) -> None:
@@ -47,68 +57,144 @@ class HostCache(UnifiedRadixCache):
             self._forget()
 
     def _forget(self) -> None:
-        held = self.swa_kv_pool_host.size + self.token_to_kv_pool_allocator.size_swa
-        self._resume = ResumePoints(held // LOGICAL_PAGE_TOKENS, self._lock, self._unlock)
-        self._doubled: OrderedDict[int, int] = OrderedDict()  # node -> window tokens
-        self._doubled_tokens = 0
+        pages, windows = self.full_kv_pool_host, self.swa_kv_pool_host
+        self._shares_blocks = pages.blocks is windows.blocks
+        worth = Worth(len(pages.blocks.rows), learns=self._shares_blocks)
+        self._resume = ResumePoints(
+            worth, windows.width, self._device_windows, self.dec_host_lock_ref
+        )
 
-    def _lock(self, node: int) -> object:
-        return self.inc_host_lock_ref(node).to_dec_params() if self._locks_resume_points else None
+    # Learning where requests resume.
 
-    def _unlock(self, node: int, lock: object) -> None:
-        self.dec_host_lock_ref(node, lock)
-
-    # Learning where conversations resume.
+    def match_prefix(self, params: Any) -> Any:
+        result = super().match_prefix(params)
+        if not self.disable and (point := self._resume.get(result.best_match_node)):
+            self._resume.refresh(point)
+        if params.req is not None:
+            loaded_window = any(result.window_host_hit_lengths.values())
+            params.req._dsv4_pools_loaded = (result.host_hit_length // _PAGE, loaded_window)
+        return result
 
     def insert(self, params: Any) -> Any:
         result = super().insert(params)
+        self._grew = params.key is not None and result.prefix_len < len(params.key)
         if result.swa_branch_inserted:
-            self._resume.keep_fork(result.last_device_node)
-            self._protect(result.last_device_node)
+            self._fork = (result.last_device_node, len(params.key) // _PAGE)
         return result
 
     def checkpoint_into_tree(self, req: Any, *, up_to: int, **kwargs: object) -> None:
         if self.disable:
             super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
             return
-        turn = getattr(req, "_dsv4_pools_turn", None)
-        if turn is None:
-            turn = req._dsv4_pools_turn = _Turn(req.last_node, [])
-            if self.window_misses and req.swa_branching_seqlen:
-                self.window_misses.inc(
-                    max(req.swa_branching_seqlen - req.kv.cache_protected_len, 0)
-                )
+        turn = req._dsv4_pools_turn = getattr(req, "_dsv4_pools_turn", None) or self._begin(req)
+        self._fork = None
         super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
-        if up_to < len(req.origin_input_ids) or self.tree_core.is_root(req.last_node):
+        node, page = req.last_node, req.kv.cache_protected_len // _PAGE
+        if page > len(turn.prints):
+            turn.prints[:] = _prints(req, req.full_untruncated_fill_ids[:up_to])
+        if self._fork:
+            self._mark(*self._fork, Kind.FORK, turn)
+        if self.tree_core.is_root(node):
             return
-        path = self._recent_ancestors(req.last_node, turn)
-        is_first = not turn.ends
-        self._resume.keep_end(req.last_node, turn.ends)
-        if is_first and turn.start != req.last_node and turn.start in path:
-            self._resume.continued(turn.start, turn.ends)
-        for node in path:
-            self._protect(node)
-
-    def _recent_ancestors(self, node: int, turn: _Turn) -> list[int]:
-        """The turn's nodes that `node` descends from. A retraction may have lost the others."""
-        wanted = {node, turn.start, *turn.ends}
-        found: list[int] = []
-        while len(found) < len(wanted) and not self.tree_core.is_root(node):
-            found += [node] * (node in wanted)
-            node = self.tree_core.get_parent_node_id(node)
-        return found
-
-    def _protect(self, node: int) -> None:
-        """Lock a resume point that is on the host, and send its window after it if need be."""
-        if node not in self._resume or not self.tree_core.is_backuped(node):
+        if up_to < len(req.origin_input_ids):
+            self._mark(node, page, Kind.CHUNK_END, turn, Kind.BEFORE_CHUNK_END)
             return
-        self._resume.backed_up(node)
-        if (
-            not self._resume.is_leaf(node)
-            and node not in self.ongoing_write_through
-            and self.tree_core.needs_incremental_component_backup(node)
-        ):
+        kind = Kind.SHORT_END if page < _SHORT_PAGES else Kind.END
+        if turn.is_return and not (self.is_write_back or self.tree_core.is_backuped(node)):
+            # Selective writes wait for a second hit, and a conversation's end gets only one.
+            self._apply_cache_action(self.tree_core.build_backup_kv_action(node))
+        end = self._mark(node, page, kind, turn, Kind.BEFORE_END, self._grew)
+        for earlier in turn.ends:  # they stay too: the next prompt may drop the output
+            if earlier is not end and self._resume.is_live(earlier):
+                earlier.is_leaf = False
+                self._protect(earlier)
+        if end.kind in ENDS and end not in turn.ends:
+            end.turn = turn.ends
+            turn.ends.append(end)
+
+    def _begin(self, req: Any) -> _Turn:
+        prints, hit = _prints(req, req.origin_input_ids), req.kv.cache_protected_len // _PAGE
+        held = max((req.swa_branching_seqlen or 0) // _PAGE, hit)
+        if self.window_misses:
+            self.window_misses.inc((held - hit) * _PAGE)
+        usable = (len(req.origin_input_ids) - 1) // _PAGE
+        match = Match(min(hit, usable), held, *getattr(req, "_dsv4_pools_loaded", (0, False)))
+        path = self._resume.begin(prints[:usable], match)
+        turn = _Turn(prints, [], 2 * held > len(prints) or any(p.kind in ENDS for _, p in path))
+        if (start := self._resume.get(req.last_node)) and start.kind in ENDS:
+            path.append((hit, self._resume.mark(start.node, start.kind)))
+        elif hit:
+            self._mark(req.last_node, hit, Kind.FORK, turn)
+        for page, point in path:
+            if point.kind in ENDS and page < len(prints):
+                for end in point.turn or [point]:
+                    if end.kind in ENDS and end.turn is point.turn:
+                        self._resume.change(end, Kind.EARLIER_END)
+            if point.is_leaf and page < len(prints):
+                point.is_leaf = False
+                self._protect(point)
+        return turn
+
+    def _mark(
+        self,
+        node: int,
+        page: int,
+        kind: Kind,
+        turn: _Turn,
+        kind_before: Kind | None = None,
+        is_leaf: bool = False,
+    ) -> Point:
+        """SGLang keeps the windows before a new leaf's own in its parent."""
+        first = max(page - max(self._device_windows(node), 1), 0)
+        parent = self.tree_core.get_parent_node_id(node)
+        if kind_before and first and not self._resume.get(parent) and self._device_windows(parent):
+            self._mark(parent, first, kind_before, turn)
+        point = self._resume.mark(node, kind, turn.prints[first:page])
+        point.is_leaf = point.kind in ENDS and (is_leaf or point.is_leaf)
+        self._protect(point)
+        return point
+
+    def _handle_prefetch_result(self, operation: Any) -> None:
+        """What storage has delivered must last until its request runs."""
+        self._delivered = None
+        super()._handle_prefetch_result(operation)
+        if self._delivered is not None:
+            self._protect(point := self._resume.mark(self._delivered, Kind.END))
+            if not self._device_windows(point.node):
+                self._resume.left_device(point)
+
+    def _insert_host(self, insert: Callable[..., Any], *args: object, **kwargs: object) -> object:
+        result = insert(*args, **kwargs)
+        self._delivered = result.inserted_host_node
+        return result
+
+    def _protect(self, point: Point) -> None:
+        """Lock a point that is on the host, and send its window after it if need be."""
+        node = point.node
+        if not self._resume.is_live(point) or not self._is_backed_up(node):
+            return
+        if not self.tree_core.needs_incremental_component_backup(node):
+            self._resume.copied(point)
+            self._lock(point)
+        elif not point.is_leaf and node not in self.ongoing_write_through:
             self._apply_cache_action(BackupKV([node]))
+
+    def _lock(self, point: Point) -> None:
+        if self._locks and not point.lock:
+            point.lock = self.inc_host_lock_ref(point.node).to_dec_params()
+
+    def _is_backed_up(self, node: int) -> bool:
+        try:
+            return self.tree_core.is_backuped(node)
+        except KeyError:  # the node is gone
+            return False
+
+    def _device_windows(self, node: int) -> int:
+        try:
+            slots = self.tree_core.get_component_device_value(node, WINDOW)
+        except KeyError:
+            return 0
+        return 0 if slots is None else len(slots) // _PAGE
 
     # Choosing which backups carry a window.
 
@@ -117,69 +203,56 @@ class HostCache(UnifiedRadixCache):
         node_id: int,
         device_value: Tensor,
         comp_xfers: Any,
-        sidecar_xfers: object,
+        sidecar_xfers: Any,
         **options: Any,
     ) -> Tensor | None:
         nodes = options.get("node_ids") or [node_id]
         tokens = sum(len(transfer.device_indices) for transfer in comp_xfers.get(WINDOW, ()))
         if tokens and len(nodes) > 1:
             return None  # SGLang then offers the nodes one by one; their copies still merge
-        if tokens and not self._make_window_room(nodes[0], tokens):
+        point = self._resume.get(nodes[0])
+        if tokens and not self._admit(point, tokens, len(device_value)):
             del comp_xfers[WINDOW]  # the pages go without it
-        indices = super()._execute_kv_backup(
-            node_id, device_value, comp_xfers, sidecar_xfers, **options
-        )
-        if indices is not None and WINDOW in comp_xfers:
-            self._doubled_tokens += tokens - self._doubled.get(nodes[0], 0)
-            self._doubled[nodes[0]] = tokens
+        # Sidecars name what storage holds. Our copies move a page or a window whole.
+        indices = super()._execute_kv_backup(node_id, device_value, comp_xfers, [], **options)
+        if indices is not None and WINDOW in comp_xfers and point:
+            self._resume.copied(point)
         return indices
 
     def _track_write_through_node(self, node_id: int, *args: object, **kwargs: object) -> None:
         super()._track_write_through_node(node_id, *args, **kwargs)
-        self._resume.backed_up(node_id)
+        point = self._resume.get(node_id)
+        if point and (point.kind in ENDS or point.is_on_host):
+            self._lock(point)
 
-    def _make_window_room(self, node: int, tokens: int) -> bool:
-        pool, wanted = self.swa_kv_pool_host, node in self._resume
-        if not (wanted and (self.is_write_back or node == self._leaving)):
-            inside = wanted and not self._resume.is_leaf(node)
-            share = _DOUBLED_SHARE_INSIDE if inside else _DOUBLED_SHARE
-            if not self._may_double(int(pool.size * share) - tokens):
+    def _admit(self, point: Point | None, tokens: int, page_tokens: int) -> bool:
+        pool = self.swa_kv_pool_host
+        wanted = tokens + -(-page_tokens // (pool.width * _PAGE)) * _PAGE * self._shares_blocks
+        stay = self._resume.worth.stay[point.kind] if point else LEAST_STAY
+        is_resumed = bool(point and point.kind in RESUME_KINDS)
+        is_leaving = self.is_write_back or bool(point and point.node == self._leaving)
+        is_roomy = pool.available_size() >= wanted + pool.size // 16
+        if not (self.keeps_every_window or self.enable_storage):
+            if not is_roomy and self._shares_blocks and stay == LEAST_STAY:
                 return False
-
-        def is_host_only(kept: int) -> bool:
-            return self.tree_core.component_has_host_value_only(kept, WINDOW)
-
-        while (short := tokens - pool.available_size()) > 0:
-            if not self.evict_host(short, WINDOW) and not (
-                wanted and self._resume.give_up_oldest(is_host_only)
-            ):
-                return False
-        return True
-
-    def _may_double(self, allowed_tokens: int) -> bool:
-        """The tree does not say when the device drops a window, so look at the oldest few."""
-        for _ in range(min(len(self._doubled), _CHECKS_A_BACKUP)):
-            if self._doubled_tokens <= allowed_tokens:
-                break
-            node, tokens = self._doubled.popitem(last=False)
-            if self._device_has_window(node):
-                self._doubled[node] = tokens
-            else:
-                self._doubled_tokens -= tokens
-        return self._doubled_tokens <= allowed_tokens
-
-    def _device_has_window(self, node: int) -> bool:
-        try:
-            return self.tree_core.get_component_device_value(node, WINDOW) is not None
-        except KeyError:  # the node is gone
-            return False
+            if not is_leaving:
+                if point and point.is_leaf and not is_roomy:
+                    return False  # it is backed up as the device evicts it
+                # While the device holds a window, SGLang cannot evict its host copy.
+                share = 0.6 if is_resumed else 0.45 if stay > 1 / 4 else 0.25
+                if self._resume.doubled * _PAGE + tokens > pool.size * share:
+                    return False
+        if (short := wanted - pool.available_size()) > 0:
+            self._evict_windows(short, is_resumed)
+        return pool.available_size() >= wanted
 
     # Evicting.
 
     def _evict_device_leaf(self, node_id: int, tracker: object) -> object:
         if (
             not self.is_write_back
-            and node_id in self._resume
+            and (point := self._resume.get(node_id))
+            and self._resume.worth.stay[point.kind] > LEAST_STAY
             and self.tree_core.is_backuped(node_id)
             and self.tree_core.needs_incremental_component_backup(node_id)
         ):
@@ -192,15 +265,52 @@ class HostCache(UnifiedRadixCache):
                 self.writing_check(write_back=True)
         return super()._evict_device_leaf(node_id, tracker)
 
+    def _evict_device_walk(
+        self,
+        ct: ComponentType,
+        walk_quota: int,
+        request_cnt: int,
+        tracker: Any,
+        *more: object,
+        **named: object,
+    ) -> None:
+        before = tracker[WINDOW]
+        super()._evict_device_walk(ct, walk_quota, request_cnt, tracker, *more, **named)
+        if tracker[WINDOW] > before:
+            self._resume.sweep()
+
     def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
-        freed = super().evict_host(num_tokens, component_type)
-        while (
-            component_type == FULL
-            and freed < num_tokens
-            and (
-                self._resume.give_up_oldest(self.tree_core.is_full_device_evicted)
-                or (self.is_write_back and self._resume.give_up_oldest(lambda _: True))
-            )
-        ):
-            freed += super().evict_host(num_tokens - freed, component_type)
-        return freed
+        if component_type == WINDOW:
+            return self._evict_windows(num_tokens, is_for_resume=False)
+
+        def give_up() -> bool:
+            resume = self._resume
+            if self._shares_blocks:
+                found = resume.give_up_overdue(tuple(Kind))
+            else:
+                found = resume.give_up_oldest(self.tree_core.is_full_device_evicted)
+            # Written back, SGLang can also reclaim the pages that both hold.
+            return found or (self.is_write_back and resume.give_up_oldest(lambda _: True))
+
+        return self._evict_host(num_tokens, FULL, give_up)
+
+    def _evict_windows(self, tokens: int, is_for_resume: bool) -> int:
+        takes_any = is_for_resume or self._shares_blocks or self.enable_storage
+        kinds = tuple(Kind) if takes_any else SPARE_KINDS
+        return self._evict_host(tokens, WINDOW, partial(self._resume.give_up_overdue, kinds))
+
+    def _evict_host(self, tokens: int, part: ComponentType, give_up: Callable[[], bool]) -> int:
+        pool = self.full_kv_pool_host if part == FULL else self.swa_kv_pool_host
+        before = pool.available_size()
+        while (short := before + tokens - pool.available_size()) > 0:
+            if self._shares_blocks:
+                freed = super().evict_host(1, WINDOW) or super().evict_host(short, FULL)
+            else:
+                freed = super().evict_host(short, part)
+            if not freed and not give_up():
+                break
+        return pool.available_size() - before
+
+
+def _prints(req: Any, tokens: Any) -> list[int]:
+    return page_prints(tokens, zlib.crc32(repr((req.extra_key, req.cache_salt)).encode()))

@@ -1,7 +1,7 @@
 """Backups and loads, submitted where SGLang submits its own."""
 
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,13 +12,12 @@ from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletio
 
 from sgl_dsv4_pools.compat.hicache import L2Transfer
 from sgl_dsv4_pools.host.fence import BACKUP, LOAD, Fence
-from sgl_dsv4_pools.host.pools import HostIds, HostPool, page_ids
+from sgl_dsv4_pools.host.pools import HostIds, HostPool
 from sgl_dsv4_pools.kernels.host_copy import Batch, HostPages, PageCopy, copy_pages_reference
 
 # Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
 # (0.15 ms of the link) and a quarter of what came before (which the model is busy with).
 _STAGE_BYTES, _STAGE_GROWTH = 8 << 20, 4
-_NO_PAGES = np.zeros(0, np.int64)
 
 
 class Engine(L2TransferEngine):
@@ -36,15 +35,14 @@ class Engine(L2TransferEngine):
     ) -> None:
         super().__init__("kernel")
         self._pools, self._num_layers = pools, num_layers
-        self._fence, self._share, self._sharers = fence, share, sharers
-        # By pool, for each layer: the mirrors before it, and their bytes a page.
-        self._mirrors_before = [
-            [bisect_left(pool.layers, layer) for layer in range(num_layers + 1)] for pool in pools
-        ]
+        self.fence, self._share, self._sharers = fence, share, sharers
+        # By pool, for each layer: the mirrors to copy before it, and their bytes a page.
+        self._mirrors_before = [_mirrors_before(pool, num_layers) for pool in pools]
         self._bytes_before = [
             [sum(mirror.host.shape[1] for mirror in pool.mirrors[:count]) for count in counts]
             for pool, counts in zip(pools, self._mirrors_before, strict=True)
         ]
+        self._window_blocks = [piece.block for piece in pools[1].pieces]
 
     def submit_device_to_host(
         self, transfers: Sequence[L2Transfer], after_stream: torch.Stream | None = None
@@ -71,30 +69,55 @@ class Engine(L2TransferEngine):
         stream: torch.Stream,
         on_layer_done: Callable[[int], None] | None,
     ) -> TransferCompletion:
-        slots: list[torch.Tensor | None] = [None] * len(self._pools)
-        host_pages = [_NO_PAGES] * len(self._pools)
+        slots: list[Any] = [None] * len(self._pools)
+        blocks = [np.zeros((0, pool.width), np.int64) for pool in self._pools]
         for transfer in transfers:
-            at = self._pools.index(transfer.host_pool)
-            slots[at], host_pages[at] = transfer.device_indices, page_ids(transfer.host_indices)
-        number = self._fence.enter(kind, host_pages) if self._fence else 0
-        pairs = [_numbered(ids) for ids in host_pages]
+            if (pool := transfer.host_pool) in self._pools:  # the others are storage's views
+                at = self._pools.index(pool)
+                slots[at], blocks[at] = (
+                    transfer.device_indices,
+                    pool.blocks_of(transfer.host_indices),
+                )
+        number = 0
+        if self.fence:
+            both = zip(blocks, self._pools, strict=True)
+            numbers = [ids.ravel() + pool.blocks.first_number for ids, pool in both]
+            number = self.fence.enter(kind, np.concatenate(numbers))
+        # The pages' pairs, then those of each block of the windows.
+        pairs = [pair for ids in blocks for pair in _numbered(ids)]
         if kind == BACKUP and self._sharers > 1:
-            # By host page, so that two ranks never write the same one, however far apart they are.
+            # By host block, so that two ranks never write the same one, however far apart they are.
             pairs = [pair[pair[:, 1] % self._sharers == self._share] for pair in pairs]
 
         start, finish = self._event(), self._event()
         batches = self._prepare(slots, pairs, stream)
         start.record(stream)
         whole = [range(self._num_layers)]
-        for layers in self._stages([len(pair) for pair in pairs]) if kind == LOAD else whole:
-            mirrors = [range(at[layers.start], at[layers.stop]) for at in self._mirrors_before]
-            self._copy(mirrors, batches, kind == BACKUP, stream)
+        for layers in self._stages([len(ids) for ids in blocks]) if kind == LOAD else whole:
+            pages, windows = (
+                range(at[layers.start], at[layers.stop]) for at in self._mirrors_before
+            )
+            for block, mirrors in self._by_block(windows if len(blocks[1]) else range(0)):
+                self._copy(
+                    [pages, mirrors], (batches[0], batches[1 + block]), kind == BACKUP, stream
+                )
+                pages = range(0)
             for layer in layers if on_layer_done else ():
                 on_layer_done(layer)  # type: ignore[misc]
-        if self._fence:
-            self._count(self._fence, kind, number, stream)
+        if self.fence:
+            self._count(self.fence, kind, number, stream)
         finish.record(stream)
         return TransferCompletion(start, finish, True)
+
+    def _by_block(self, mirrors: range) -> Iterator[tuple[int, range]]:
+        """A launch takes one list of host blocks for the windows."""
+        if not mirrors:
+            yield 0, mirrors
+        while mirrors:
+            block = self._window_blocks[mirrors.start]
+            stop = min(bisect_right(self._window_blocks, block), mirrors.stop)
+            yield block, range(mirrors.start, stop)
+            mirrors = range(stop, mirrors.stop)
 
     def _stages(self, counts: Sequence[int]) -> Iterator[range]:
         (pages, windows), first, done = counts, 0, 0
@@ -110,9 +133,7 @@ class Engine(L2TransferEngine):
     def _prepare(
         self, slots: list[torch.Tensor], pairs: list[HostIds], stream: torch.Stream
     ) -> Any:
-        return [
-            HostPages(at, torch.from_numpy(pair)) for at, pair in zip(slots, pairs, strict=True)
-        ]
+        return [HostPages(slots[at > 0], torch.from_numpy(pair)) for at, pair in enumerate(pairs)]
 
     def _copy(
         self, mirrors: list[range], batches: Any, to_host: bool, stream: torch.Stream
@@ -161,13 +182,9 @@ class CudaEngine(Engine):
         self._slots_made.record(current)
         self._slots_made.wait(stream)
         self._in_use = [uploaded, *(at for at in slots if at is not None)]  # until launched
-        batches, address = [], uploaded.data_ptr()
-        for at, pair in zip(slots, pairs, strict=True):
-            if len(pair):
-                at.record_stream(stream)
-            batches.append(Batch(at.data_ptr(), address, len(pair)) if len(pair) else Batch())
-            address += pair.nbytes
-        return batches
+        for at in self._in_use[1:]:
+            at.record_stream(stream)
+        return batches_at(slots, pairs, uploaded.data_ptr())
 
     def _copy(
         self, mirrors: list[range], batches: Any, to_host: bool, stream: torch.Stream
@@ -178,9 +195,30 @@ class CudaEngine(Engine):
         self._kernel.store(fence.count_address(kind), number, stream.cuda_stream)
 
 
-def _numbered(ids: HostIds) -> HostIds:
-    pairs = np.empty((len(ids), 2), np.int64)
-    pairs[:, 0], pairs[:, 1] = np.arange(len(ids)), ids
+def batches_at(slots: list[torch.Tensor], pairs: list[HostIds], address: int) -> list[Batch]:
+    """For `pairs` that lie end to end at `address`."""
+    batches = []
+    for at, pair in enumerate(pairs):
+        batches.append(
+            Batch(slots[at > 0].data_ptr(), address, len(pair)) if len(pair) else Batch()
+        )
+        address += pair.nbytes
+    return batches
+
+
+def _mirrors_before(pool: HostPool, num_layers: int) -> list[int]:
+    """A window of several blocks is copied a whole block at a time, to save launches."""
+    layers, blocks = [p.buffer.layer for p in pool.pieces], [p.block for p in pool.pieces]
+    counts = [bisect_left(layers, layer) for layer in range(num_layers + 1)]
+    if pool.width == 1:
+        return counts
+    return [count and bisect_right(blocks, blocks[count - 1]) for count in counts]
+
+
+def _numbered(blocks: HostIds) -> HostIds:
+    """[width, pages, 2]: each page's place in the transfer, and its block."""
+    pairs = np.empty((*blocks.T.shape, 2), np.int64)
+    pairs[..., 0], pairs[..., 1] = np.arange(len(blocks)), blocks.T
     return pairs
 
 

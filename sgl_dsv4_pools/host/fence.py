@@ -8,13 +8,12 @@ of SGLang's paths acknowledged the copy, and seldom waits: those copies are long
 
 import time
 import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from sgl_dsv4_pools.geometry.host import PROGRESS_BYTES, HostPlan
+from sgl_dsv4_pools.geometry.host import PROGRESS_BYTES
 
 BACKUP, LOAD = 0, 1
 TIMEOUT_S = 300.0
@@ -28,13 +27,13 @@ class RanksDiverged(RuntimeError):
 
 
 class Fence:
-    def __init__(self, memory: torch.Tensor, share: int, plan: HostPlan) -> None:
+    def __init__(self, memory: torch.Tensor, share: int, num_blocks: int) -> None:
         # A row a rank: its two counts, then a ring of digests for each kind of copy.
         self._rows = memory.numpy().view(np.int64).reshape(-1, PROGRESS_BYTES // 8)
         self._share = share
         self._submitted, self._digests = [0, 0], [0, 0]
-        # By kind of copy and pool: the number of the last copy that touched each page.
-        self._last = [[np.zeros(count, np.int64) for count in plan] for _ in _NAMES]
+        # By kind of copy: the number of the last one that touched each block.
+        self._last = np.zeros((len(_NAMES), num_blocks), np.int64)
 
     def count_address(self, kind: int) -> int:
         return self._rows[self._share, kind:].ctypes.data
@@ -42,18 +41,20 @@ class Fence:
     def landed(self, kind: int, number: int) -> None:
         self._rows[self._share, kind] = number
 
-    def enter(self, kind: int, pages: Sequence[Any]) -> int:
-        """Wait until these host pages, by pool, are safe to copy. Returns the copy's number."""
-        other = 1 - kind
-        pools = range(len(pages))
-        self._wait(other, max(self._last[other][at][pages[at]].max(initial=0) for at in pools))
+    def settle(self, blocks: Any) -> None:
+        """Wait until no rank is copying these blocks. A storage thread may call it."""
+        for kind in (BACKUP, LOAD):
+            self._wait(kind, self._last[kind][blocks].max(initial=0))
+
+    def enter(self, kind: int, blocks: Any) -> int:
+        """Wait until these blocks are safe to copy. Returns the copy's number."""
+        self._wait(1 - kind, self._last[1 - kind][blocks].max(initial=0))
         self._compare(BACKUP)
         self._compare(LOAD)
         self._submitted[kind] += 1
         number = self._submitted[kind]
-        for pool, ids in enumerate(pages):
-            self._last[kind][pool][ids] = number
-            self._digests[kind] = zlib.crc32(ids.tobytes() + b"|", self._digests[kind])
+        self._last[kind][blocks] = number
+        self._digests[kind] = zlib.crc32(blocks.tobytes() + b"|", self._digests[kind])
         stamp = number % (1 << 31) << 32 | self._digests[kind]
         self._rows[self._share, _digest_column(kind, number)] = stamp
         return number

@@ -7,9 +7,12 @@ kernel frees it with the last process that holds it, however that process ends.
 import ctypes
 import mmap
 import os
-from collections.abc import Collection
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -66,6 +69,7 @@ class HostMemory:
             _libc.madvise(self._address, size, advice)
         memory = (ctypes.c_uint8 * size).from_address(self._address)
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        self._num_nodes, self.placement = 1, ""
 
     def place(self, nodes: Collection[int]) -> str:
         """Spread the pages over these NUMA nodes, before any is touched. Says what it did."""
@@ -80,7 +84,19 @@ class HostMemory:
         address, size, length = map(ctypes.c_ulong, (self._address, self.size, 64 * words + 1))
         if mbind(address, size, _MPOL_INTERLEAVE, bits, length, 0):
             return f"by first touch (mbind: {os.strerror(ctypes.get_errno())})"
-        return f"on NUMA node {','.join(map(str, sorted(set(nodes))))}"
+        self._num_nodes = len(set(nodes))
+        return f"for NUMA node {','.join(map(str, sorted(set(nodes))))}"
+
+    def shares_by_node(self) -> dict[int, float]:
+        """Where the pages that this process has touched really are."""
+        maps = Path("/proc/self/numa_maps")
+        lines = maps.read_text().splitlines() if maps.exists() else []
+        end = self._address + self.size
+        ours = " ".join(line for line in lines if self._address <= int(line.split()[0], 16) < end)
+        pages: Counter[int] = Counter()
+        for node, count in re.findall(r"\bN(\d+)=(\d+)", ours):
+            pages[int(node)] += int(count)
+        return {node: count / pages.total() for node, count in sorted(pages.items())}
 
     def fill(self, index: int = 0, count: int = 1) -> None:
         """Touch share `index` of `count`, so that the memory is taken now, and in parallel."""
@@ -109,10 +125,20 @@ class HostMemory:
         address, size = self._address + start, min(_FILL_BYTES, self.size - start)
         if self._shared:
             # Most machines give shared memory no huge pages, except by collapsing touched ones.
-            for at in range(address, address + size, HUGE_PAGE_BYTES):
-                ctypes.memset(at, 0, 1)
+            for at in first_touches(start, size, self._num_nodes):
+                ctypes.memset(self._address + at, 0, 1)
             _libc.madvise(address, size, _MADV_COLLAPSE)
         ctypes.memset(address, 0, size)
+
+
+def first_touches(start: int, size: int, num_nodes: int) -> Iterator[int]:
+    """A huge page takes the node of the small one in it, and interleaving goes by small pages.
+
+    So the first small page of each would put them all on one node.
+    """
+    for at in range(start, start + size, HUGE_PAGE_BYTES):
+        number = at // HUGE_PAGE_BYTES
+        yield at + (number - at // mmap.PAGESIZE) % num_nodes * mmap.PAGESIZE
 
 
 def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:

@@ -19,8 +19,9 @@ def publish(copy: HostCopy, labels: Mapping[str, str]) -> Any:
         multiprocess_mode="mostrecent",
     )
     plan, sizes = copy.plan, copy.sizes
-    size.labels(**labels, pool="pages").set(plan.pages * sizes.page_bytes / sizes.sharers)
-    size.labels(**labels, pool="windows").set(plan.windows * sizes.window_bytes / sizes.sharers)
+    page_bytes, window_bytes = sizes.item_bytes(plan)
+    size.labels(**labels, pool="pages").set(plan.pages * page_bytes / sizes.sharers)
+    size.labels(**labels, pool="windows").set(plan.windows * window_bytes / sizes.sharers)
     return Counter(
         f"{_PREFIX}window_miss_tokens_total",
         "Tokens recomputed although their pages were cached, for want of a window.",

@@ -1,6 +1,6 @@
 """The two host pools: pages of compressed KV, and windows with their state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +18,14 @@ from sgl_dsv4_pools.kernels.memory import page_rows
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 HostIds = npt.NDArray[np.int64]
+_PAGE_SLOTS = np.arange(LOGICAL_PAGE_TOKENS)
 
 
 class Buffer(NamedTuple):
     layer: int  # counted from the stage's first; the model waits for it there
     rows: torch.Tensor  # [device pages, bytes a page] uint8
+    name: str  # its entry's
+    is_draft: bool
 
 
 class DeviceBuffers(NamedTuple):
@@ -37,9 +40,10 @@ class DeviceBuffers(NamedTuple):
             owner: TokenToKVPool, entries: Sequence[Entry], infos: BufInfos
         ) -> list[Buffer]:
             regions = (Region(*fields) for fields in zip(*infos, strict=True))
+            first = pool.layout.layers.start
             return [
                 # Nothing in a draft waits for a layer, so its windows come with the first.
-                Buffer((entry.layer - pool.layout.layers.start) * (owner is pool), rows)
+                Buffer((entry.layer - first) * (owner is pool), rows, entry.name, owner is not pool)
                 for entry, region in zip(entries, regions, strict=True)
                 for rows in [page_rows(region, torch.device(pool.device))]
             ]
@@ -61,39 +65,94 @@ class DeviceBuffers(NamedTuple):
         )
 
 
-class HostPool(LogicalHostPool):
-    """Host rows, handed out as SGLang's token indices.
+class Blocks:
+    """Rows of host memory, of one size. Pages and windows may draw on the same ones."""
 
-    Slots join the free list when first needed. Listing them all, as SGLang does, would take
-    2.4 GB on each rank of a shared copy of 1.28 TB.
+    def __init__(self, rows: torch.Tensor, first_number: int = 0) -> None:
+        self.rows = rows
+        self.first_number = first_number  # among all the blocks of a host copy
+        self.clear()
+
+    def clear(self) -> None:
+        self._free = np.arange(len(self.rows))[::-1].copy()
+        self.num_free = len(self.rows)
+
+    def take(self, count: int) -> HostIds:
+        self.num_free -= count
+        return self._free[self.num_free : self.num_free + count][::-1].copy()
+
+    def give_back(self, ids: HostIds) -> None:
+        self._free[self.num_free : self.num_free + len(ids)] = ids[::-1]
+        self.num_free += len(ids)
+
+
+class Piece(NamedTuple):
+    """The part of a device buffer's page that lies in one block."""
+
+    buffer: Buffer
+    block: int  # among those of its page or window
+    column: int
+    mirror: Mirror
+
+
+class HostPool(LogicalHostPool):
+    """Pages or windows of `width` blocks each, named by their first block's token indices.
+
+    SGLang's own list of every free token would take 2.4 GB on each rank of a 1.28 TB copy.
     """
 
     def __init__(
-        self, rows: torch.Tensor, buffers: Sequence[Buffer], release: Callable[[], None]
+        self, blocks: Blocks, width: int, buffers: Sequence[Buffer], release: Callable[[], None]
     ) -> None:
-        super().__init__(len(rows) * LOGICAL_PAGE_TOKENS, LOGICAL_PAGE_TOKENS, "page_first")
-        self.num_pages, self.page_bytes = rows.shape
-        self.size_per_token = self.page_bytes / LOGICAL_PAGE_TOKENS
-        self.layers = [buffer.layer for buffer in buffers]
-        columns = rows.split([buffer.rows.shape[1] for buffer in buffers], 1) if buffers else ()
-        self.mirrors = [Mirror(b.rows, host) for b, host in zip(buffers, columns, strict=True)]
+        self.blocks, self.width = blocks, width
+        size = len(blocks.rows) // width * LOGICAL_PAGE_TOKENS
+        super().__init__(size, LOGICAL_PAGE_TOKENS, "page_first")
+        self.size_per_token = sum(b.rows.shape[1] for b in buffers) / LOGICAL_PAGE_TOKENS
+        # Storage moves each kind of entry apart, so those lie together where a block holds all.
+        in_memory = sorted(buffers, key=lambda buffer: buffer.name) if width == 1 else buffers
+        self.pieces = sorted(_laid_out(in_memory, blocks.rows), key=lambda p: p.buffer.layer)
+        self.mirrors = [piece.mirror for piece in self.pieces]
+        self._further_blocks = np.zeros((len(blocks.rows), width - 1), np.int32)
         self.destroy = release
 
     def clear(self) -> None:
-        self.free_slots = torch.empty(0, dtype=torch.int64)
-        self.release_slots: list[torch.Tensor] = []
-        self.num_release_slots = self._listed = 0
+        self.blocks.clear()
 
     def available_size(self) -> int:
-        return super().available_size() + self.size - self._listed
+        return self.blocks.num_free // self.width * LOGICAL_PAGE_TOKENS
 
     def alloc(self, need_size: int) -> torch.Tensor | None:
-        short = need_size - super().available_size()
-        if 0 < short <= self.size - self._listed:
-            self.free(torch.arange(self._listed, self._listed + short))
-            self._listed += short
-        return super().alloc(need_size)
+        if need_size > self.available_size():
+            return None
+        taken = self.blocks.take(_whole_pages(need_size) * self.width).reshape(-1, self.width)
+        self._further_blocks[taken[:, 0]] = taken[:, 1:]
+        return torch.from_numpy((taken[:, :1] * LOGICAL_PAGE_TOKENS + _PAGE_SLOTS).ravel())
+
+    def free(self, indices: torch.Tensor) -> int:
+        _whole_pages(len(indices))
+        self.blocks.give_back(self.blocks_of(indices.cpu()).ravel())
+        return len(indices)
+
+    def blocks_of(self, indices: torch.Tensor) -> HostIds:
+        """[pages, width]"""
+        first = indices.numpy()[::LOGICAL_PAGE_TOKENS, None] // LOGICAL_PAGE_TOKENS
+        return first if self.width == 1 else np.hstack((first, self._further_blocks[first[:, 0]]))
 
 
-def page_ids(host_indices: torch.Tensor) -> HostIds:
-    return host_indices.numpy()[::LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
+def _laid_out(buffers: Sequence[Buffer], rows: torch.Tensor) -> Iterator[Piece]:
+    at = 0
+    for buffer in buffers:
+        done, size = 0, buffer.rows.shape[1]
+        while done < size:
+            block, column = divmod(at + done, rows.shape[1])
+            count = min(size - done, rows.shape[1] - column)
+            mirror = Mirror(buffer.rows[:, done : done + count], rows[:, column : column + count])
+            yield Piece(buffer, block, column, mirror)
+            done += count
+        at += size
+
+
+def _whole_pages(tokens: int) -> int:
+    if tokens % LOGICAL_PAGE_TOKENS:
+        raise ValueError(f"the host tier holds whole pages, not {tokens} tokens")
+    return tokens // LOGICAL_PAGE_TOKENS

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -51,14 +51,14 @@ class Ranks:
             step()
         except (OSError, RuntimeError) as error:
             failure = f"rank {self.index}: {ascii(str(error))[1:-1][:200]}"
-        return next(filter(None, self.exchange(failure)), None)
+        return self.first_of(failure)
+
+    def first_of(self, reason: str | None) -> str | None:
+        return next(filter(None, self.exchange(reason)), None)
 
     def agree(self, request: HostRequest, sizes: HostRank) -> HostPlan:
-        limit = machine.memory_limit_bytes()
-        free = usable_bytes(available_host_memory_bytes(allow_cgroup_fallback=True), limit)
-        mine = replace(
-            sizes, node=self.node, replicas=self.replicas, limit_bytes=limit, free_bytes=free
-        )
+        limits = {"limit_bytes": machine.memory_limit_bytes(), "free_bytes": free_bytes()}
+        mine = replace(sizes, node=self.node, replicas=self.replicas, **limits)
         return plan_host(request, [HostRank(**facts) for facts in self.exchange(asdict(mine))])
 
 
@@ -110,12 +110,30 @@ def _map(
     nodes: list[int],
 ) -> HostCopy | str:
     """The copy, or why some rank could not have it."""
-    plan = ranks.agree(request, sizes)
-    share, started = group.index(ranks.index), time.perf_counter()
+    plan, started = ranks.agree(request, sizes), time.perf_counter()
+    memory = share_memory(ranks, group, sizes.region_bytes(plan), nodes, device.type == "cuda")
+    if isinstance(memory, str):
+        return memory
+    shares = memory.shares_by_node().items()
+    placement = memory.placement + "".join(f", {part:.0%} on node {node}" for node, part in shares)
+    seconds = time.perf_counter() - started
+    return HostCopy(plan, sizes, memory, group.index(ranks.index), placement, None, seconds)
+
+
+def free_bytes() -> int:
+    available = available_host_memory_bytes(allow_cgroup_fallback=True)
+    dram = min(available, machine.available_dram_bytes())
+    return usable_bytes(dram, machine.memory_limit_bytes())
+
+
+def share_memory(
+    ranks: Ranks, group: list[int], size: int, nodes: Sequence[int] = (), pins: bool = False
+) -> HostMemory | str:
+    """One region for the ranks of `group`, or why some rank could not have its own."""
+    share = group.index(ranks.index)
     handle: Handle | None = None
     descriptor: int | None = None
     memory: Any = None
-    placement = ""
 
     def create() -> None:
         nonlocal handle, descriptor
@@ -124,23 +142,23 @@ def _map(
             descriptor = handle.descriptor
 
     def join() -> None:
-        nonlocal descriptor, memory, placement
+        nonlocal descriptor, memory
         leader = ranks.exchange(handle)[group[0]]
         if share:
             descriptor = open_file(Handle(*leader))
-        memory = HostMemory(sizes.region_bytes(plan), descriptor)
-        placement = memory.place(nodes)
+        memory = HostMemory(size, descriptor)
+        memory.placement = memory.place(nodes)
 
     failure = (
         ranks.attempt(create)
         or ranks.attempt(join)
         or ranks.attempt(lambda: memory.fill(share, len(group)))
-        or ranks.attempt(lambda: device.type == "cuda" and memory.pin())
+        or ranks.attempt(lambda: pins and memory.pin())
     )
     if descriptor is not None:
         os.close(descriptor)  # the mappings hold the memory, and nobody else can open it now
     if failure is None:
-        return HostCopy(plan, sizes, memory, share, placement, None, time.perf_counter() - started)
+        return memory
     if memory is not None:
         memory.close()
     ranks.exchange(None)  # all have given their memory back before any measures what is free

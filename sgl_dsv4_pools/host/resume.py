@@ -1,80 +1,213 @@
-"""The radix nodes that conversations will resume from, oldest first. No SGLang."""
+"""The places in prompts where a request can resume, and which to give up next. No SGLang."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.host.worth import Kind, Worth
+
+_WEIGHTS = np.random.default_rng(0).integers(1 << 62, size=LOGICAL_PAGE_TOKENS) * 2 + 1
+_LEAST_PRINTS, _MOST_PRINTS = 1 << 13, 1 << 17
+_SWEEP_PATIENCE = 4
+ENDS = (Kind.END, Kind.SHORT_END)
 
 
-@dataclass
-class _Point:
-    turn: list[int] | None  # the ends of one prompt and its output; None where prompts fork
-    is_leaf: bool
-    lock: object = None  # held once the node is on the host
+def page_prints(tokens: Sequence[int], salt: int) -> list[int]:
+    """A number for each whole page, from all tokens up to it. A collision only skews statistics."""
+    pages = len(tokens) // LOGICAL_PAGE_TOKENS
+    rows = np.asarray(tokens, np.int64)[: pages * LOGICAL_PAGE_TOKENS].reshape(-1, len(_WEIGHTS))
+    return np.cumsum((rows @ _WEIGHTS + salt + 1) * np.arange(1, 2 * pages, 2)).tolist()
+
+
+@dataclass(slots=True, eq=False)
+class Point:
+    """A radix node's window. It is remembered after the node, to show what its loss cost."""
+
+    node: int
+    kind: Kind
+    windows: int
+    passed: int  # when a request last read its pages
+    idle_since: int = 0  # when it was last used, or left the device
+    queued: int = 0  # the same, or when a waiting request last matched it
+    lock: object = None  # SGLang's, on the node's host copy
+    is_on_device: bool = False
+    is_on_host: bool = False
+    is_leaf: bool = False
+    turn: list["Point"] = field(default_factory=list)  # the ends of one prompt and its output
+
+    @property
+    def pages_idle_since(self) -> int:
+        return max(self.passed, self.idle_since)
+
+
+class Match(NamedTuple):
+    """What the cache had of a prompt, in pages."""
+
+    hit: int
+    held: int  # with or without a window
+    loaded: int  # from the host
+    loaded_window: bool
 
 
 class ResumePoints:
-    """`lock(node)` keeps a node's host copy from eviction, and `unlock(node, lock)` ends that."""
-
     def __init__(
-        self, limit: int, lock: Callable[[int], object], unlock: Callable[[int, object], object]
+        self,
+        worth: Worth,
+        window_blocks: int,
+        has_window: Callable[[int], object],
+        unlock: Callable[[int, object], object],
     ) -> None:
-        self._limit, self._lock, self._unlock = limit, lock, unlock
-        self._points: OrderedDict[int, _Point] = OrderedDict()
+        """`has_window(node)` asks the device. `unlock(node, lock)` lets SGLang evict the node."""
+        self.worth, self._window_blocks = worth, window_blocks
+        self._has_window, self._unlock = has_window, unlock
+        self._most_prints = min(max(worth.blocks, _LEAST_PRINTS), _MOST_PRINTS)
+        self._by_print: OrderedDict[int, Point] = OrderedDict()
+        # By node, oldest first.
+        self._on_device: OrderedDict[int, Point] = OrderedDict()
+        self._host_only: list[OrderedDict[int, Point]] = [OrderedDict() for _ in Kind]
+        self._by_node: dict[int, Point] = {}
+        self.get = self._by_node.get
+        self.doubled = 0  # windows on both
+        self._swept = -1
 
-    def __contains__(self, node: int) -> bool:
-        return node in self._points
+    def is_live(self, point: Point) -> bool:
+        return self.get(point.node) is point
 
-    def __len__(self) -> int:
-        return len(self._points)
+    def begin(self, prints: Sequence[int], match: Match) -> list[tuple[int, Point]]:
+        """Learn from a request's match. Returns the points in its prompt, each with its page."""
+        worth = self.worth
+        worth.count_request()
+        path = [(at, p) for at, p in enumerate(map(self._by_print.get, prints), 1) if p]
+        if path and path[-1][0] > match.held:
+            worth.gain(Kind.END, path[-1][1].pages_idle_since, path[-1][0] - match.hit)
+        missed = {
+            point.kind: (point.idle_since, at - match.hit)
+            for at, point in path
+            if at > match.hit and (at <= match.held or point.kind == Kind.SHORT_END)
+        }
+        for kind, (used, pages) in missed.items():
+            worth.gain(kind, used, pages)
+        if hit := match.hit and self._by_print.get(prints[match.hit - 1]):
+            others = (
+                at for at, p in path if at < match.hit and self.is_live(p) and p.kind != hit.kind
+            )
+            saved = (match.hit - max(others, default=0)) * match.loaded_window
+            if hit.kind == Kind.END:
+                worth.gain(Kind.END, hit.idle_since, max(saved, match.loaded))
+            else:
+                worth.gain(Kind.END, hit.pages_idle_since, match.loaded)
+                worth.gain(hit.kind, hit.idle_since, saved)
+        for _, point in path:
+            point.passed = worth.now
+        return path
 
-    def is_leaf(self, node: int) -> bool:
-        return self._points[node].is_leaf
-
-    def keep_fork(self, node: int) -> None:
-        point = self._keep(node)
-        point.turn, point.is_leaf = None, False
-
-    def keep_end(self, node: int, turn: list[int]) -> None:
-        """`node` ends `turn` for now. Its earlier ends stay too: the next may drop the output."""
-        is_fork = node in self._points and self._points[node].turn is None
-        point = self._keep(node)
-        for earlier in turn:
-            if earlier != node and earlier in self._points:
-                self._points[earlier].is_leaf = False
-        if not is_fork:
-            point.turn = turn
-            turn += [node] * (node not in turn)
-
-    def continued(self, node: int, turn: list[int]) -> None:
-        """`turn` began at `node`. The turn that ended there is over; any other node is a fork."""
-        point = self._points.get(node)
-        if point is None or point.turn is None:
-            self.keep_fork(node)
-        elif point.turn is not turn:
-            over = point.turn
-            for end in over:
-                if end in self._points and self._points[end].turn is over:
-                    self._drop(end)
-
-    def backed_up(self, node: int) -> None:
-        point = self._points.get(node)
-        if point is not None and point.lock is None:
-            point.lock = self._lock(node)
-
-    def give_up_oldest(self, frees_room: Callable[[int], bool]) -> bool:
-        for node, point in self._points.items():
-            if point.lock is not None and frees_room(node):
-                self._drop(node)
-                return True
-        return False
-
-    def _keep(self, node: int) -> _Point:
-        point = self._points.setdefault(node, _Point([], is_leaf=True))
-        self._points.move_to_end(node)
-        if len(self._points) > self._limit:
-            self._drop(next(iter(self._points)))
+    def mark(self, node: int, kind: Kind, prints: Sequence[int] = ()) -> Point:
+        """`prints` are those of the node's pages that have windows."""
+        now = self.worth.now
+        if (point := self.get(node)) is None:
+            point = self._by_node[node] = Point(node, kind, max(len(prints), 1), now)
+            self._offer(point)
+        elif kind != point.kind and (kind <= Kind.FORK and point.kind != Kind.FORK):
+            self.change(point, kind)
+        if not point.is_on_device:
+            self._reached_device(point)
+        point.passed = point.idle_since = now
+        self.refresh(point)
+        for print_ in prints:
+            self._by_print[print_] = point
+            self._by_print.move_to_end(print_)
+        while len(self._by_print) > self._most_prints:
+            self._by_print.popitem(last=False)
         return point
 
-    def _drop(self, node: int) -> None:
-        if (lock := self._points.pop(node).lock) is not None:
-            self._unlock(node, lock)
+    def change(self, point: Point, kind: Kind) -> None:
+        is_live = self.is_live(point)
+        if is_live and not point.is_on_device:
+            self._host_only[kind][point.node] = self._host_only[point.kind].pop(point.node)
+        point.kind = kind
+        self._offer(point)
+        if is_live:
+            self.refresh(point)
+
+    def refresh(self, point: Point) -> None:
+        point.queued = self.worth.now
+        queue = self._on_device if point.is_on_device else self._host_only[point.kind]
+        queue.move_to_end(point.node)
+
+    def copied(self, point: Point) -> None:
+        """Its window has gone to the host."""
+        self.doubled += point.windows * (point.is_on_device and not point.is_on_host)
+        point.is_on_host = True
+
+    def sweep(self, whole: bool = False) -> None:
+        """The tree does not say which windows the device has dropped, but it drops the oldest."""
+        still_there: list[Point] = []
+        gone: list[Point] = []
+        passed = 0
+        for point in self._on_device.values():
+            if self._has_window(point.node):
+                still_there.append(point)
+            else:
+                gone.append(point)
+                passed = len(still_there)
+            if len(still_there) - passed >= _SWEEP_PATIENCE and not whole:
+                break
+        if not whole:  # these are in use, and must not hide the rest
+            for point in still_there[: passed if gone else None]:
+                self._on_device.move_to_end(point.node)
+        for point in gone:
+            self.left_device(point)
+
+    def left_device(self, point: Point) -> None:
+        if not point.is_on_device:
+            return
+        del self._on_device[point.node]
+        self.doubled -= point.windows * point.is_on_host
+        point.is_on_device = False
+        point.queued = point.idle_since = self.worth.now
+        if point.lock:
+            self._host_only[point.kind][point.node] = point
+        else:
+            del self._by_node[point.node]
+
+    def give_up_overdue(self, kinds: Sequence[Kind]) -> bool:
+        """The host-only window that has overstayed most."""
+        if not any(self._host_only[kind] for kind in kinds) and self._swept < self.worth.now:
+            self._swept = self.worth.now
+            self.sweep(whole=True)
+        heads = [next(iter(queue.values())) for kind in kinds if (queue := self._host_only[kind])]
+        if not heads:
+            return False
+        point = max(heads, key=lambda p: (self.worth.urgency(p.kind, p.queued), p.kind))
+        self.worth.evicted(self.worth.urgency(point.kind, point.queued))
+        self._give_up(point)
+        return True
+
+    def give_up_oldest(self, frees_room: Callable[[int], bool]) -> bool:
+        queues = (*self._host_only, self._on_device)
+        firsts = (
+            next((p for p in q.values() if p.lock and frees_room(p.node)), None) for q in queues
+        )
+        if point := min(
+            filter(None, firsts), key=lambda p: (p.is_on_device, p.queued), default=None
+        ):
+            self._give_up(point)
+        return point is not None
+
+    def _give_up(self, point: Point) -> None:
+        self._unlock(point.node, point.lock)
+        point.lock = None
+        if not point.is_on_device:
+            del self._host_only[point.kind][point.node], self._by_node[point.node]
+
+    def _reached_device(self, point: Point) -> None:
+        self._host_only[point.kind].pop(point.node, None)
+        self.doubled += point.windows * point.is_on_host
+        self._on_device[point.node], point.is_on_device = point, True
+
+    def _offer(self, point: Point) -> None:
+        self.worth.offer(point.kind, point.windows * self._window_blocks)

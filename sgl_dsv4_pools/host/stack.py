@@ -1,7 +1,11 @@
 """Our pools and copies, assembled into SGLang's HiCache controller."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
 import torch
-from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, SidecarPoolSpec
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as stock
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
@@ -9,25 +13,34 @@ from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.runtime_context import get_memory
 
 from sgl_dsv4_pools.compat.hicache import CacheInitParams, CacheOperation
+from sgl_dsv4_pools.config.features import STORAGE_BACKENDS
 from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.engine import CudaEngine, Engine, LayerEvents
 from sgl_dsv4_pools.host.fence import Fence
-from sgl_dsv4_pools.host.pools import DeviceBuffers, HostPool
+from sgl_dsv4_pools.host.pools import Blocks, DeviceBuffers, HostPool
 from sgl_dsv4_pools.host.ranks import HostCopy
+from sgl_dsv4_pools.host.storage import StoredPool, stored_pools
 
 
 class Controller(HybridCacheController):
-    def use(self, engine: Engine) -> None:
-        self.l2_transfer_engine = engine
+    def use(self, engine: Engine, stored: Mapping[PoolName, StoredPool]) -> None:
+        self.l2_transfer_engine, self.stored = engine, stored
         counter = self.layer_done_counter
         stream = engine.host_to_device_stream
         counter.events = [LayerEvents(counter.num_layers, stream) for _ in counter.events]
 
-    def attach_storage_backend(self, *_: object, **__: object) -> None:
-        raise ValueError(
-            "dsv4-pools: a storage backend needs SGLang's own host pools, which are chosen at "
-            "start-up. Start with --hicache-storage-backend, or with --dsv4-pools-disable host."
-        )
+    def attach_storage_backend(self, storage_backend: str, **options: Any) -> None:
+        if not self.stored or storage_backend not in STORAGE_BACKENDS:
+            raise ValueError(
+                f"dsv4-pools: the host pools are chosen at start-up, and these do not serve "
+                f"{storage_backend}. Start with --hicache-storage-backend {storage_backend}, or "
+                "with --dsv4-pools-disable host."
+            )
+        options["host_pools"] = [
+            replace(entry, host_pool=self.stored.get(entry.name, entry.host_pool))
+            for entry in self.mem_pool_host.entries
+        ]
+        super().attach_storage_backend(storage_backend, **options)
 
     def _move_op_indices(self, op: CacheOperation) -> tuple[torch.Tensor, torch.Tensor, object]:
         """Our copies read the indices where they are."""
@@ -45,11 +58,15 @@ def build_stack(
     buffers: DeviceBuffers,
     copy: HostCopy,
     load_cache_event: object,
+    storage: Mapping[str, Any],
 ) -> stock.StackBuildResult:
+    """`storage` holds the arguments of `attach_storage_backend`, and is empty without one."""
     allocator = params.token_to_kv_pool_allocator
     pool = allocator.get_kvcache()
     num_layers = len(pool.layout.layers)
     engine, (pages, windows) = _engine(buffers, copy, num_layers, torch.device(pool.device))
+    stored = stored_pools((pages, windows), engine.fence) if storage else {}
+    sidecars = {name: view for name, view in stored.items() if name != PoolName.SWA}
     layers = {
         "layer_mapping": {layer: layer for layer in range(num_layers)},
         "transfer_layer_id_max": num_layers,
@@ -68,6 +85,10 @@ def build_stack(
                 **stock._swa_allocation_callbacks(allocator.swa_attn_allocator),
                 **layers,
             ),
+            *(
+                stock.build_pool_entry(name=name, host_pool=view, device_pool=None, **layers)
+                for name, view in sidecars.items()
+            ),
         ]
     )
     controller = Controller(
@@ -82,12 +103,21 @@ def build_stack(
         write_policy=get_memory().hicache_write_policy,
         io_backend="kernel",
         transfer_layer_id_max=num_layers,
+        enable_storage_metrics=cache._enable_metrics_flag,
     )
-    controller.use(engine)
+    controller.use(engine, stored)
+    if storage:
+        controller.attach_storage_backend(**storage)
     return stock.StackBuildResult(
         host_pool_group=group,
         cache_controller=controller,
         component_host_pools={ComponentType.FULL: pages, ComponentType.SWA: windows},
+        sidecars=[
+            SidecarPoolSpec(name, PoolName.KV, PoolHitPolicy.ALL_PAGES)
+            if view.source is pages
+            else SidecarPoolSpec(name, PoolName.SWA, PoolHitPolicy.TRAILING_PAGES)
+            for name, view in sidecars.items()
+        ],
         pools_desc="dsv4-pools pages + windows",
     )
 
@@ -101,14 +131,22 @@ def _engine(
         copy.memory.close()
 
     sizes, memory = copy.sizes, copy.memory.bytes
-    pools, start = [], sizes.progress_bytes
-    row_bytes = (sizes.page_bytes, sizes.window_bytes)
-    for count, size, held in zip(copy.plan, row_bytes, buffers, strict=True):
-        pools.append(
-            HostPool(memory[start : start + count * size].view(count, size), held, release)
-        )
-        start += count * size
+    plan, rows = copy.plan, memory[sizes.progress_bytes :]
+    page_bytes, window_bytes = sizes.item_bytes(plan)
+
+    def blocks(start: int, count: int, size: int, first_number: int = 0) -> Blocks:
+        return Blocks(rows[start : start + count * size].view(count, size), first_number)
+
+    if plan.window_blocks:
+        for_pages = for_windows = blocks(0, plan.blocks, page_bytes)
+    else:
+        for_pages = blocks(0, plan.pages, page_bytes)
+        for_windows = blocks(plan.pages * page_bytes, plan.windows, window_bytes, plan.pages)
+    pools = [
+        HostPool(for_pages, 1, buffers.pages, release),
+        HostPool(for_windows, plan.window_blocks or 1, buffers.windows, release),
+    ]
     progress = memory[: sizes.progress_bytes]
-    fence = Fence(progress, copy.share, copy.plan) if sizes.sharers > 1 else None
+    fence = Fence(progress, copy.share, plan.blocks) if sizes.sharers > 1 else None
     engine = CudaEngine if device.type == "cuda" else Engine
     return engine(pools, num_layers, fence, copy.share, sizes.sharers), pools

@@ -19,15 +19,23 @@ from sgl_dsv4_pools.compat.hicache import CacheInitParams
 from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest
+from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, pinning_bytes
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.host.cache import HostCache
+from sgl_dsv4_pools.host.cache import HostCache, follows_own_order
 from sgl_dsv4_pools.host.metrics import publish
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.host.ranks import HostCopy, Ranks, map_host_copy
 from sgl_dsv4_pools.host.stack import build_stack
+from sgl_dsv4_pools.host.storage import needs_stock_pools
 
 logger = logging.getLogger(__name__)
+
+_STORAGE_ARGUMENTS = (
+    "storage_backend",
+    "storage_backend_extra_config",
+    "prefetch_threshold",
+    "model_name",
+)
 
 
 class HostTier(_DeepSeekV4Strategy):
@@ -46,6 +54,21 @@ class HostTier(_DeepSeekV4Strategy):
         self.copy: HostCopy | None = None
         self.is_decided = False
 
+    def less_pinning(self, available_bytes: int, *_: object, **__: object) -> int:
+        """After `_profile_available_bytes`, which is before the ranks have found each other."""
+        parallel = get_parallel()
+        on_node = max(parallel.tp_size * parallel.pp_size // parallel.nnodes, 1)
+        sharers = 1 if self._unshared_because else min(parallel.attn_tp_size, on_node)
+        cost = pinning_bytes(self._request, sharers, available_bytes)
+        if available_bytes <= cost:
+            raise StartupError(
+                f"dsv4-pools: pinning the host tier takes {cost >> 20} MiB of each GPU, and only "
+                f"{available_bytes >> 20} MiB are left for the KV cache. Lower --hicache-size, or "
+                "pass --dsv4-pools-disable host-sharing."
+            )
+        logger.info("dsv4-pools: %d MiB of GPU memory are left for pinning", cost >> 20)
+        return available_bytes - cost
+
     @contextmanager
     def sizing(
         self,
@@ -58,7 +81,7 @@ class HostTier(_DeepSeekV4Strategy):
         """Around `auto_size_hicache`, inside which SGLang builds its cache."""
         ranks, self.is_decided = self._ranks(), True
         # Only the last pipeline stage has drafts, and all stages must take one path.
-        if untested := next(filter(None, ranks.exchange(_untested(params))), None):
+        if untested := ranks.first_of(_untested(params)):
             logger.info("dsv4-pools host tier: %s keeps SGLang's own path", untested)
             with stock(params, draft_plan, enabled=enabled):
                 yield
@@ -71,18 +94,23 @@ class HostTier(_DeepSeekV4Strategy):
         with host_memory_budget_scope((1 << 62, 0)):
             yield
 
+    def device_buffers(self, params: CacheInitParams) -> DeviceBuffers:
+        pool = params.token_to_kv_pool_allocator.get_kvcache()
+        return DeviceBuffers.of(pool, params.mtp_draft_device_pools)
+
     def _size(self, ranks: Ranks, params: CacheInitParams) -> None:
         allocator = params.token_to_kv_pool_allocator
         pool = allocator.get_kvcache()
-        self._buffers = DeviceBuffers.of(pool, params.mtp_draft_device_pools)
+        self._buffers = self.device_buffers(params)
         sizes = self._buffers.sizes(allocator)
-        if backend := get_memory().hicache_storage_backend:
+        if not follows_own_order(params):
+            self._request = replace(self._request, stock_pools=True)
+        if reason := ranks.first_of(needs_stock_pools(pool, self._buffers)):
             self.plan = ranks.agree(replace(self._request, stock_pools=True), sizes)
             logger.info(
-                "dsv4-pools host tier: %s; SGLang's own host pools and copies, one a rank, "
-                "for the %s storage backend",
+                "dsv4-pools host tier: %s; SGLang's own host pools and copies, one a rank, for %s",
                 _capacity(self.plan, sizes),
-                backend,
+                reason,
             )
         else:
             device = torch.device(pool.device)
@@ -93,7 +121,7 @@ class HostTier(_DeepSeekV4Strategy):
         self, stock: Callable[..., tuple[int, int, int]], **arguments: object
     ) -> tuple[int, int, int]:
         """Around `_deepseek_v4_num_host_pages`: pages, windows and c128 pages."""
-        return stock(**arguments) if self.plan is None else (*self.plan, self.plan.pages)
+        return stock(**arguments) if self.plan is None else (*self.plan[:2], self.plan.pages)
 
     def create_cache(
         self, stock: Callable[..., object], context: object, *, cache_class: type | None = None
@@ -106,11 +134,13 @@ class HostTier(_DeepSeekV4Strategy):
         return self.copy is not None and super().matches(kvcache, components)
 
     def build(
-        self, *, cache: HostCache, params: CacheInitParams, load_cache_event: object, **_: object
+        self, *, cache: HostCache, params: CacheInitParams, load_cache_event: object, **more: object
     ) -> object:
         copy = self.copy
         assert copy is not None
-        stack = build_stack(cache, params, self._buffers, copy, load_cache_event)
+        storage = {name: more[name] for name in _STORAGE_ARGUMENTS if more["storage_backend"]}
+        stack = build_stack(cache, params, self._buffers, copy, load_cache_event, storage)
+        cache.keeps_every_window = self._request.stock_pools and not self._request.window_fraction
         staging_bytes = stack.cache_controller.l2_transfer_engine.device_bytes
         logger.info(
             "dsv4-pools host tier: %s; %s, placed %s, ready in %.1f s; %.2f MiB of GPU staging; "
@@ -138,12 +168,12 @@ class HostTier(_DeepSeekV4Strategy):
 def tier_of_this_rank(
     settings: Settings, unshared_because: str | None, labels: Mapping[str, str]
 ) -> HostTier:
-    tier = HostTier(_request(settings), _this_rank, unshared_because, labels)
+    tier = HostTier(host_request(settings), _this_rank, unshared_because, labels)
     register_stack_strategy(tier)
     return tier
 
 
-def _request(settings: Settings) -> HostRequest:
+def host_request(settings: Settings) -> HostRequest:
     memory = get_memory()
     # SGLang clears the fraction exactly when it is given a size or a ratio.
     is_sized = memory.hicache_host_memory_fraction is None
@@ -184,6 +214,8 @@ def _capacity(plan: HostPlan, sizes: HostRank) -> str:
     return (
         f"{sizes.region_bytes(plan) / sizes.sharers / GB:,.3f} GB a rank, {plan.tokens:,} tokens "
         f"({plan.pages / sizes.device_pages:.2f}x the device's), {plan.windows:,} windows"
+        + " (one pool, so its split follows the traffic)"
+        * bool(plan.window_blocks)
     )
 
 

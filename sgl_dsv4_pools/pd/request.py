@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from sglang.srt.runtime_context import get_serving
+
 from sgl_dsv4_pools.compat.connectors import (
     CommonKVManager,
     CommonKVReceiver,
@@ -238,3 +240,12 @@ def take_new_id(
     stock: Stock, _: object, receiver: CommonKVReceiver, body: dict[str, object]
 ) -> None:
     stock(receiver, body | {"rid": f"{body['rid']}-again-{receiver.bootstrap_room}"})
+
+
+@_replaces(CommonKVManager._get_prefill_recompute_session)
+def show_key(stock: Stock, _: object) -> object:
+    """The router sends both servers the client's key, so ours is prefill's too."""
+    session = stock()
+    if key := get_serving().api_key:
+        session.headers["Authorization"] = f"Bearer {key}"
+    return session

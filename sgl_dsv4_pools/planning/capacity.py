@@ -12,7 +12,7 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, pages_before_window
 from sgl_dsv4_pools.planning.launch import HOPPER, Launch
 
 MAX_RANKS = 1024
@@ -125,7 +125,7 @@ class Capacity:
     def handoff_bytes(self, tokens: int) -> int:
         """What one decode rank receives for a prompt, besides a row of metadata."""
         layout, pages = self.layout, ceil_div(tokens, LOGICAL_PAGE_TOKENS)
-        windows = pages - max(tokens - WINDOW_TOKENS, 0) // LOGICAL_PAGE_TOKENS
+        windows = pages - pages_before_window(tokens)
         open_blocks = {"c128_state": tokens % 128 > 0, "c2_state": tokens % 2 > 0}
         state = (open_blocks.get(e.name, windows) * e.page_bytes for e in layout.state_entries)
         return pages * layout.page_bytes + sum(state)

@@ -7,13 +7,15 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import sglang
 
+from sgl_dsv4_pools.compat.decode import DataParallelController
 from sgl_dsv4_pools.compat.seams import StartupError, apply_hook, path_of, require_seams
 from sgl_dsv4_pools.compat.server import Scheduler, ServerArgs
-from sgl_dsv4_pools.config.availability import refuse_unavailable
-from sgl_dsv4_pools.config.features import PAIRING, POOLS
+from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
+from sgl_dsv4_pools.config.features import AFFINITY, PAIRING, POOLS
 from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
 from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -35,6 +37,8 @@ def register() -> None:
         # A scheduler's process has imported its module by now. Others need not pay for it.
         if enabled or path_of(Scheduler).rpartition(".")[0] in sys.modules:
             apply_hook(Scheduler.constructor, "AROUND", _start_scheduler)
+        if path_of(DataParallelController).rpartition(".")[0] in sys.modules:
+            apply_hook(DataParallelController.constructor, "AFTER", _start_controller)
     except StartupError as error:
         if enabled:
             raise SystemExit(str(error)) from error  # SGLang swallows any Exception here
@@ -107,6 +111,25 @@ def _start_scheduler(
     start.apply_hooks()
     init(scheduler, server_args, *args, **kwargs)
     start.finish()
+
+
+def _start_controller(
+    _: None, controller: DataParallelController, server_args: Any, *__: object, **___: object
+) -> None:
+    settings = read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
+    if not settings.enabled:
+        return
+    kind = ServerKind(
+        sglang.__version__,
+        frozenset({server_args.disaggregation_mode}),
+        decode_radix=getattr(server_args, "disaggregation_decode_enable_radix_cache", False),
+        dp_size=2,  # or more, or there would be no controller
+    )
+    if AFFINITY not in reasons_off(settings, kind):
+        from sgl_dsv4_pools.pd.affinity import route_by_prefix
+
+        require_seams([AFFINITY], sglang.__version__)
+        route_by_prefix(controller)
 
 
 def _given_fraction(server_args: ServerArgs) -> float | None:

@@ -30,6 +30,7 @@ class Hooks:
 
     def of(self, feature: str) -> Iterator[Hook]:
         """A feature's modules are imported only here: older releases lack their imports."""
+        scheduler: Any = self._scheduler
         if feature == features.POOLS:
             from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
@@ -52,6 +53,12 @@ class Hooks:
 
             unshared_because = self.off.get(features.HOST_SHARING)
             tier = self.tier = tier_of_this_rank(self._settings, unshared_because, rank_labels())
+            if get_device().device == "cuda":
+                yield (
+                    server.KVCacheConfigurator._profile_available_bytes,
+                    "AFTER",
+                    tier.less_pinning,
+                )
             yield hicache.SizingFunctions.auto_size_hicache, "AROUND", tier.sizing
             yield hicache.AssemblerFunctions._deepseek_v4_num_host_pages, "AROUND", tier.page_counts
             yield hicache.RegistryFunctions.create_unified_radix_cache, "AROUND", tier.create_cache
@@ -69,10 +76,18 @@ class Hooks:
             yield updater.update_weights_from_disk, "AFTER", self.digest_weights
             yield updater.update_weights_from_ipc, "AFTER", self.digest_weights
             yield updater.end_weight_update, "AFTER", self.digest_weights
+        elif feature == features.RETRACTION:
+            from sgl_dsv4_pools.host.retraction import Retractions
+
+            limit_bytes = self._settings.retraction_bytes
+            yield from Retractions(scheduler, limit_bytes, rank_labels()).hooks()
+        elif feature == features.DECODE_CACHE:
+            from sgl_dsv4_pools.pd.delta import delta_hooks
+
+            yield from delta_hooks(rank_labels())
         elif feature == features.WINDOW_FIT:
             from sgl_dsv4_pools.pools.windows import add_chunk
 
-            scheduler: Any = self._scheduler
             yield server.PrefillAdder.add_chunked_req, "AROUND", partial(add_chunk, scheduler)
 
     def digest_weights(self, *_: object, **__: object) -> None:

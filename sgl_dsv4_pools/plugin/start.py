@@ -72,6 +72,10 @@ class Start:
             self._check_manager()
         if features.HOST in self._active:
             self._check_host_tier(scheduler.tree_cache)
+        if features.DECODE_CACHE in self._active:
+            from sgl_dsv4_pools.pd.delta import refuse_dense_draft
+
+            refuse_dense_draft(scheduler.disagg_decode_prealloc_queue)  # type: ignore[attr-defined]
         if features.BEST_FIT in self._active:
             self._hooks.start_best_fit()
         if features.WEIGHTS_CHECK in self._active:
@@ -179,5 +183,8 @@ def _this_server() -> ServerKind:
         # Decode has no prefix cache; a host pool there serves retraction.
         hicache=get_memory().enable_hierarchical_cache and disagg.disaggregation_mode != "decode",
         attn_tp_size=get_parallel().attn_tp_size,
+        decode_radix=getattr(disagg, "disaggregation_decode_enable_radix_cache", False),
+        dp_size=get_parallel().dp_size * get_parallel().attn_dp_size,
+        pp_size=get_parallel().pp_size,
         untested_platform=platform,
     )

@@ -22,6 +22,8 @@ _OUR_KV_POOL = {
 
 
 class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
+    shares_prefixes_on_decode = False  # safe only under the hooks of `pd/delta.py`
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.layout = layout_of(self)
@@ -31,6 +33,10 @@ class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
     def addressed_pages(self) -> int:
         tokens = self.c128_size * 128 if self.full_size is None else self.full_size
         return addressed_page_count(tokens, self.page_size)
+
+    @property
+    def supports_decode_radix_cache(self) -> bool:
+        return self.shares_prefixes_on_decode
 
     @property
     def is_hisparse(self) -> bool:

@@ -35,6 +35,9 @@ class Server(Process):
         self.port = free_port()
         variables = dict(word.split("=", 1) for word in words if _VARIABLE.match(word))
         flags = [word for word in words if not _VARIABLE.match(word)]
+        self._headers = {"Content-Type": "application/json"}
+        if key := dict(flag.partition("=")[::2] for flag in flags).get("--api-key"):
+            self._headers["Authorization"] = f"Bearer {key}"
         base = [*judge.flags(folder), "--port", str(self.port)]
         super().__init__(
             name, [*launcher, *base, *flags], judge.variables(backend) | variables, folder
@@ -64,7 +67,7 @@ class Server(Process):
     ) -> str:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout_s)
         try:
-            connection.request(method, path, body, {"Content-Type": "application/json"})
+            connection.request(method, path, body, self._headers)
             reply = connection.getresponse()
             text = reply.read().decode()
         except TimeoutError:

@@ -17,7 +17,7 @@ from support import ROOT
 
 from sgl_dsv4_pools.compat import seams
 from sgl_dsv4_pools.compat.seams import SEAMS, Seam, StartupError, apply_hook, members
-from sgl_dsv4_pools.plugin import hooks  # noqa: F401  It imports every Protocol.
+from sgl_dsv4_pools.plugin import entry, hooks  # noqa: F401  They import every Protocol.
 
 SERVING = [
     path

@@ -18,7 +18,7 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
     ("settings", "server", "active", "reason"),
     [
         ({}, PREFILL, f"pools handoff gather {PAIRS} window-fit", "for PD decode"),
-        ({}, DECODE, f"pools best-fit {PAIRS}", "for PD prefill"),
+        ({}, DECODE, f"pools best-fit {PAIRS} retraction", "for PD prefill"),
         ({}, ServerKind("1.0.1"), "pools window-fit", "for PD prefill"),
         ({}, replace(PREFILL, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
         ({}, replace(PREFILL, backend="mori"), "pools window-fit", "mori keeps SGLang's own path"),
@@ -40,7 +40,15 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
             f"pools handoff {PAIRS} window-fit",
             "--dsv4-pools-disable",
         ),
-        ({"disabled": {"pairing"}}, DECODE, "pools best-fit", "--dsv4-pools-disable"),
+        ({"disabled": {"pairing"}}, DECODE, "pools best-fit retraction", "--dsv4-pools-disable"),
+        ({"retraction_mb": 0}, DECODE, f"pools best-fit {PAIRS}", "--dsv4-pools-retraction-mb 0"),
+        ({}, replace(DECODE, pp_size=2), f"pools best-fit {PAIRS}", "for one pipeline stage"),
+        (
+            {"disabled": {"pairing", "retraction"}},
+            replace(DECODE, decode_radix=True, dp_size=2),
+            "pools best-fit decode-cache affinity",
+            "--dsv4-pools-disable",
+        ),
         ({"disabled": {"handoff"}}, PREFILL, f"pools {PAIRS} window-fit", "--dsv4-pools-disable"),
     ],
 )
@@ -60,7 +68,11 @@ def test_a_flag_that_an_old_release_cannot_serve_is_refused_by_name():
 
 def test_what_a_release_changed_holds_in_later_ones():
     def effects(release):
-        return [c.effect for c in CHANGES["--enable-dp-attention"] if c.holds_in(release)]
+        return [
+            c.effect
+            for c in CHANGES["SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW"]
+            if c.holds_in(release)
+        ]
 
     assert effects("0.5.21") == []
     assert effects("0.5.23") == effects("0.5.24.post1") == ["deprecates it"]

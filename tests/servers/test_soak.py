@@ -11,10 +11,9 @@ from contextlib import contextmanager
 import pytest
 from support.connectors import eventually
 from support.links import slow_link
-from support.servers import ON, check_live, route, start
+from support.servers import ON, check_live, holds_no_page, route, start
 
 from sgl_dsv4_pools.testing.pair import cold_answer, generate_body, prompts
-from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 
 pytestmark = pytest.mark.servers
@@ -51,15 +50,6 @@ def frozen(server):
     server.send_signal(signal.SIGSTOP)
     yield
     server.send_signal(signal.SIGCONT)
-
-
-def holds_no_page(server):
-    """SGLang flushes only when idle, and when idle it dies if any page is unaccounted for."""
-    try:
-        server.request("POST", "/flush_cache")
-    except RunFailed:
-        return False
-    return True
 
 
 @pytest.mark.timeout(600 + REQUESTS)

@@ -79,3 +79,12 @@ def update_weights(server, folder):
 def weights_of(server):
     info = json.loads(server.request("GET", "/server_info"))
     return info["internal_states"][0]["dsv4_pools"]["weights"]
+
+
+def holds_no_page(server):
+    """SGLang flushes only when idle, and when idle it dies if any page is unaccounted for."""
+    try:
+        server.request("POST", "/flush_cache")
+    except RunFailed:
+        return False
+    return True

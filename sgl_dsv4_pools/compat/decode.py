@@ -1,0 +1,88 @@
+"""Decode's queues: its prefix cache, its retractions, and the choice of a DP rank."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from sgl_dsv4_pools.compat.connectors import KVManager
+from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
+from sgl_dsv4_pools.compat.seams import describes
+from sgl_dsv4_pools.config.features import AFFINITY, DECODE_CACHE, RETRACTION
+
+_QUEUE = "srt.disaggregation.decode.DecodePreallocQueue"
+
+
+@describes("srt.mem_cache.kv_cache_builder", needed_by=(DECODE_CACHE,))
+class SharedPool(Protocol):
+    @staticmethod
+    def validate_decode_radix_cache(
+        *, model_config: object, token_to_kv_pool: object, **rest: object
+    ) -> None: ...
+
+
+@describes(_QUEUE, needed_by=(DECODE_CACHE,))
+class DeltaQueue(Protocol):
+    kv_manager: KVManager
+
+    def _keep_insert_boundary(self) -> bool: ...
+
+
+@describes("srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=(DECODE_CACHE,))
+class DecodeCache(Protocol):
+    tree_core: Any
+
+    def checkpoint_into_tree(self, req: object, up_to: int, **kwargs: object) -> None: ...
+
+
+@describes("srt.disaggregation.common.conn.CommonKVReceiver", needed_by=(DECODE_CACHE,))
+class DeltaReceiver(Protocol):
+    def send_metadata(
+        self, kv_indices: object, aux_index: int, state_indices: object, decode_prefix_len: int,
+        *rest: object,
+    ) -> None: ...  # fmt: skip
+
+
+@describes("srt.mem_cache.common", needed_by=(RETRACTION,))
+class RetractionFunctions(Protocol):
+    @staticmethod
+    def backup_kv_cache(req: object, *rest: object) -> bool: ...
+    @staticmethod
+    def restore_kv_cache(req: object, *rest: object) -> None: ...
+    @staticmethod
+    def discard_kv_cache_backup(req: object, tree_cache: object) -> None: ...
+    @staticmethod
+    def retraction_needs_rebootstrap(token_to_kv_pool_allocator: object) -> bool: ...
+
+
+@describes(_QUEUE, needed_by=(RETRACTION,))
+class RetractionQueue(Protocol):
+    kv_manager: KVManager
+    req_to_token_pool: Any
+    retracted_queue: Iterable[object]
+
+    def add(self, req: object, is_retracted: bool, is_rebootstrap: bool) -> None: ...
+    def hold_rebootstrap(self, req: object) -> None: ...
+    def state_transfer_payloads(
+        self, req: object, *, total_prefix_len: int, seq_len: int, **rest: object
+    ) -> list[Any]: ...
+
+
+@describes("srt.managers.scheduler.Scheduler", needed_by=(RETRACTION,))
+class RetractionScheduler(Protocol):
+    disagg_decode_prealloc_queue: RetractionQueue
+    token_to_kv_pool_allocator: SWATokenToKVPoolAllocator
+
+    def pause_generation(self, recv_req: object) -> None: ...
+
+
+@describes("srt.managers.io_struct.", needed_by=(AFFINITY,))
+class TokenizedGenerateReqInput(Protocol):
+    input_ids: Sequence[int] | None
+    routed_dp_rank: int | None
+
+
+@describes("srt.managers.data_parallel_controller.", needed_by=(AFFINITY,))
+class DataParallelController(Protocol):
+    dispatching: Callable[[TokenizedGenerateReqInput], None]
+
+    def constructor(self, server_args: object, *rest: object) -> None: ...
+    def _routable_workers(self) -> list[int]: ...

@@ -1,0 +1,193 @@
+"""Decode's prefix cache, and its retractions to host memory."""
+
+import json
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from support import SMALL
+from support.connectors import DEVICE, eventually
+from support.servers import ON, TWO_RANKS, abort, holds_no_page, route, start
+
+from sgl_dsv4_pools import Layout
+from sgl_dsv4_pools.geometry.pages import pages_before_window
+from sgl_dsv4_pools.testing.pair import generate_body, random_tokens
+from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.server import Server, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
+
+pytestmark = pytest.mark.servers
+CACHE = "--disaggregation-decode-enable-radix-cache"
+RETRACTING = ["SGLANG_TEST_RETRACT=1", "SGLANG_TEST_RETRACT_INTERVAL=7"]
+KEY = "--api-key=key"
+UNSENT = "sglang:dsv4_pools_unsent_bytes_total"
+NEW_TOKENS = 12
+RNG = random.Random(0)
+TRUNKS = [random_tokens(length, RNG) for length in (1100, 2300, 2500, 2700)]
+# Repeats, forks, and ends about a page's edge and about the window's.
+FORKS = [
+    *(TRUNKS[0], TRUNKS[0], TRUNKS[0] + random_tokens(500, RNG), TRUNKS[0][:3]),
+    *(TRUNKS[0][: 768 + more] for more in (-1, 0, 1, 3, 127, 128, 129)),
+    *(TRUNKS[0][:kept] + random_tokens(40, RNG) for kept in (512, 600, 768, 1024)),
+]
+CROWD = [trunk[:kept] + random_tokens(30, RNG) for kept in (1000, 2200) for trunk in TRUNKS] * 2
+
+
+def body(prompt, **more):
+    return generate_body(prompt, new_tokens=NEW_TOKENS) | more
+
+
+@pytest.fixture(scope="module")
+def right(tmp_path_factory):
+    """Whether a reply has a cold stock server's answer."""
+    folder = tmp_path_factory.mktemp("right")
+    write_model(folder / "model", SMALL)
+    with Server("single", folder, ["--disable-radix-cache"], Weightless(DEVICE)) as server:
+        wait_until_ready(server)
+        unique = {tuple(prompt): prompt for prompt in (*FORKS, *CROWD, *TRUNKS)}
+        answers = {key: server.generate(body(p), 300)["output_ids"] for key, p in unique.items()}
+    return lambda prompt, reply: reply["output_ids"] == answers[tuple(prompt)]
+
+
+def serving(tmp_path_factory, backend, prefill, decode):
+    folder = tmp_path_factory.mktemp("pair")
+    write_model(folder / "model", SMALL)
+    with ExitStack() as cleanup:
+        yield start(cleanup, folder, backend, prefill, decode)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Decode holds three of the long prompts, and has host memory for two."""
+    small = ["--max-total-tokens=8192", "--swa-full-tokens-ratio=0.9"]
+    decode = [ON, CACHE, KEY, *small, *RETRACTING, "--dsv4-pools-retraction-mb=8"]
+    yield from serving(tmp_path_factory, "nixl", [ON, KEY, "--chunked-prefill-size=1024"], decode)
+
+
+def answers(pair, prompts, clients=1, **more):
+    with ThreadPoolExecutor(clients) as threads:
+        return list(threads.map(lambda p: pair.replies(body(p, **more))[1], prompts))
+
+
+def retractions(pair, outcome):
+    labels = (f'outcome="{outcome}"', 'tp_rank="0"')
+    return pair.decode.metric("sglang:dsv4_pools_retractions_total", *labels)
+
+
+def assert_nothing_is_held(pair):
+    assert eventually(lambda: holds_no_page(pair.decode), 30)
+    assert pair.decode.metric("sglang:dsv4_pools_retraction_bytes") == 0
+
+
+def test_forks_answer_as_cold_and_only_new_pages_move(pair, right):
+    assert_nothing_is_held(pair)
+    sent = "sglang:dsv4_pools_handoff_bytes_total"
+    before = pair.decode.metric(UNSENT), pair.prefill.metric(sent)
+    assert all(map(right, FORKS, answers(pair, FORKS)))
+    kept, hits = set(), 0
+    for prompt in FORKS:
+        pages = range(1, pages_before_window(len(prompt)) + 1)
+        prefixes = {tuple(prompt[: 256 * page]) for page in pages}
+        kept, hits = kept | prefixes, hits + len(kept & prefixes)
+    page_bytes, pages = Layout(SMALL).page_bytes, sum(-(-len(p) // 256) for p in FORKS)
+    assert pair.decode.metric(UNSENT) - before[0] == hits * page_bytes > 0
+    assert pair.prefill.metric(sent) - before[1] == (pages - hits) * page_bytes
+
+
+def test_another_salt_shares_nothing(pair, right):
+    answers(pair, TRUNKS[:1])
+    unsent = pair.decode.metric(UNSENT)
+    assert right(TRUNKS[0], answers(pair, TRUNKS[:1], cache_salt="other")[0])
+    assert pair.decode.metric(UNSENT) == unsent
+
+
+def test_a_crowd_is_right_through_evictions_and_both_kinds_of_retraction(pair, right):
+    def both_happened():
+        assert all(map(right, CROWD, answers(pair, CROWD, clients=6)))
+        return retractions(pair, "resumed") and retractions(pair, "recomputed_full")
+
+    assert eventually(both_happened, 120)
+    assert_nothing_is_held(pair)
+
+
+def test_aborts_leave_nothing(pair, right):
+    def ask(number):
+        prompt = CROWD[number % len(CROWD)]
+        outcome, replies = route(pair, body(prompt), random.Random(number), 0.5, 0.8)
+        return right(prompt, replies[1].result()) if replies else outcome
+
+    with ThreadPoolExecutor(6) as threads:
+        assert set(threads.map(ask, range(32))) == {True, "aborted"}
+    assert_nothing_is_held(pair)
+
+
+def test_a_flush_during_a_transfer_is_refused(pair, right):
+    answers(pair, [TRUNKS[1][:2200]])
+    unsent = pair.decode.metric(UNSENT)
+    pair.prefill.send_signal(signal.SIGSTOP)
+    replies = pair.submit(body(TRUNKS[1]))
+    try:
+        assert eventually(lambda: pair.decode.metric(UNSENT) > unsent)
+        assert not holds_no_page(pair.decode)
+    finally:
+        pair.prefill.send_signal(signal.SIGCONT)
+    assert right(TRUNKS[1], replies[1].result())
+
+
+@pytest.mark.parametrize("way", ["abort", "pause"])
+def test_a_request_that_waits_in_host_memory_gives_it_back(pair, way):
+    """Together they outgrow the pool, so one waits until the other ends."""
+    assert_nothing_is_held(pair)
+    long = {"sampling_params": {"temperature": 0, "max_new_tokens": 4000, "ignore_eos": True}}
+    prompts = [random_tokens(3000, RNG) for _ in range(2)]
+    replies = [pair.submit(body(p, rid=f"long-{way}{n}") | long) for n, p in enumerate(prompts)]
+    dropped = retractions(pair, "dropped")
+
+    def is_caught():
+        pair.decode.request("POST", "/pause_generation", json.dumps({"mode": "in_place"}))
+        if pair.decode.metric("sglang:dsv4_pools_retraction_bytes"):
+            return True
+        pair.decode.request("POST", "/continue_generation", "{}")
+        return False
+
+    assert eventually(is_caught, 60)
+    if way == "pause":
+        pair.decode.request("POST", "/pause_generation", json.dumps({"mode": "retract"}))
+    else:
+        abort(pair.decode, "long-")
+    assert eventually(lambda: retractions(pair, "dropped") > dropped)
+    abort(pair.decode, "long-")
+    pair.decode.request("POST", "/continue_generation", "{}")
+    assert eventually(lambda: all(reply.done() for _, reply in replies), 30)
+    assert_nothing_is_held(pair)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs a device a rank")
+def test_two_ranks_share_a_retracted_request(cleanup, folder, right):
+    decode = [ON, CACHE, TWO_RANKS, "--tp-size=2", *RETRACTING]
+    pair = start(cleanup, folder, "mooncake", [], decode)  # from a stock prefill
+    assert all(map(right, CROWD, answers(pair, CROWD, clients=4)))
+    assert retractions(pair, "resumed") > 0 == retractions(pair, "recomputed_full")
+    assert pair.decode.metric(UNSENT) > 0
+    assert_nothing_is_held(pair)
+
+
+@pytest.mark.slow
+def test_a_conversation_returns_to_its_dp_rank(cleanup, folder, right):
+    decode = [ON, CACHE, TWO_RANKS, "--tp-size=2", "--attn-dp-size=2"]
+    host = ["--enable-hierarchical-cache", "--hicache-size=1", "--max-total-tokens=4096"]
+    pair = start(cleanup, folder, "mooncake", [ON, *host, "--swa-full-tokens-ratio=0.9"], decode)
+    prompts = TRUNKS[1:] * 2  # taken in turn, each would come back to the other rank
+    assert all(map(right, prompts, answers(pair, prompts)))
+    pages = sum(pages_before_window(len(prompt)) for prompt in TRUNKS[1:])
+    assert pair.decode.metric(UNSENT) == pages * Layout(SMALL).page_bytes
+    assert pair.prefill.metric("sglang:cached_tokens_total", 'cache_source="host"') > 0
+
+
+@pytest.mark.slow
+def test_stock_refuses_the_cache(cleanup, folder):
+    with pytest.raises(RunFailed, match="did not start"):
+        start(cleanup, folder, "mooncake", [], [CACHE])
+    assert "requires a KV layout" in (folder / "decode.log").read_text()
