@@ -1,12 +1,12 @@
 """The host tier beside stock SGLang's: capacity, hit rate and copies."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, prompts_of
+from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, Prompt, prompts_of
 from sgl_dsv4_pools.bench.peer import Peer, on_all, peers
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, plan_host
@@ -18,6 +18,8 @@ GROUPS = ("tokens-per-gb", "hit-rate", "copies")
 BUDGETS_GB = (8, 16, 32)
 CONCURRENCY = 32
 _COPIES = "sgl_dsv4_pools.bench.host_copies:CopyBench"
+TRACE = "trace"
+_SPLITS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.6)
 _TP = 8
 _PROMPT_PAGES = 512  # 128k tokens
 _CHUNK_TOKENS = 8192
@@ -39,7 +41,21 @@ class HostBench:
 
     def tokens_per_gb(self) -> list[Case]:
         """Eight real ranks, with the memory that they gain measured by the kernel."""
-        spec = self._spec("capacity", self.shape, 160, 16, flags=("--hicache-ratio", "3"))
+        # TP ranks hold the same tokens, and DP ranks each their own.
+        tp, dp, (stock, _) = self._capacities("capacity", [], (True, True), (True, False))
+        store = ["--hicache-storage-backend", "file", "--file-storage-path", str(self.folder)]
+        stored, (stock_stored, _) = self._capacities("storage", store, (True, True))
+        return [
+            Case("tokens-per-gb/tp8", "tokens/GB", stock, *tp),
+            Case("tokens-per-gb/dp", "tokens/GB", stock * _TP, dp[0] * _TP, dp[1]),
+            Case("tokens-per-gb/tp8-storage", "tokens/GB", stock_stored, *stored),
+        ]
+
+    def _capacities(
+        self, name: str, flags: Sequence[str], *ours: tuple[bool, bool]
+    ) -> list[tuple[float, bool]]:
+        """Each of `ours`, and then stock's."""
+        spec = self._spec(name, self.shape, 160, 16, flags=("--hicache-ratio", "3", *flags))
         specs = [replace(spec, rank=rank, world_size=_TP) for rank in range(_TP)]
         request = HostRequest(size_gb=1, window_fraction=self.window_fraction)
         self.progress(f"Allocating host tiers on {_TP} ranks")
@@ -56,30 +72,33 @@ class HostBench:
                 return plan.tokens / (used / GB), abs(used / (_TP * GB) - 1) < 0.01
 
             node(True, True)  # the first cache brings imports with it
-            tp, dp, (stock, _) = node(True, True), node(True, False), node(False, False)
-        # TP ranks hold the same tokens, and DP ranks each their own.
-        return [
-            Case("tokens-per-gb/tp8", "tokens/GB", stock, *tp),
-            Case("tokens-per-gb/dp", "tokens/GB", stock * _TP, dp[0] * _TP, dp[1]),
-        ]
+            return [node(*how) for how in (*ours, (False, False))]
 
-    def hit_rate(self, turns: Sequence[Turn], budgets_gb: Sequence[float]) -> list[Case]:
+    def hit_rate(
+        self, traffic: Mapping[str, Sequence[Turn]], budgets_gb: Sequence[float], splits: bool
+    ) -> list[Case]:
         """A one-layer model has `shape`'s page counts, so that any budget can be replayed."""
         sizes = HostRank.of(Layout(self.shape), device_pages=4096, device_windows=409)
-        spec = self._spec("", ModelShape((128,)), sizes.device_pages, sizes.device_windows)
+        spec = self._spec("", ModelShape((128,)), 4096, 409, copies_bytes=False)
         specs = [replace(spec, meeting_file=self.folder / name) for name in ("stock", "tp", "dp")]
-        prompts, cases = prompts_of(turns), []
+        cases = []
         with peers(RANK, specs, self.folder) as ranks:
-            for budget in budgets_gb:
-                self.progress(f"Replaying {len(prompts):,} requests at {budget:g} GB a rank")
+            for (name, turns), budget in itertools.product(traffic.items(), budgets_gb):
+                self.progress(f"Replaying {len(turns):,} requests at {budget:g} GB a rank: {name}")
                 request = HostRequest(size_gb=budget, window_fraction=self.window_fraction)
-                plan = plan_host(HostRequest(size_gb=budget, stock_pools=True), [sizes])
-                tp, dp = (plan_host(request, [replace(sizes, sharers=n)]) for n in (_TP, 1))
-                runs = zip(ranks, (False, True, True), (plan, tp, dp), strict=True)
-                stock, *ours = _replay(prompts, list(runs))
-                for name, hits in zip(("tp8", "dp"), ours, strict=True):
-                    cases.append(Case(f"hit-rate/{name}/{budget:g}gb", "%", stock, hits, None))
-        return sorted(cases, key=lambda case: "/dp/" in case.name)
+                plans = [(False, plan_host(HostRequest(size_gb=budget, stock_pools=True), [sizes]))]
+                plans += [(True, plan_host(request, [replace(sizes, sharers=n)])) for n in (_TP, 1)]
+                for share in _SPLITS if splits else ():
+                    plans.append(
+                        (True, plan_host(replace(request, window_fraction=share), [sizes]))
+                    )
+                stock, tp, dp, *fixed = _replay(prompts_of(turns), ranks, plans)
+                ending = f"{budget:g}gb" + f"/{name}" * (name != TRACE)
+                cases.append(Case(f"hit-rate/tp8/{ending}", "%", stock, tp, None))
+                cases.append(Case(f"hit-rate/dp/{ending}", "%", stock, dp, None))
+                if fixed:
+                    cases.append(Case(f"hit-rate/best-split/{ending}", "%", max(fixed), dp, None))
+        return sorted(cases, key=lambda case: case.name.split("/")[1], reverse=True)
 
     def copies(self) -> tuple[str, list[Case]]:
         pages = 2 * _PROMPT_PAGES + 2
@@ -103,16 +122,20 @@ class HostBench:
         return HostSpec(shape, pages[0], pages[1], self.folder / name, **more)
 
 
-def _replay(prompts: Sequence[Any], runs: Sequence[tuple[Peer, bool, HostPlan]]) -> list[float]:
-    ranks, hits = [peer for peer, _, _ in runs], [0] * len(runs)
-    for peer, ours, plan in runs:
-        peer.call("start", ours, plan)
-    tokens = 0
-    for start in range(0, len(prompts), _REPLAY_BATCH):
-        served = on_all(ranks, "replay", prompts[start : start + _REPLAY_BATCH], _CHUNK_TOKENS)
-        hits = [sum(s[1:], total) for s, total in zip(served, hits, strict=True)]
-        tokens += served[0].tokens
-    return [100 * total / tokens for total in hits]
+def _replay(
+    prompts: Sequence[Prompt], ranks: Sequence[Peer], plans: Sequence[tuple[bool, HostPlan]]
+) -> Iterator[float]:
+    """The hit rate under each plan, ours or stock's."""
+    for first in range(0, len(plans), len(ranks)):
+        some = plans[first : first + len(ranks)]
+        busy, hits, tokens = ranks[: len(some)], [0] * len(some), 0
+        for peer, plan in zip(busy, some, strict=True):
+            peer.call("start", *plan)
+        for start in range(0, len(prompts), _REPLAY_BATCH):
+            served = on_all(busy, "replay", prompts[start : start + _REPLAY_BATCH], _CHUNK_TOKENS)
+            hits = [sum(s[1:], total) for s, total in zip(served, hits, strict=True)]
+            tokens += served[0].tokens
+        yield from (100 * total / tokens for total in hits)
 
 
 def _copy_cases(link: Any, stock: Any, ours: Any, stock_pro: Any, ours_pro: Any) -> list[Case]:

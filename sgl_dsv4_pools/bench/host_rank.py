@@ -27,7 +27,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench import runtime
-from sgl_dsv4_pools.bench.host_spec import HostSpec, Served
+from sgl_dsv4_pools.bench.host_spec import HostSpec, Prompt, Served, tokens_of
 from sgl_dsv4_pools.compat.hicache import AssemblerFunctions
 from sgl_dsv4_pools.compat.seams import apply_hook
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
@@ -142,15 +142,11 @@ class HostRankBench:
         dist.barrier()
         return self.memory_bytes()
 
-    def replay(self, prompts: Sequence[tuple[list[tuple[int, int]], int]], chunk: int) -> Served:
-        """A prompt is runs of page ids, as (first, count), and its further tokens."""
+    def replay(self, prompts: Sequence[Prompt], chunk: int) -> Served:
         totals = np.zeros(3, np.int64)
-        for runs, more in prompts:
+        for prompt in prompts:
             self._served += 1
-            pages = [np.arange(first, first + count) for first, count in runs] or [np.arange(0)]
-            tail = np.full(more, (1 << 50) + self._served)
-            tokens = np.concatenate((np.repeat(np.concatenate(pages), LOGICAL_PAGE_TOKENS), tail))
-            totals += self.serve(array("q", tokens.tobytes()), chunk)
+            totals += self.serve(tokens_of(prompt, self._served), chunk)
         self.cache.sanity_check()
         return Served(*map(int, totals))
 

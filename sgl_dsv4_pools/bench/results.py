@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-Unit = Literal["ms", "GB/s", "TFLOP/s", "KiB", "MiB", "tokens", "tokens/GB", "%"]
-LOWER_IS_BETTER = ("ms", "KiB", "MiB")
+Unit = Literal["ms", "GB/s", "TFLOP/s", "KiB", "MiB", "x mean", "tokens", "tokens/GB", "%"]
+LOWER_IS_BETTER = ("ms", "KiB", "MiB", "x mean")
 
 
 class Case(NamedTuple):

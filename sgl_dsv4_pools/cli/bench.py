@@ -7,19 +7,21 @@ from typing import Any
 
 from sgl_dsv4_pools.bench import sharding
 from sgl_dsv4_pools.bench.allocator import measure_allocator
-from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, HostBench
+from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
+from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
 from sgl_dsv4_pools.bench.page_maps import aged_page_maps, read_page_maps
 from sgl_dsv4_pools.bench.peer import Peer, PeerSpec
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, Case, Report
+from sgl_dsv4_pools.bench.traffic import TALKS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
-from sgl_dsv4_pools.cli.output import progress, table
+from sgl_dsv4_pools.cli.output import one_line, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, has_gpu, load_paged_model, workspace
 from sgl_dsv4_pools.config.features import BACKENDS
 from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB, MAX_STAGING_MB
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
-from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
+from sgl_dsv4_pools.planning.replay.traces import Turn, interleave, read_conversations
 
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
 
@@ -62,11 +64,22 @@ def add_parser(commands: Any) -> None:
     host.add_argument("--case", choices=GROUPS, action="append", help="run only this; repeatable")
     host.add_argument("--model", default="flash", help=MODEL_HELP)
     host.add_argument("--trace", type=Path, help="conversations for hit-rate")
+    host.add_argument(
+        "--traffic", choices=TALKS, action="append", help="made-up traffic for hit-rate; repeatable"
+    )
+    host.add_argument("--splits", action="store_true", help="also find the best fixed split")
     host.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
     host.add_argument(
         "--host-gb", action="append", help=f"for hit-rate; repeatable (default: {BUDGETS_GB})"
     )
     host.add_argument("--window-fraction", help="as --dsv4-pools-host-window-fraction")
+    decode = add("decode", _decode, "the bytes that decode's own cache saves", False)
+    decode.add_argument("--trace", type=Path, required=True, help="conversations to replay")
+    decode.add_argument("--model", default="flash", help=MODEL_HELP)
+    decode.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
+    decode.add_argument(
+        "--pages", default=DEFAULT_PAGES, help=f"a rank's (default: {DEFAULT_PAGES})"
+    )
     indexer = add("indexer", _indexer, "the bounded indexer and fused verify (GPU)", False)
     indexer.add_argument(
         "--case", choices=_INDEXER_GROUPS, action="append", help="run only this; repeatable"
@@ -125,7 +138,10 @@ def _allocator(args: argparse.Namespace) -> Report:
 
 
 def _host(args: argparse.Namespace) -> Report:
-    absent = {"hit-rate": not args.trace and "--trace", "copies": args.device == "cpu" and "a GPU"}
+    absent = {
+        "hit-rate": not (args.trace or args.traffic) and "--trace or --traffic",
+        "copies": args.device == "cpu" and "a GPU",
+    }
     groups = args.case or [group for group in GROUPS if not absent.get(group)]
     for group, needed in absent.items():
         if needed and group in groups:
@@ -135,14 +151,33 @@ def _host(args: argparse.Namespace) -> Report:
     shape, share = load_paged_model(args.model), args.window_fraction
     share = share and fraction(share, "--window-fraction", MAX_WINDOW_FRACTION)
     budgets = [whole_number(gb, "--host-gb", 1, 1024) for gb in args.host_gb or BUDGETS_GB]
-    concurrency = whole_number(args.concurrency, "--concurrency", 1, 1 << 20)
-    turns = interleave(read_conversations(args.trace), concurrency) if "hit-rate" in groups else []
+    traffic = {TRACE: _turns(args)} if args.trace and "hit-rate" in groups else {}
+    traffic |= {name: made_up(name) for name in args.traffic or () if "hit-rate" in groups}
     with workspace([], "cuda" if "copies" in groups else "cpu", handoff=True) as folder:
         bench = HostBench(shape, folder, progress, share)
         cases = bench.tokens_per_gb() if "tokens-per-gb" in groups else []
-        cases += bench.hit_rate(turns, budgets) if turns else []
+        cases += bench.hit_rate(traffic, budgets, args.splits) if traffic else []
         device, copies = bench.copies() if "copies" in groups else ("cpu", [])
     return Report(device, cases + copies)
+
+
+def _decode(args: argparse.Namespace) -> Report:
+    shape, turns = load_paged_model(args.model), _turns(args)
+    longest = max(turn.pages for turn in turns) + 1
+    pages = whole_number(args.pages, "--pages (a prompt must fit)", longest, 1 << 18)
+    with workspace([], "cpu", handoff=True) as folder:
+        return Report("cpu", measure_bytes(shape, turns, pages, folder, progress))
+
+
+def _turns(args: argparse.Namespace) -> list[Turn]:
+    concurrency = whole_number(args.concurrency, "--concurrency", 1, 1 << 20)
+    notes: list[str] = []
+    turns = interleave(read_conversations(args.trace, notes=notes), concurrency)
+    for note in notes:
+        progress(one_line(note))
+    if not any(turn.prompt_tokens for turn in turns):
+        raise ConfigError("the trace's prompts are all empty")
+    return turns
 
 
 def _indexer(args: argparse.Namespace) -> Report:

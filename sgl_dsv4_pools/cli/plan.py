@@ -31,7 +31,8 @@ from sgl_dsv4_pools.planning.plan_settings import (
     launch_of,
 )
 from sgl_dsv4_pools.planning.replay.curve import hit_curve
-from sgl_dsv4_pools.planning.replay.traces import read_conversations
+from sgl_dsv4_pools.planning.replay.decode import decode_saving
+from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
 from sgl_dsv4_pools.planning.report import (
     device_report,
     gpu_report,
@@ -140,7 +141,9 @@ def _capacity(
     tokens = None if args.tokens is None else parse_tokens(args.tokens, "--tokens")
     budget = None if args.gpu_kv_gb is None else parse_bytes(args.gpu_kv_gb, "--gpu-kv-gb")
     room, most = report.get("estimated_kv_bytes"), tokens or launch["--max-total-tokens"]
-    capacity = partial(Capacity, launch, model.shape, gpu=generation_of(card) or HOPPER)
+    request, _ = _host_request(args, Capacity(launch, model.shape))
+    gpu = generation_of(card) or HOPPER
+    capacity = partial(Capacity, launch, model.shape, gpu=gpu, host_request=request)
     if room is None:
         if most is None and budget is None:
             ways = "--gpu-kv-gb SIZE or --tokens TOKENS"
@@ -176,9 +179,10 @@ def _add_host(
 
 def _add_staging(args: argparse.Namespace, capacity: Capacity, report: dict[str, Any]) -> None:
     headroom = parse_bytes(args.gpu_headroom, "--gpu-headroom", least=0)
-    report |= staging_report(capacity, report["host_tokens"] > 0, headroom)
+    report |= staging_report(capacity, report["gpu_pinning_bytes"], headroom)
     is_budgeted = capacity.budget_bytes is not None and capacity.launch.role == "prefill"
-    if (beyond := report["gpu_staging_bytes"] - capacity.gather_bytes * is_budgeted) > headroom:
+    budgeted = capacity.gather_bytes * is_budgeted + report["gpu_pinning_bytes"]
+    if (beyond := report["gpu_staging_bytes"] - budgeted) > headroom:
         report["problems"].append(
             f"{show_bytes(beyond)} of GPU staging is over the headroom of "
             f"{show_bytes(headroom)}. Leave more, or lower --dsv4-pools-staging-mb or the scratch."
@@ -194,6 +198,9 @@ def _add_trace(args: argparse.Namespace, capacity: Capacity, report: dict[str, A
     conversations = read_conversations(args.trace, notes=report["notes"])
     curve = hit_curve(capacity, conversations, concurrency, int(report["host_gb_per_rank"]))
     report["trace"] = curve._asdict() | {"curve": [row._asdict() for row in curve.curve]}
+    if capacity.launch.role == "decode":
+        turns = interleave(conversations, concurrency)
+        report["decode_cache"] = decode_saving(capacity, turns)._asdict()
     if args.plot:
         draw_curve(curve, args.plot)
     return max(turn.prompt_tokens for turns in conversations for turn in turns)

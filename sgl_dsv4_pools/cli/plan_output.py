@@ -16,7 +16,9 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 def print_plan(plan: dict[str, Any]) -> None:
     sections = [_pools(plan), _capacity(plan), _summary(plan)] if "pools" in plan else []
-    if "trace" in plan:
+    if "decode_cache" in plan:
+        sections.append(_saving(plan["decode_cache"]))
+    elif "trace" in plan:
         sections.append(_hit_rates(plan["trace"]))
     if plan["notes"]:
         sections.append("\n".join(map(one_line, plan["notes"])))
@@ -79,7 +81,22 @@ def _summary(plan: dict[str, Any]) -> str:
     if plan["host_tokens"]:
         copies = "a rank" if plan["host_sharers"] == 1 else f"for {plan['host_sharers']} ranks"
         lines.append(f"Host: {show_bytes(plan['host_bytes_per_node'])} a node, one copy {copies}.")
+    if plan["host_is_one_pool"]:
+        lines.append(
+            "Pages and windows share it, so shorter prompts get more windows and fewer tokens."
+        )
+    if size := plan["retraction_host_bytes"]:
+        lines.append(f"Retracted requests: up to {show_bytes(size)} of host memory a TP group.")
     return "\n".join(lines)
+
+
+def _saving(saving: dict[str, Any]) -> str:
+    return (
+        f"With --disaggregation-decode-enable-radix-cache, the trace sends decode "
+        f"{show_bytes(saving['sent_bytes'])} in place of {show_bytes(saving['whole_bytes'])}: "
+        f"{saving['saved_percent']:.1f}% less. The busiest DP rank gets "
+        f"{saving['busiest_rank']:.2f} times the mean."
+    )
 
 
 def _hit_rates(trace: dict[str, Any]) -> str:
@@ -92,7 +109,6 @@ def _hit_rates(trace: dict[str, Any]) -> str:
         for row in trace["curve"]
     ]
     pace = f"{trace['concurrency']:,} conversations at a time"
-    hint = "\nOurs is short of windows here: try a larger --dsv4-pools-host-window-fraction."
     header = ("host GB a rank", "hits, stock", "ours", "tokens recomputed, stock", "ours")
     return (
         f"{trace['requests']:,} requests of {trace['prompt_tokens']:,} prompt tokens, "
@@ -100,8 +116,6 @@ def _hit_rates(trace: dict[str, Any]) -> str:
         f"No size gives over {trace['best_hit_percent']:.1f}%. The knee, {KNEE_POINTS:g} point "
         f"below that, is at {trace['knee_gb']:,} GB a rank; "
         f"stock's is at {trace['stock_knee_gb']:,}."
-        + hint
-        * (trace["knee_gb"] > trace["stock_knee_gb"])
     )
 
 

@@ -47,6 +47,8 @@ SETTINGS = {
     "--swa-prefix-tails": Setting(COUNT, least=0),
     "--mem-fraction-static": Setting(TEXT),
     "--disable-radix-cache": Setting(SWITCH, False),
+    "--enable-session-radix-cache": Setting(SWITCH, False),
+    "--radix-eviction-policy": Setting(TEXT, "lru"),
     "--disable-overlap-schedule": Setting(SWITCH, False),
     "--context-length": Setting(TEXT, ""),
     "--enable-hisparse": Setting(SWITCH, False),

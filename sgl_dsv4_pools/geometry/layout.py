@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import SHARED_RATIOS, ModelShape, ModelSource, load_model
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, pages_before_window
 
 Component = Literal["kv", "window", "request", "draft"]
 
@@ -108,10 +108,25 @@ class Layout:
     def state_entries(self) -> tuple[Entry, ...]:
         return (*self._window_state(), *self._request_state(), *self._draft_state())
 
-    @property
+    @cached_property
     def page_bytes(self) -> int:
         """Bytes of one logical page over all KV entries."""
         return sum(entry.page_bytes for entry in self.kv_entries)
+
+    def handoff_bytes(self, tokens: int) -> int:
+        """What one decode rank receives for a prompt, besides a row of metadata."""
+        pages = ceil_div(tokens, LOGICAL_PAGE_TOKENS)
+        windows = pages - pages_before_window(tokens)
+        open_blocks = {"c128_state": tokens % 128 > 0, "c2_state": tokens % 2 > 0}
+        state = (open_blocks.get(name, windows) * size for name, size in self._state_bytes.items())
+        return pages * self.page_bytes + sum(state)
+
+    @cached_property
+    def _state_bytes(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        for entry in self.state_entries:
+            sizes[entry.name] += entry.page_bytes
+        return sizes
 
     def summary(self) -> str:
         kinds = Counter((entry.name, entry.page_bytes) for entry in self.kv_entries)

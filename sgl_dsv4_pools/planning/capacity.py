@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_SHARING
+from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_SHARING, STORAGE_BACKENDS
 from sgl_dsv4_pools.config.quantities import show_bytes
 from sgl_dsv4_pools.geometry.device import DevicePlan, DeviceRank
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
+from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, pinning_bytes, plan_host
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, pages_before_window
 from sgl_dsv4_pools.planning.launch import HOPPER, Launch
 
 MAX_RANKS = 1024
@@ -38,6 +37,7 @@ class Capacity:
     tokens: int | None = None
     budget_bytes: int | None = None
     gpu: str = HOPPER
+    host_request: HostRequest | None = None  # pinning it comes out of the budget
 
     @cached_property
     def layout(self) -> Layout:
@@ -49,7 +49,9 @@ class Capacity:
 
     @cached_property
     def device(self) -> DevicePlan:
-        return self._device(self.gather_bytes * (self.launch.role == "prefill"))
+        return self._device(
+            self.gather_bytes * (self.launch.role == "prefill") + self._pinning_bytes
+        )
 
     @cached_property
     def stock_device(self) -> DevicePlan:
@@ -84,8 +86,8 @@ class Capacity:
 
     def host_ranks(self, ours: bool, node_bytes: int | None = None) -> list[HostRank]:
         launch, device = self.launch, self.device if ours else self.stock_device
-        shares = ours and not self._keeps_stock_pools and HOST_SHARING not in launch.plugin.disabled
-        width, tp = launch.attn_tp if shares else 1, launch["--tp-size"]
+        shares = ours and not self._keeps_stock_pools
+        width, tp = self._sharing_width if shares else 1, launch["--tp-size"]
         places = [(n // self.ranks_a_node, n // width) for n in range(tp * len(self.stages))]
         sharers = Counter(places)
         sizes = [
@@ -99,7 +101,12 @@ class Capacity:
         ]
 
     def host(self, request: HostRequest, node_bytes: int | None = None) -> HostPlan:
-        share, stock_pools = self.launch.plugin.host_window_fraction, self._keeps_stock_pools
+        launch, share = self.launch, self.launch.plugin.host_window_fraction
+        has_own_order = (
+            launch["--enable-session-radix-cache"]
+            or launch["--radix-eviction-policy"].lower() != "lru"
+        )
+        stock_pools = self._keeps_stock_pools or has_own_order
         request = replace(request, window_fraction=share, stock_pools=stock_pools)
         return plan_host(request, self.host_ranks(True, node_bytes))
 
@@ -119,20 +126,26 @@ class Capacity:
             "page_first",
         ):
             return 0
-        staged = HostPlan(*(min(count, _STOCK_STAGING_PAGES) for count in plan))
+        staged = HostPlan(*(min(count, _STOCK_STAGING_PAGES) for count in plan[:2]))
         return max(rank.pool_bytes(staged) for rank in self.host_ranks(False))
-
-    def handoff_bytes(self, tokens: int) -> int:
-        """What one decode rank receives for a prompt, besides a row of metadata."""
-        layout, pages = self.layout, ceil_div(tokens, LOGICAL_PAGE_TOKENS)
-        windows = pages - pages_before_window(tokens)
-        open_blocks = {"c128_state": tokens % 128 > 0, "c2_state": tokens % 2 > 0}
-        state = (open_blocks.get(e.name, windows) * e.page_bytes for e in layout.state_entries)
-        return pages * layout.page_bytes + sum(state)
 
     @property
     def _keeps_stock_pools(self) -> bool:
-        return bool(self.launch["--hicache-storage-backend"])
+        return self.launch["--hicache-storage-backend"] not in (None, *STORAGE_BACKENDS)
+
+    @property
+    def _pinning_bytes(self) -> int:
+        if self.host_request is None or self.budget_bytes is None:
+            return 0
+        request = replace(
+            self.host_request, window_fraction=self.launch.plugin.host_window_fraction
+        )
+        sharers = min(self._sharing_width, self.ranks_a_node)
+        return pinning_bytes(request, sharers, self.budget_bytes)
+
+    @property
+    def _sharing_width(self) -> int:
+        return 1 if HOST_SHARING in self.launch.plugin.disabled else self.launch.attn_tp
 
     def _device(self, staging_bytes: int) -> DevicePlan:
         if self.budget_bytes is None:

@@ -3,8 +3,9 @@
 import shlex
 from typing import Any
 
+from sgl_dsv4_pools.config.features import RETRACTION
 from sgl_dsv4_pools.geometry.files import read_json
-from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRequest
+from sgl_dsv4_pools.geometry.host import GB, PINNED_BYTES_A_GPU_BYTE, HostPlan, HostRequest
 from sgl_dsv4_pools.geometry.model import CONFIG_LIMIT_MIB
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.planning.capacity import HOST_COPY_BYTES, Capacity
@@ -39,8 +40,15 @@ def device_report(capacity: Capacity, prompt_tokens: int) -> dict[str, Any]:
         "device_bytes": max(stage.allocated_bytes(device) for stage in capacity.stages),
         "stock_device_tokens": capacity.stock_device.tokens,
         "handoff_tokens": prompt_tokens,
-        "handoff_bytes": capacity.handoff_bytes(prompt_tokens),
+        "handoff_bytes": layout.handoff_bytes(prompt_tokens),
+        "retraction_host_bytes": _retraction_bytes(capacity.launch),
     }
+
+
+def _retraction_bytes(launch: Launch) -> int:
+    """The most for one attention-TP group on a node."""
+    is_on = launch.role == "decode" and launch["--pp-size"] == 1
+    return launch.plugin.retraction_bytes * (is_on and RETRACTION not in launch.plugin.disabled)
 
 
 def host_report(
@@ -58,18 +66,22 @@ def host_report(
         "host_windows": plan.windows,
         "host_sharers": min(rank.sharers for rank in ranks),
         "host_bytes_per_node": max(by_node) * capacity.launch.replicas,
+        "host_is_one_pool": bool(plan.window_blocks),
+        "gpu_pinning_bytes": max(size * r.sharers for size, r in zip(each, ranks, strict=True))
+        // PINNED_BYTES_A_GPU_BYTE,
         "stock_host_tokens": stock.tokens,
         "stock_host_windows": stock.windows,
         "stock_gpu_staging_bytes": capacity.stock_staging_bytes(stock),
     }
 
 
-def staging_report(capacity: Capacity, has_host_tier: bool, headroom: int) -> dict[str, Any]:
+def staging_report(capacity: Capacity, pinning_bytes: int, headroom: int) -> dict[str, Any]:
     launch = capacity.launch
     may_send = launch.role == "prefill" or "--disaggregation-mode" not in launch.given
     parts = {
         "handoff": capacity.gather_bytes * may_send,
-        "host copies": HOST_COPY_BYTES * has_host_tier,
+        "host copies": HOST_COPY_BYTES * bool(pinning_bytes),
+        "pinning": pinning_bytes,
         "indexer": 2 * launch.plugin.scratch_bytes * launch.plugin.indexer,  # the bank, and a call
     }
     return {

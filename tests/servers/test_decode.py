@@ -25,14 +25,14 @@ KEY = "--api-key=key"
 UNSENT = "sglang:dsv4_pools_unsent_bytes_total"
 NEW_TOKENS = 12
 RNG = random.Random(0)
-TRUNKS = [random_tokens(length, RNG) for length in (1100, 2300, 2500, 2700)]
+TRUNKS = [random_tokens(length, RNG) for length in (1100, 2600, 2700, 2800)]
 # Repeats, forks, and ends about a page's edge and about the window's.
 FORKS = [
     *(TRUNKS[0], TRUNKS[0], TRUNKS[0] + random_tokens(500, RNG), TRUNKS[0][:3]),
     *(TRUNKS[0][: 768 + more] for more in (-1, 0, 1, 3, 127, 128, 129)),
     *(TRUNKS[0][:kept] + random_tokens(40, RNG) for kept in (512, 600, 768, 1024)),
 ]
-CROWD = [trunk[:kept] + random_tokens(30, RNG) for kept in (1000, 2200) for trunk in TRUNKS] * 2
+CROWD = [trunk[:kept] + random_tokens(30, RNG) for kept in (1000, 2560) for trunk in TRUNKS] * 2
 
 
 def body(prompt, **more):
@@ -60,9 +60,9 @@ def serving(tmp_path_factory, backend, prefill, decode):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """Decode holds three of the long prompts, and has host memory for two."""
+    """Decode holds three of the long prompts, and its host memory a short one."""
     small = ["--max-total-tokens=8192", "--swa-full-tokens-ratio=0.9"]
-    decode = [ON, CACHE, KEY, *small, *RETRACTING, "--dsv4-pools-retraction-mb=8"]
+    decode = [ON, CACHE, KEY, *small, *RETRACTING, "--dsv4-pools-retraction-mb=4"]
     yield from serving(tmp_path_factory, "nixl", [ON, KEY, "--chunked-prefill-size=1024"], decode)
 
 

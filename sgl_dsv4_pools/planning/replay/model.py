@@ -7,41 +7,52 @@ first, so one pass gives, for every size at once, which are still held. Windows 
 from bisect import bisect_right, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.geometry.device import DevicePlan
 from sgl_dsv4_pools.geometry.host import HostPlan
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
+from sgl_dsv4_pools.planning.replay.one_pool import OnePool, Point
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
-
-Point = tuple[Branch, int]  # the end of a prompt's first so many pages
 
 
 class _Run(NamedTuple):
     start: int
     stop: int
     newer: int  # the pages that have been used since, and would leave after, its first
+    turn: int  # that last used it
 
 
 class _Request(NamedTuple):
     path: list[Point]
     seen: list[_Run]  # its pages that earlier prompts had
     usable: int  # pages that may be a hit: the last token is always computed
+    from_turns: dict[int, int]  # `seen`, counted by the turn that last used it
+
+
+class _Keeps(IntEnum):
+    LATEST_ENDS = 0  # and forks
+    ALL_ENDS = 1
+    ALL = 2
 
 
 class Replay:
     def __init__(self, turns: Sequence[Turn], chunk_tokens: int) -> None:
         self.tokens = sum(turn.prompt_tokens for turn in turns)
         self._chunk = max(chunk_tokens // LOGICAL_PAGE_TOKENS, 1)
+        self._lengths = [turn.prompt_tokens for turn in turns if turn.pages]
         self._requests = _with_reuse([turn for turn in turns if turn.pages])
 
     def hit_tokens(self, device: DevicePlan, host: HostPlan, ours: bool, write_back: bool) -> int:
         """Written through, the host repeats the device's pages; written back, it adds to them."""
         pages = device.pages + host.pages if write_back else max(device.pages, host.pages)
         idle = max(device.windows - self._chunk, device.windows // 2)  # a chunk needs its own
+        if host.window_blocks:  # the real tier learns which windows pay
+            return max(self._one_pool(device, idle, host, write_back, keeps) for keeps in _Keeps)
         cache = _Windows(idle, host.windows, ours, write_back)
         hits = 0
-        for path, seen, usable in self._requests:
+        for path, seen, usable, _ in self._requests:
             held, end = min(_held(seen, pages), usable), path[-1][1]
             hit = cache.deepest(path, held, _held(seen, device.pages) if ours else held)
             hits += hit
@@ -54,6 +65,47 @@ class Replay:
                 cache.resume(_point(path, hit), hit < end)
             cache.add(path[-1], is_kept=True, ends_turn=hit < end)
         return hits * LOGICAL_PAGE_TOKENS
+
+    def _one_pool(
+        self, device: DevicePlan, idle: int, host: HostPlan, write_back: bool, keeps: _Keeps
+    ) -> int:
+        doubles = keeps > _Keeps.LATEST_ENDS and not write_back
+        blocks = host.blocks + device.pages * write_back
+        # Windows that wait on the device take no room.
+        fixed = device.pages - idle * host.window_blocks * (not doubles) * (
+            host.blocks > device.pages or write_back
+        )
+        pool = OnePool(blocks, fixed, host.window_blocks, idle, doubles)
+        ends: set[Point] = set()
+        hits, keeps_all = 0, keeps == _Keeps.ALL
+        for path, seen, usable, from_turns in self._requests:
+            on_device, end = _held(seen, device.pages), path[-1][1]
+            on_host = max((run.stop for run in seen if run.turn >= pool.oldest), default=0)
+            held = min(max(on_device, on_host), usable)
+            hits += (hit := pool.deepest(path, held, on_device))
+            pool.begin_turn(end, from_turns)
+            if hit:
+                is_over = (start := _point(path, hit)) in ends and hit < end
+                ends.discard(start)
+                pool.add(start, not is_over or keeps > _Keeps.LATEST_ENDS)
+            if hit < held:
+                pool.add(_point(path, held), True)
+            for page in range(hit + self._chunk, end + 1, self._chunk):
+                pool.add(_point(path, max(page - 1, 1)), keeps_all)
+                pool.add(_point(path, page), keeps_all)
+            if hit < end - 1:
+                pool.add(_point(path, end - 1), keeps_all)
+            pool.add(path[-1], True)
+            ends.add(path[-1])
+            pool.end_turn()
+        return hits * LOGICAL_PAGE_TOKENS
+
+    def unsent_pages(self, decode_pages: int) -> int:
+        """That a decode with its own cache already has."""
+        return sum(
+            min(_held(request.seen, decode_pages), pages_before_window(tokens))
+            for request, tokens in zip(self._requests, self._lengths, strict=True)
+        )
 
 
 class _Windows:
@@ -104,7 +156,7 @@ class _Windows:
 def _held(seen: list[_Run], capacity: int) -> int:
     """How many of a prompt's pages a cache of `capacity` pages still has."""
     held = 0
-    for start, stop, newer in seen:
+    for start, stop, newer, _ in seen:
         held = min(stop, start + max(capacity - newer, 0))
         if held < stop:
             break
@@ -131,13 +183,13 @@ def _with_reuse(turns: Sequence[Turn]) -> list[_Request]:
             stack.append((stop, now))
         seen, earlier = [], defaultdict[int, int](int)
         for start, stop, then in runs:
-            seen.append(_Run(start, stop, counts.after(then) + earlier[then]))
+            seen.append(_Run(start, stop, counts.after(then) + earlier[then], then))
             earlier[then] += stop - start
         for then, count in earlier.items():
             counts.add(then, -count)
         counts.add(now, turn.pages)
         usable = min(turn.pages, (turn.prompt_tokens - 1) // LOGICAL_PAGE_TOKENS)
-        requests.append(_Request(path, seen, usable))
+        requests.append(_Request(path, seen, usable, earlier))
     return requests
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from sgl_dsv4_pools.config.availability import refuse_unavailable
-from sgl_dsv4_pools.config.features import HOST, WINDOW_FIT
+from sgl_dsv4_pools.config.features import BACKENDS, DECODE_CACHE, DECODE_RADIX, HOST, WINDOW_FIT
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.config.sglang_settings import CHANGES
@@ -229,15 +229,25 @@ def _prefix_cache(launch: Launch, release: str) -> Iterator[Rule]:
     yield (
         launch[_HICACHE] and not has_radix,
         _HICACHE,
-        f"a decode server has no prefix cache to offload. Pass {_HICACHE} to prefill alone."
+        f"a V4 decode cannot offload a prefix cache. Pass {_HICACHE} to prefill alone."
         if is_decode
         else f"{_HICACHE} and --disable-radix-cache exclude each other. Drop one.",
     )
-    yield (
-        is_decode and launch["--disaggregation-decode-enable-radix-cache"],
-        "--disaggregation-decode-enable-radix-cache",
-        "V4 has no radix cache on decode on NVIDIA GPUs. Drop the flag that asks for one.",
-    )
+    if is_decode and launch[DECODE_RADIX]:
+        is_ours = plugin.enabled and gets_every_feature(release)
+        yield (
+            not is_ours or DECODE_CACHE in plugin.disabled,
+            DECODE_RADIX,
+            f"stock SGLang has no cache on a V4 decode. Drop {DECODE_RADIX}, or use ours: "
+            f"--enable-dsv4-pools with {DECODE_CACHE} on, on SGLang {FULL_RELEASE}.",
+        )
+        for flag in ("--enable-hisparse", "--enable-encoder-swa-bounded-replay"):
+            yield launch[flag], flag, f"{flag} and {DECODE_RADIX} exclude each other. Drop one."
+        yield (
+            launch["--disaggregation-transfer-backend"] not in (*BACKENDS, "mooncake_tcp"),
+            DECODE_RADIX,
+            f"{DECODE_RADIX} needs NIXL or Mooncake for V4. Use one of those, or drop it.",
+        )
     yield (
         launch["--enable-hisparse"] and has_radix,
         "--enable-hisparse",

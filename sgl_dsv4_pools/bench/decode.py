@@ -1,0 +1,42 @@
+"""The bytes that decode is sent, with its own prefix cache and without."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from sgl_dsv4_pools.bench.host_spec import HostSpec, prompts_of
+from sgl_dsv4_pools.bench.peer import Peer
+from sgl_dsv4_pools.bench.results import Case
+from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.planning.replay.decode import busiest, by_home
+from sgl_dsv4_pools.planning.replay.traces import Turn
+
+RANK = "sgl_dsv4_pools.bench.decode_rank:DecodeRankBench"
+DEFAULT_PAGES = 8192
+_DP, _MIB = 8, 1 << 20
+_WINDOWS = 16
+
+
+def measure_bytes(
+    shape: ModelShape, turns: Sequence[Turn], pages: int, folder: Path, say: Callable[[str], None]
+) -> list[Case]:
+    """A one-layer model stands in, with `pages` on each rank."""
+    layout, dealt = Layout(shape), by_home(turns, _DP)
+    whole = sum(layout.handoff_bytes(turn.prompt_tokens) for turn in turns)
+    spec = HostSpec(ModelShape((128,)), pages, _WINDOWS, folder / "decode")
+    with Peer("decode", RANK, spec, folder) as rank:
+
+        def sent(name: str, by_rank: Sequence[Sequence[Turn]]) -> Case:
+            say(f"Replaying {len(turns):,} requests: {name}")
+            unsent = sum(rank.call("unsent_pages", prompts_of(some)) for some in by_rank)
+            return Case(
+                name, "MiB", whole / _MIB, (whole - unsent * layout.page_bytes) / _MIB, None
+            )
+
+        in_turn = [turns[at::_DP] for at in range(_DP)]
+        return [
+            sent("bytes/agentic", [turns]),
+            sent("bytes/agentic-dp", dealt),
+            sent("bytes/agentic-dp-round-robin", in_turn),
+            Case("busiest-rank/agentic-dp", "x mean", busiest(in_turn), busiest(dealt), None),
+        ]

@@ -1,0 +1,87 @@
+"""One decode rank's real radix cache, with no model. Runs in a child process."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.req_types import FINISH_LENGTH
+from sglang.srt.mem_cache import common
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+from sglang.srt.mem_cache.unified_cache.components import ComponentType
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.bench.host_spec import HostSpec, Prompt, tokens_of
+from sgl_dsv4_pools.compat.decode import DecodeCache
+from sgl_dsv4_pools.compat.seams import apply_hook
+from sgl_dsv4_pools.geometry.pages import (
+    LOGICAL_PAGE_TOKENS,
+    WINDOW_TOKENS,
+    ceil_div,
+    pages_before_window,
+)
+from sgl_dsv4_pools.pd.delta import keep_sent_pages
+from sgl_dsv4_pools.planning.replay.traces import MAX_TOKENS
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+
+_PAGE = LOGICAL_PAGE_TOKENS
+
+
+class DecodeRankBench:
+    def __init__(self, spec: HostSpec) -> None:
+        runtime.publish_settings(spec.device, [])
+        apply_hook(DecodeCache.checkpoint_into_tree, "AROUND", keep_sent_pages)
+        tokens, self._spec = spec.device_pages * _PAGE, spec
+        self._pool = runtime.build_pool(
+            TokenToKVPool, spec.shape, tokens, spec.device, windows=spec.device_windows
+        )
+
+    def unsent_pages(self, prompts: Sequence[Prompt]) -> int:
+        allocator = runtime.build_allocator(self._pool)
+        table = ReqToTokenPool(1, MAX_TOKENS + _PAGE, self._spec.device, False)
+        kv_storage_of(table, allocator).bind_window_retention(WINDOW_TOKENS, None)
+        params = CacheInitParams(
+            False,
+            table,
+            allocator,
+            _PAGE,
+            sliding_window_size=WINDOW_TOKENS,
+            swa_gates_prefix_match=False,
+            tree_components=(ComponentType.FULL, ComponentType.SWA),
+        )
+        cache = UnifiedRadixCache(params)
+        pages = sum(_receive(cache, tokens_of(prompt, at)) for at, prompt in enumerate(prompts))
+        cache.sanity_check()
+        return pages
+
+
+def _receive(cache: Any, prompt: "array[int]") -> int:
+    """The cache calls that decode makes for one request. Returns the pages that it had."""
+    allocator, table = cache.token_to_kv_pool_allocator, cache.req_to_token_pool
+    req = Req("bench", "", prompt, SamplingParams(max_new_tokens=1))
+    tail, end = pages_before_window(len(prompt)) * _PAGE, ceil_div(len(prompt), _PAGE) * _PAGE
+    if end > allocator.size_full:
+        raise ValueError(f"a prompt of {len(prompt):,} tokens is larger than the pool")
+    common.match_kv_cache(req, cache, prompt, max_prefix_len=tail)
+    req.lock, had = cache.lock(req.last_node), req.kv.cache_protected_len
+    table.alloc([req])
+    row = table.req_to_token[req.kv.req_pool_idx]
+    row[:had] = cache.path_device_indices(req.last_node)
+    cache.evict_for_alloc(KVDemand(full_tokens=end - had))
+    row[had:end] = allocator.full_attn_allocator.alloc(end - had)
+    allocator.set_full_to_swa_mapping(
+        row[tail:end].long(), allocator.swa_attn_allocator.alloc(end - tail)
+    )
+    req.kv.set_row_len(len(prompt))
+    (window,) = allocator.window_pool_names()
+    req.kv.set_evicted_seqlen(window, tail)
+    req.swa_branching_seqlen = None
+    req.output_ids.append(0)
+    req.finished_reason = FINISH_LENGTH(1)
+    common.release_kv_cache(req, cache, checkpoint=True)
+    return had // _PAGE

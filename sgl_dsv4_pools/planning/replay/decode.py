@@ -1,0 +1,43 @@
+"""What a decode that keeps prefixes is sent, beside one that does not."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sgl_dsv4_pools.planning.capacity import Capacity
+from sgl_dsv4_pools.planning.replay.model import Replay
+from sgl_dsv4_pools.planning.replay.traces import Turn
+from sgl_dsv4_pools.protocol.homes import STEP_PAGES, Homes
+
+
+class Saving(NamedTuple):
+    whole_bytes: int
+    sent_bytes: int
+    saved_percent: float
+    busiest_rank: float  # its prompt tokens, over the mean
+
+
+def by_home(turns: Sequence[Turn], num_ranks: int) -> list[list[Turn]]:
+    """Each DP rank's turns, as decode's controller deals them."""
+    homes, ranks = Homes(), range(num_ranks)
+    dealt: list[list[Turn]] = [[] for _ in ranks]
+    for turn in turns if num_ranks > 1 else ():
+        prefixes = [
+            (branch, step)
+            for branch, stop in turn.path()
+            for step in range(branch.start // STEP_PAGES, stop // STEP_PAGES)
+        ]
+        dealt[homes.pick(prefixes, turn.prompt_tokens, ranks)].append(turn)
+    return dealt if num_ranks > 1 else [list(turns)]
+
+
+def busiest(dealt: Sequence[Sequence[Turn]]) -> float:
+    tokens = [sum(turn.prompt_tokens for turn in turns) for turns in dealt]
+    return round(max(tokens) * len(tokens) / sum(tokens), 3)
+
+
+def decode_saving(capacity: Capacity, turns: Sequence[Turn]) -> Saving:
+    dealt = by_home(turns, capacity.launch.attn_dp * capacity.launch.replicas)
+    whole = sum(capacity.layout.handoff_bytes(turn.prompt_tokens) for turn in turns)
+    pages = sum(Replay(some, 1).unsent_pages(capacity.device.pages) for some in dealt)
+    unsent = pages * capacity.layout.page_bytes
+    return Saving(whole, whole - unsent, round(100 * unsent / whole, 2), busiest(dealt))
