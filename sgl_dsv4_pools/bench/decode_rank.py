@@ -16,7 +16,7 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench import runtime
-from sgl_dsv4_pools.bench.host_spec import HostSpec, Prompt, tokens_of
+from sgl_dsv4_pools.bench.host_spec import HostSpec, Prompt
 from sgl_dsv4_pools.compat.decode import DecodeCache
 from sgl_dsv4_pools.compat.seams import apply_hook
 from sgl_dsv4_pools.geometry.pages import (
@@ -55,7 +55,9 @@ class DecodeRankBench:
             tree_components=(ComponentType.FULL, ComponentType.SWA),
         )
         cache = UnifiedRadixCache(params)
-        pages = sum(_receive(cache, tokens_of(prompt, at)) for at, prompt in enumerate(prompts))
+        pages = sum(
+            _receive(cache, runtime.tokens_of(prompt, at)) for at, prompt in enumerate(prompts)
+        )
         cache.sanity_check()
         return pages
 

@@ -27,7 +27,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench import runtime
-from sgl_dsv4_pools.bench.host_spec import HostSpec, Prompt, Served, tokens_of
+from sgl_dsv4_pools.bench.host_spec import HostSpec, Prompt, Served
 from sgl_dsv4_pools.compat.hicache import AssemblerFunctions
 from sgl_dsv4_pools.compat.seams import apply_hook
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
@@ -146,7 +146,7 @@ class HostRankBench:
         totals = np.zeros(3, np.int64)
         for prompt in prompts:
             self._served += 1
-            totals += self.serve(tokens_of(prompt, self._served), chunk)
+            totals += self.serve(runtime.tokens_of(prompt, self._served), chunk)
         self.cache.sanity_check()
         return Served(*map(int, totals))
 

@@ -1,12 +1,9 @@
 """What the host benchmark's processes are told, and what they answer."""
 
-from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
@@ -41,14 +38,6 @@ class Served(NamedTuple):
     @property
     def hit_percent(self) -> float:
         return 100 * (self.from_device + self.from_host) / self.tokens
-
-
-def tokens_of(prompt: Prompt, number: int) -> "array[int]":
-    """The tokens after its last whole page are like no other `number`'s."""
-    runs, more = prompt
-    pages = [np.arange(first, first + count) for first, count in runs] or [np.arange(0)]
-    whole = np.repeat(np.concatenate(pages), LOGICAL_PAGE_TOKENS)
-    return array("q", np.concatenate((whole, np.full(more, (1 << 50) + number))).tobytes())
 
 
 def prompts_of(turns: Sequence[Turn]) -> list[Prompt]:

@@ -1,9 +1,11 @@
 """SGLang's real pools and connectors in a process that has no model and no scheduler."""
 
 import argparse
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.disaggregation import utils as pd
@@ -12,6 +14,7 @@ from sglang.srt.mem_cache import deepseek_v4_memory_pool as stock
 from sglang.srt.mem_cache.kv_cache_configurator import _get_dsv4_compress_state_dtypes
 from sglang.srt.server_args import ServerArgs
 
+from sgl_dsv4_pools.bench.host_spec import Prompt
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 
@@ -100,3 +103,11 @@ def describe_buffers(pool: Any, draft_pool: Any, metadata: Any) -> Any:
     args.aux_data_ptrs, args.aux_data_lens, args.aux_item_lens = metadata.get_buf_infos()
     pd.setup_state_kv_args(args, storage, draft_pool, num_layers)
     return args
+
+
+def tokens_of(prompt: Prompt, number: int) -> "array[int]":
+    """The tokens after its last whole page are like no other `number`'s."""
+    runs, more = prompt
+    pages = [np.arange(first, first + count) for first, count in runs] or [np.arange(0)]
+    whole = np.repeat(np.concatenate(pages), LOGICAL_PAGE_TOKENS)
+    return array("q", np.concatenate((whole, np.full(more, (1 << 50) + number))).tobytes())

@@ -42,9 +42,10 @@ TALKS: dict[str, tuple[Talk, int]] = {
 }
 
 
-def made_up(name: str, requests: int = _REQUESTS, seed: int = 0) -> list[Turn]:
+def made_up(name: str, requests: int = _REQUESTS, seed: int = 0, crowding: float = 1) -> list[Turn]:
     """Each request comes from one of the open conversations, at random."""
     (talk, count), rng = TALKS[name], random.Random(seed)
+    count = round(count * crowding)
     start = Turn(0, 0, branch=Branch(None, 0))
     talks, turns = [talk(rng, start) for _ in range(count)], list[Turn]()
     while len(turns) < requests:

@@ -6,7 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgl_dsv4_pools import CacheOptions, ConfigError, Layout
-from sgl_dsv4_pools.geometry.host import GB, HostRank, HostRequest, plan_host, usable_bytes
+from sgl_dsv4_pools.geometry.host import (
+    GB,
+    HostRank,
+    HostRequest,
+    pinning_bytes,
+    plan_host,
+    usable_bytes,
+)
 
 TIB = 1 << 40
 FLASH = HostRank.of(Layout.from_config("flash"), device_pages=8192, device_windows=819)
@@ -57,9 +64,28 @@ def test_the_value_that_a_refusal_offers_works(rank, free_gb, by_size, scale):
 
 
 def test_windows_take_their_share():
-    plan = plan_host(HostRequest(size_gb=160, memory_fraction=0.8), NODE)
+    plan = plan_host(HostRequest(size_gb=160, memory_fraction=0.8, window_fraction=0.1), NODE)
     assert plan.windows * FLASH.window_bytes == pytest.approx(128 * GB, rel=0.001)
     assert plan.tokens > 295_000_000
+
+
+@given(ranks, st.floats(0.5, 16))
+def test_a_ratio_gives_no_fewer_pages_or_windows_than_stock(rank, ratio):
+    ours, stock = (plan_host(HostRequest(ratio=ratio, stock_pools=s), [rank]) for s in (0, 1))
+    assert ours.pages >= stock.pages
+    assert ours.windows >= stock.windows
+
+
+@given(ranks)
+def test_one_pool_pads_pages_and_windows_little(rank):
+    page, window = rank.item_bytes(plan_host(HostRequest(size_gb=8), [rank]))
+    assert 1 <= page / rank.page_bytes < 1.07
+    assert 1 <= window / rank.window_bytes < 1.07
+
+
+def test_pinning_takes_2_mib_of_each_gpu_for_a_gib():
+    assert pinning_bytes(HostRequest(size_gb=160), 8, 20 * GB) == 2.5 * GB
+    assert pinning_bytes(HostRequest(ratio=4), 8, 32 << 30) == 256 << 20
 
 
 def test_the_fraction_bounds_a_size_only_when_given():
@@ -91,7 +117,7 @@ def test_replicas_cannot_each_claim_the_free_memory():
         (HostRequest(ratio=0), 10, "must be above 0"),
         (HostRequest(ratio=float("nan")), 10, "must be above 0"),
         (HostRequest(ratio=0.001), 10, r"holds 2,048 tokens .* --hicache-ratio 0\.004 or more"),
-        (HostRequest(), 0.1, "the smallest useful host tier takes 0.16 GB"),
+        (HostRequest(), 0.05, "the smallest useful host tier takes 67.1 MB"),
     ],
 )
 def test_refusals(request_, free_gb, message):

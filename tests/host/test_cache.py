@@ -7,8 +7,12 @@ import torch
 from support import MTP, SMALL, V41
 from support.host import conversations, start_ranks
 
+from sgl_dsv4_pools import Layout
+from sgl_dsv4_pools.bench.host_spec import prompts_of
+from sgl_dsv4_pools.bench.traffic import TALKS, made_up
 from sgl_dsv4_pools.cli.workspace import has_gpu
-from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
+from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
+from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.host.memory import HostMemory
 
 POLICIES = ("write_through", "write_back")
@@ -64,11 +68,11 @@ def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, 
 
 
 @pytest.mark.parametrize("write", POLICIES)
-@pytest.mark.parametrize("windows", [4, 40])
-def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, windows):
+@pytest.mark.parametrize("plan", [HostPlan(40, 4), HostPlan(40, 40), HostPlan(40, 8, 5)], ids=str)
+def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, plan):
     (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write), events=True)
-    rank.call("start", True, HostPlan(pages=40, windows=windows))
-    rng, prompts, outputs = random.Random(windows), [[5]], [[]]
+    rank.call("start", True, plan)
+    rng, prompts, outputs = random.Random(plan.windows), [[5]], [[]]
     for _ in range(50):
         at = rng.randrange(max(len(prompts) - 8, 0), len(prompts))
         earlier = prompts[at] + outputs[at]
@@ -83,7 +87,53 @@ def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write,
     assert any(served.from_host for _, served in answers)
     announced, held = rank.call("pages_by_events")
     assert announced == held
-    assert rank.call("free_after_evicting_everything") == (24, 12, 40, windows)
+    free = (plan.blocks, plan.blocks // plan.window_blocks) if plan.window_blocks else plan[:2]
+    assert rank.call("free_after_evicting_everything") == (24, 12, *free)
+
+
+@pytest.mark.parametrize("write", [*POLICIES, "write_through_selective"])
+def test_a_long_session_keeps_its_window_among_short_requests(cleanup, tmp_path, write):
+    (rank,) = start_ranks(cleanup, tmp_path, pages=192, windows=9, flags=policy(write))
+    rank.call("start", True, HostRequest(size_gb=0.2))
+    talk, hits = conversations(1, 5, 3300, 300), []
+    for number, turn in enumerate(talk):
+        ((_, served),) = rank.call("ask", [turn])
+        hits.append(sum(served[1:]))
+        rank.call("ask", conversations(10, 1, 270, 0, seed=1 + number))
+    assert hits[2:] == [len(turn) // 256 * 256 for turn in talk[1:-1]]
+
+
+def test_short_chats_hit_as_on_stock_at_one_ratio(cleanup, tmp_path):
+    flags, prompts = ("--hicache-ratio", "6"), conversations(48, 2, 600, 40)
+    (rank,) = start_ranks(cleanup, tmp_path, pages=200, windows=20, flags=flags)
+    for ours, request in ((False, None), (True, HostRequest(ratio=6))):
+        rank.call("start", ours, request)
+        assert all(sum(served[1:]) == 512 for _, served in rank.call("ask", prompts)[48:])
+
+
+@pytest.mark.parametrize("write", POLICIES)
+@pytest.mark.parametrize("name", TALKS)
+def test_one_pool_hits_more_than_stock_in_as_many_bytes(cleanup, tmp_path, name, write):
+    shape, more = ModelShape((128,)), {"flags": policy(write), "copies_bytes": False}
+    (rank,) = start_ranks(cleanup, tmp_path, pages=300, windows=40, shape=shape, **more)
+    sizes = HostRank.of(Layout.from_config("flash"), device_pages=300, device_windows=40)
+    prompts, hits = prompts_of(made_up(name, requests=200, crowding=0.1)), {}
+    for ours in (False, True):
+        rank.call("start", ours, plan_host(HostRequest(size_gb=1.5, stock_pools=not ours), [sizes]))
+        hits[ours] = rank.call("replay", prompts, 8192).hit_percent
+    assert hits[True] > hits[False] > 10
+
+
+def test_the_kernel_moves_a_window_that_lies_in_blocks(cleanup, tmp_path):
+    (rank,) = start_ranks(cleanup, tmp_path, pages=8, windows=6, shape=ModelShape((4,)))
+    rank.call("start", True, HostPlan(20, 4, 3))
+    prompts = conversations(3, 2, 800, 100)
+    wanted = rank.call("cold", prompts)
+    if not has_gpu():
+        rank.call("copy_with_the_interpreted_kernel")
+    answers = rank.call("ask", prompts)
+    assert [digest for digest, _ in answers] == wanted
+    assert sum(served.from_host for _, served in answers) > 700
 
 
 def test_attaching_storage_later_is_refused_with_the_way_out(cleanup, tmp_path):

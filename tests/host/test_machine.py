@@ -1,7 +1,11 @@
+from collections import Counter
+from pathlib import Path
+
 import psutil
 import pytest
 
-from sgl_dsv4_pools.host.machine import memory_limit_bytes
+from sgl_dsv4_pools.host.machine import available_dram_bytes, memory_limit_bytes
+from sgl_dsv4_pools.host.memory import HostMemory, first_touches
 
 
 @pytest.mark.parametrize(
@@ -19,3 +23,32 @@ def test_the_tightest_limit_holds(tmp_path, membership, files, limit):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert memory_limit_bytes(tmp_path) == limit
+
+
+@pytest.mark.parametrize(("machine", "gpu_bytes"), [("aarch64", 2 << 30), ("x86_64", 0)])
+def test_on_grace_the_gpus_memory_is_not_dram(tmp_path, monkeypatch, machine, gpu_bytes):
+    for node, cpus in enumerate(("0-71", "", "")):
+        (folder := tmp_path / f"sys/devices/system/node/node{node}").mkdir(parents=True)
+        (folder / "cpulist").write_text(f"{cpus}\n")
+        sizes = (f"Node {node} {name}:   {1 << 20} kB\n" for name in ("MemTotal", "MemFree"))
+        (folder / "meminfo").write_text("".join(sizes))
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    memory = psutil.virtual_memory()
+    assert memory_limit_bytes(tmp_path) == memory.total - gpu_bytes
+    assert available_dram_bytes(tmp_path) == pytest.approx(memory.available - gpu_bytes, abs=5e8)
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 3, 4, 8])
+def test_huge_pages_are_begun_on_every_node_in_turn(nodes):
+    touches = list(first_touches(64 << 20, 48 << 20, nodes))
+    assert [at >> 21 for at in touches] == list(range(32, 56))
+    assert Counter(at // 4096 % nodes for at in touches) == dict.fromkeys(range(nodes), 24 // nodes)
+
+
+@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="the kernel has no NUMA")
+def test_the_real_placement_is_read():
+    memory = HostMemory(4 << 20)
+    assert memory.shares_by_node() == {}
+    memory.fill()
+    assert sum(memory.shares_by_node().values()) == pytest.approx(1)
+    memory.close()

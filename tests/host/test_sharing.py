@@ -25,7 +25,7 @@ def stress(cleanup, folder, write, fenced):
     ranks = start_ranks(cleanup, folder, 2, pages=14, windows=10, flags=flags)
     if DEVICE == "cpu":
         on_all(ranks, "acknowledge_alone")
-    on_all(ranks, "start", True, HostPlan(pages=40, windows=8))
+    on_all(ranks, "start", True, HostPlan(pages=32, windows=8, window_blocks=3))
     wanted = on_all(ranks, "cold", PROMPTS)[0]
     on_all(ranks, "fence_on_streams")
     if not fenced:
@@ -52,7 +52,7 @@ def test_one_copy_fills_the_budget_and_dies_with_its_ranks(cleanup, tmp_path):
     plans = on_all(ranks, "start", True, HostRequest(size_gb=0.5))
     assert plans[0] == plans[1]
     assert 0.99 * GB <= shared_bytes(rank.pid for rank in ranks) <= GB
-    assert re.match("on NUMA node 0|by first touch .mbind", ranks[0].call("facts")["placement"])
+    assert re.match("for NUMA node 0|by first touch .mbind", ranks[0].call("facts")["placement"])
     for rank in ranks:  # no descriptor is left for another process to open
         links = (os.readlink(link) for link in Path(f"/proc/{rank.pid}/fd").iterdir())
         assert not any(memory.NAME in link for link in links)

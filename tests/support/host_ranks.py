@@ -6,15 +6,20 @@ import time
 from array import array
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
+from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
 from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.host import fence, ranks
+from sgl_dsv4_pools.host.engine import batches_at
+from sgl_dsv4_pools.kernels.host_copy import PageCopy
 from sgl_dsv4_pools.testing.weightless.oracle import Step
 
 
@@ -90,6 +95,9 @@ class CheckedRank(HostRankBench):
         )
         return [*map(len, held.values())], [(p.size - p.available_size()) // 256 for p in pools]
 
+    def plan(self):
+        return self.tier.plan
+
     def facts(self):
         copy = self.tier.copy
         return {
@@ -134,6 +142,33 @@ class CheckedRank(HostRankBench):
             copy(planes, batches, to_host, stream)
 
         engine._copy = late
+
+    def copy_with_the_interpreted_kernel(self):
+        """With the arguments that a GPU's copies get."""
+        engine = self.cache.cache_controller.l2_transfer_engine
+        kernel = PageCopy(*(pool.mirrors for pool in engine._pools))
+
+        def prepare(slots, pairs, _):
+            slots = [at if at is None else at.long().contiguous() for at in slots]
+            engine.in_use = slots, np.concatenate(pairs)
+            return batches_at(slots, pairs, engine.in_use[1].ctypes.data)
+
+        engine._prepare = prepare
+        engine._copy = lambda mirrors, batches, to_host, _: kernel(mirrors, batches, to_host)
+
+    def from_storage(self, prompt):
+        """As the scheduler does before it admits a request."""
+        cache, req = self.cache, Req("stored", "", array("q", prompt), SamplingParams())
+        req.init_next_round_input(cache)
+        cache.prefetch_from_storage(
+            req.cache_request_handle, req.last_host_node, req.origin_input_ids[:-1]
+        )
+        while not cache.check_prefetch_progress(req.cache_request_handle):
+            cache.check_hicache_events()
+
+    def finish_storing(self):
+        while self.cache.ongoing_backup or self.cache.ongoing_write_through:
+            self.cache.check_hicache_events()
 
     def drop_fence(self):
         fence.Fence._wait = lambda *_: None
