@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sgl_dsv4_pools.compat.hicache import CacheInitParams
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.host.metrics import HostMetrics
 from sgl_dsv4_pools.host.resume import ENDS, Match, Point, ResumePoints, page_prints
 from sgl_dsv4_pools.host.worth import LEAST_STAY, RESUME_KINDS, SPARE_KINDS, Kind, Worth
 
@@ -43,7 +44,7 @@ class HostCache(UnifiedRadixCache):
         self._grew = False  # whether the last insert made a leaf
         self._delivered: int | None = None  # where storage's last prefix ends
         self.keeps_every_window = False
-        self.window_misses: Any = None  # a counter of tokens, once metrics are on
+        self.metrics: HostMetrics | None = None
         super().__init__(params)
 
     def init_hicache(self, server_args: object, params: CacheInitParams) -> None:
@@ -59,9 +60,13 @@ class HostCache(UnifiedRadixCache):
     def _forget(self) -> None:
         pages, windows = self.full_kv_pool_host, self.swa_kv_pool_host
         self._shares_blocks = pages.blocks is windows.blocks
-        worth = Worth(len(pages.blocks.rows), learns=self._shares_blocks)
+        worth = Worth(learns=self._shares_blocks, doubles=not self.is_write_back)
         self._resume = ResumePoints(
-            worth, windows.width, self._device_windows, self.dec_host_lock_ref
+            worth,
+            len(pages.blocks.rows),
+            windows.width,
+            self._device_windows,
+            self.dec_host_lock_ref,
         )
 
     # Learning where requests resume.
@@ -115,8 +120,9 @@ class HostCache(UnifiedRadixCache):
     def _begin(self, req: Any) -> _Turn:
         prints, hit = _prints(req, req.origin_input_ids), req.kv.cache_protected_len // _PAGE
         held = max((req.swa_branching_seqlen or 0) // _PAGE, hit)
-        if self.window_misses:
-            self.window_misses.inc((held - hit) * _PAGE)
+        if self.metrics:
+            self.metrics.missed_tokens.inc((held - hit) * _PAGE)
+            self.metrics.windows.set(self.swa_kv_pool_host.num_held)
         usable = (len(req.origin_input_ids) - 1) // _PAGE
         match = Match(min(hit, usable), held, *getattr(req, "_dsv4_pools_loaded", (0, False)))
         path = self._resume.begin(prints[:usable], match)
@@ -309,6 +315,7 @@ class HostCache(UnifiedRadixCache):
                 freed = super().evict_host(short, part)
             if not freed and not give_up():
                 break
+        self._resume.worth.freed((pool.available_size() - before) // _PAGE * pool.width)
         return pool.available_size() - before
 
 

@@ -117,6 +117,7 @@ class HostPool(LogicalHostPool):
 
     def clear(self) -> None:
         self.blocks.clear()
+        self.num_held = 0
 
     def available_size(self) -> int:
         return self.blocks.num_free // self.width * LOGICAL_PAGE_TOKENS
@@ -125,11 +126,12 @@ class HostPool(LogicalHostPool):
         if need_size > self.available_size():
             return None
         taken = self.blocks.take(_whole_pages(need_size) * self.width).reshape(-1, self.width)
+        self.num_held += len(taken)
         self._further_blocks[taken[:, 0]] = taken[:, 1:]
         return torch.from_numpy((taken[:, :1] * LOGICAL_PAGE_TOKENS + _PAGE_SLOTS).ravel())
 
     def free(self, indices: torch.Tensor) -> int:
-        _whole_pages(len(indices))
+        self.num_held -= _whole_pages(len(indices))
         self.blocks.give_back(self.blocks_of(indices.cpu()).ravel())
         return len(indices)
 

@@ -57,6 +57,7 @@ class ResumePoints:
     def __init__(
         self,
         worth: Worth,
+        blocks: int,
         window_blocks: int,
         has_window: Callable[[int], object],
         unlock: Callable[[int, object], object],
@@ -64,7 +65,7 @@ class ResumePoints:
         """`has_window(node)` asks the device. `unlock(node, lock)` lets SGLang evict the node."""
         self.worth, self._window_blocks = worth, window_blocks
         self._has_window, self._unlock = has_window, unlock
-        self._most_prints = min(max(worth.blocks, _LEAST_PRINTS), _MOST_PRINTS)
+        self._most_prints = min(max(blocks, _LEAST_PRINTS), _MOST_PRINTS)
         self._by_print: OrderedDict[int, Point] = OrderedDict()
         # By node, oldest first.
         self._on_device: OrderedDict[int, Point] = OrderedDict()
@@ -167,6 +168,7 @@ class ResumePoints:
             return
         del self._on_device[point.node]
         self.doubled -= point.windows * point.is_on_host
+        self.worth.left_device(point.idle_since)
         point.is_on_device = False
         point.queued = point.idle_since = self.worth.now
         if point.lock:

@@ -161,7 +161,7 @@ class HostTier(_DeepSeekV4Strategy):
                 "it mostly repeats it. Raise its size, or pass --hicache-write-policy write_back."
             )
         if self._labels is not None:
-            cache.window_misses = publish(copy, self._labels)
+            cache.metrics = publish(copy, self._labels)
         return stack
 
 

@@ -33,18 +33,19 @@ class Worth:
     would bring by keeping pages longer.
     """
 
-    def __init__(self, blocks: int, learns: bool) -> None:
-        self.blocks, self._learns = blocks, learns
+    def __init__(self, learns: bool, doubles: bool) -> None:
+        """With `doubles`, a window takes its room while the device still has it."""
+        self._learns, self._doubles = learns, doubles
         self.stay = [1.0 if learns or kind in RESUME_KINDS else LEAST_STAY for kind in Kind]
         self.now = 0
         self._horizon = 0.0  # the age at which pages leave
-        self._elapsed = 0.0
+        self._device_stay = 0.0
+        self._freed = 0.0  # blocks
         self._offered = [0.0 for _ in Kind]  # blocks
         self._gains = [[0.0] * _AGE_STEPS for _ in Kind]  # pages of hits, by age
 
     def count_request(self) -> None:
         self.now += 1
-        self._elapsed += 1
         if self._learns and self._horizon and self.now % _REVIEW_EVERY == 0:
             self._review()
 
@@ -61,19 +62,28 @@ class Worth:
     def evicted(self, urgency: float) -> None:
         self._horizon += (urgency - self._horizon) / (16 if self._horizon else 1)
 
+    def freed(self, blocks: int) -> None:
+        self._freed += blocks
+
+    def left_device(self, since: int) -> None:
+        self._device_stay += (self.now - since - self._device_stay) / 64 * self._doubles
+
     def _review(self) -> None:
         horizon = self._horizon
-        # From half the horizon to twice it, pages would take 1.5 times the tier.
+        # What pages bring about the horizon, for each block and request that they stay.
         marginal = sum(self._gains[Kind.END][_step(horizon / 2) : _step(horizon * 2) + 1])
-        price = marginal / (1.5 * self.blocks * self._elapsed)
+        price = marginal / (1.5 * horizon * max(self._freed, 1))
 
         def profit(kind: Kind, stay: float) -> float:
+            if stay == LEAST_STAY:  # such windows take only room that is free
+                return 0
+            time = stay * horizon + self._device_stay * (kind != Kind.SHORT_END)
             gained = sum(self._gains[kind][: _step(stay * horizon) + 1])
-            return gained - price * self._offered[kind] * stay * horizon
+            return gained - price * self._offered[kind] * time
 
         self.stay[1:] = [max(_STAYS, key=lambda s: profit(kind, s)) for kind in list(Kind)[1:]]
         fading = 1 - _REVIEW_EVERY / max(_MEMORY_HORIZONS * horizon, _LEAST_MEMORY)
-        self._elapsed *= fading
+        self._freed *= fading
         self._offered = [blocks * fading for blocks in self._offered]
         self._gains = [[pages * fading for pages in ages] for ages in self._gains]
 

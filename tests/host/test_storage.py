@@ -39,7 +39,7 @@ def master(tmp_path):
     try:
         assert eventually(lambda: "started on port" in log.read_text(), 30), log.read_text()
 
-        def flags(lent="256mb"):
+        def flags(lent=256 << 20):
             config = {
                 "master_server_address": f"127.0.0.1:{port}",
                 "local_hostname": "127.0.0.1",
@@ -118,7 +118,7 @@ def test_damaged_files_cost_only_hits(cleanup, tmp_path):
 def test_mooncake_store_to_and_from_stock_and_once_it_is_gone(cleanup, tmp_path, master):
     process, flags = master
     stock = start_ranks(cleanup, tmp_path, flags=flags())
-    ours = start_ranks(cleanup, tmp_path, 2, flags=flags("0"))
+    ours = start_ranks(cleanup, tmp_path, 2, flags=flags(0))
     others, last = conversations(3, 1, 1700, 0, seed=1), conversations(3, 1, 1700, 0, seed=2)
     wanted = store(stock, False, PROMPTS)
     assert read(ours, True, PROMPTS) == (wanted, 3 * 1536)

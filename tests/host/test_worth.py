@@ -7,6 +7,7 @@ def run(worth, requests, gains):
     for _ in range(requests):
         worth.count_request()
         worth.evicted(100)
+        worth.freed(40)
         worth.offer(Kind.CHUNK_END, 8)
         worth.offer(Kind.EARLIER_END, 8)
         for kind, (age, pages) in gains.items():
@@ -15,11 +16,11 @@ def run(worth, requests, gains):
 
 
 def test_windows_stay_while_longer_kept_pages_would_bring_nothing():
-    assert run(Worth(4000, True), 500, {}) == (1, 1)
+    assert run(Worth(True, False), 500, {}) == (1, 1)
 
 
 def test_a_kind_stays_as_long_as_it_pays_and_follows_a_change_of_traffic():
-    worth, pages = Worth(4000, True), {Kind.END: (120, 50)}
+    worth, pages = Worth(True, False), {Kind.END: (120, 50)}
     assert run(worth, 500, pages | {Kind.EARLIER_END: (20, 30)}) == (LEAST_STAY, 1 / 4)
     assert run(worth, 2000, pages | {Kind.CHUNK_END: (90, 30)}) == (1, LEAST_STAY)
 

@@ -89,11 +89,9 @@ class CheckedRank(HostRankBench):
                 held[event.medium].update(event.block_hashes)
             elif type(event).__name__ == "BlockRemoved":
                 held[event.medium].difference_update(event.block_hashes)
-        pools = (
-            self.cache.token_to_kv_pool_allocator.full_attn_allocator,
-            self.cache.full_kv_pool_host,
-        )
-        return [*map(len, held.values())], [(p.size - p.available_size()) // 256 for p in pools]
+        device = self.cache.token_to_kv_pool_allocator.full_attn_allocator
+        on_device = (device.size - device.available_size()) // 256
+        return [*map(len, held.values())], [on_device, self.cache.full_kv_pool_host.num_held]
 
     def plan(self):
         return self.tier.plan
