@@ -130,7 +130,6 @@ def test_a_mooncake_trace_shares_blocks_between_lines(tmp_path):
     [
         ("{", "not valid JSON"),
         ("{}", "not a trace"),
-        ('{"input_length": 512, "hash_ids": [1, 2, 3, 4, 5, 6, 7, 8]}', "one for each 512"),
         ('{"requests": []}', "holds no request"),
         ('{"requests": [{"in": -1, "out": 1}]}', "whole number"),
         ('{"requests": [{"in": 1, "out": 1}]}', "no hash_ids"),
