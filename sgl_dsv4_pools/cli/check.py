@@ -53,7 +53,7 @@ def add_parser(commands: Any) -> None:
     for role in ROLES:
         add(f"--{role}", metavar="COMMAND", help=f"{role}'s command line")
     add("--server", metavar="COMMAND", help="the command line of a server with no peer")
-    add("--live", nargs=2, metavar=("PREFILL_URL", "DECODE_URL"), help="two running servers")
+    add("--live", nargs="+", metavar="URL", help="running servers, or their router")
     add("--api-key", help="for --live (default: $SGLANG_API_KEY)")
     add("--model", help="in place of the model that the input names; as for plan")
     add(
@@ -101,7 +101,7 @@ def _report(args: argparse.Namespace) -> Report:
     model = find_model(args.model).shape if args.model else None
     if args.live:
         key = args.api_key or os.environ.get("SGLANG_API_KEY")
-        return Report(check_live(args.live, model, key), 1)
+        return check_live(args.live, model, key)
     reading, checker = (
         Reading(args.sglang, supplied_by(args.env)),
         Checker(args.sglang, model, args.strict),

@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 from typing import NoReturn
 
 from sgl_dsv4_pools import __version__
-from sgl_dsv4_pools.cli import bench, check, pair, plan
+from sgl_dsv4_pools.cli import bench, check, pair, plan, verify
 from sgl_dsv4_pools.cli.output import one_line, printable, progress
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.testing.process import RunFailed
@@ -48,7 +48,7 @@ def _run(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (plan, check, pair, bench):
+    for command in (plan, check, pair, verify, bench):
         command.add_parser(commands)
     args = parser.parse_args(_attach_values(argv))
     handlers = {number: signal.signal(number, _stop) for number in _STOP_SIGNALS}

@@ -18,6 +18,7 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.testing.dynamo import DynamoPair
 from sgl_dsv4_pools.testing.pair import Answer, Pair, cold_answer, prompts
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.real.reference import real_prompts, repeatable_answers, stock_words
@@ -49,6 +50,9 @@ def add_parser(commands: Any) -> None:
         parser.add_argument(
             option, default="", metavar="WORDS", help="more flags and NAME=value settings"
         )
+    parser.add_argument(
+        "--launcher", choices=("sglang", "dynamo"), default="sglang", help="default: sglang"
+    )
     parser.add_argument("--stock", action="store_true", help="leave the plugin off")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cpu, or cuda if --real")
     parser.add_argument(
@@ -70,10 +74,18 @@ def run(args: argparse.Namespace) -> int:
         flag + _words(args.decode_args, "--decode-args"),
     )
     report: dict[str, Any] = {"ok": False, "backend": args.backend, "device": args.device}
-    report |= {"plugin": not args.stock, "real": args.real, "layers": len(shape.ratios)}
+    report |= {
+        "plugin": not args.stock,
+        "real": args.real,
+        "launcher": args.launcher,
+        "layers": len(shape.ratios),
+    }
     report |= {"kv_entries": len(layout.kv_entries), "page_bytes": layout.page_bytes}
     try:
-        with workspace([args.backend], args.device) as folder, ExitStack() as cleanup:
+        with (
+            workspace([args.backend, args.launcher], args.device) as folder,
+            ExitStack() as cleanup,
+        ):
             report["sglang"] = importlib.metadata.version("sglang")
             start = _start_real if args.real else _start_weightless
             _check_answers(*start(cleanup, folder, args, shape, words), report)
@@ -87,6 +99,10 @@ def run(args: argparse.Namespace) -> int:
 def _shape(args: argparse.Namespace) -> ModelShape:
     if args.real and args.device == "cpu":
         raise ConfigError("SGLang's own V4 class needs a GPU. Drop --device cpu.")
+    if args.real and args.launcher == "dynamo":
+        raise ConfigError(
+            "--launcher dynamo serves the weightless model. Drop --real and --weights."
+        )
     if args.weights is not None:
         if args.model or args.layers is not None:
             raise ConfigError("--weights serves a whole checkpoint. Drop --model and --layers.")
@@ -109,11 +125,12 @@ def _words(text: str, option: str) -> list[str]:
 
 def _start_weightless(
     cleanup: ExitStack, folder: Path, args: argparse.Namespace, shape: ModelShape, words: Words
-) -> tuple[Pair, Expected]:
+) -> tuple[Pair | DynamoPair, Expected]:
     write_model(folder / "model", shape)
     progress("Starting three SGLang servers; this takes a minute")
     judge = Weightless(args.device)
-    pair = Pair(cleanup, folder, args.backend, *words, judge)
+    kind = DynamoPair if args.launcher == "dynamo" else Pair
+    pair = kind(cleanup, folder, args.backend, *words, judge)
     with Server("single", folder, ["--disable-radix-cache"], judge) as single:
         wait_until_ready(single, pair.prefill, pair.decode)
         progress("Asking the cold single server")
@@ -145,7 +162,7 @@ def _start_real(
     return pair, expected
 
 
-def _check_answers(pair: Pair, expected: Expected, report: dict[str, Any]) -> None:
+def _check_answers(pair: Pair | DynamoPair, expected: Expected, report: dict[str, Any]) -> None:
     report |= {"requests": len(expected), "matched": 0, "cached_tokens": 0}
     report["pages"] = sum(ceil_div(len(prompt), LOGICAL_PAGE_TOKENS) for prompt, _ in expected)
     for number, (prompt, wanted) in enumerate(expected, 1):
@@ -161,7 +178,7 @@ def _check_answers(pair: Pair, expected: Expected, report: dict[str, Any]) -> No
             f"{answer.cached_tokens:4} cached, {verdict}"
         )
     report["startup"] = {
-        server.name: re.findall(r"\] (dsv4-pools (?:layout|\S+ on SGLang).*)", server.log)[:2]
+        server.name: re.findall(r"[]:] (dsv4-pools (?:layout|\S+ on SGLang).*)", server.log)[:2]
         for server in (pair.prefill, pair.decode)
     }
     sent = "sglang:dsv4_pools_handoff_bytes_total"

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from sgl_dsv4_pools.compat.seams import describes
-from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
+from sgl_dsv4_pools.config.features import HANDOFF, LAYOUT_CHECK, PAIRING
 from sgl_dsv4_pools.protocol.messages import Address
 
 PageIds = npt.NDArray[np.int32 | np.int64]
@@ -330,3 +330,19 @@ class DecodeTransferQueue(Protocol):
 @describes("srt.disaggregation.decode.", needed_by=(PAIRING,))
 class DecodePreallocQueue(Protocol):
     def _create_receiver_and_enqueue(self, req: object, is_rebootstrap: bool) -> object: ...
+
+
+@describes(f"{_COMMON}CommonKVManager", needed_by=(LAYOUT_CHECK,))
+class OlderManager(Protocol):
+    prefill_info_table: dict[str, Any]
+
+    def _register_topology_row(self, url: str, payload: object) -> None: ...
+    def try_ensure_parallel_info(self, bootstrap_addr: str) -> bool: ...
+    def record_failure(self, bootstrap_room: int, failure_reason: str) -> None: ...
+
+
+@describes(f"{_COMMON}CommonKVReceiver", needed_by=(LAYOUT_CHECK,))
+class OlderReceiver(Protocol):
+    def init(self, prefill_dp_rank: int) -> None: ...
+    def _get_bootstrap_info_from_server(self, prefill_dp_rank: int, *ranks: int) -> object: ...
+    def _send_abort_notification(self, **by_release: object) -> None: ...

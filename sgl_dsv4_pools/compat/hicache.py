@@ -8,6 +8,7 @@ from torch import Tensor
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.compat.seams import describes
 from sgl_dsv4_pools.config.features import HOST
+from sgl_dsv4_pools.config.releases import FULL_RELEASE
 
 _HOST, _HYBRID = (HOST,), "srt.mem_cache.hybrid_cache"
 
@@ -19,7 +20,6 @@ class CacheInitParams(Protocol):
     eviction_policy: str
     enable_session_radix_cache: bool
     mtp_draft_device_pools: Sequence[Any]
-    sidecar_draft_device_pools: Sequence[object]
     tp_cache_group: object
     attn_cp_cache_group: object
     attn_tp_cache_group: object
@@ -44,8 +44,7 @@ class AssemblerFunctions(Protocol):
 
     @staticmethod
     def _deepseek_v4_num_host_pages(
-        params: object, kvcache: object, page_size: int, swa_page_size: int,
-        c128_attn_allocator: object,
+        params: object, kvcache: object, page_size: int, swa_page_size: int, **by_release: object,
     ) -> tuple[int, int, int]: ...  # fmt: skip
     @staticmethod
     def register_stack_strategy(strategy: object) -> None: ...
@@ -70,7 +69,7 @@ class L2Transfer(Protocol):
 
 @describes("srt.mem_cache.l2_transfer.", needed_by=_HOST)
 class L2TransferEngine(Protocol):
-    def submit_device_to_host(self, transfers: object, after_stream: object) -> object: ...
+    def submit_device_to_host(self, transfers: object, *by_release: object) -> object: ...
     def submit_host_to_device(
         self, transfers: object, transfer_layer_id_max: int, start_event: object,
         on_layer_done: object,
@@ -97,20 +96,28 @@ class UnifiedRadixCache(Protocol):
 
     def _reset_full(self) -> None: ...
     def _handle_prefetch_result(self, operation: object) -> None: ...
-    def _evict_device_walk(
-        self, ct: object, walk_quota: int, request_cnt: int, tracker: object, *rest: object
+    def _evict_components(
+        self, request_by_type: object, tracker: object, *rest: object
     ) -> None: ...
-    def checkpoint_into_tree(self, req: object, up_to: int, **kwargs: object) -> None: ...
     def _apply_cache_action(self, *action: object) -> None: ...
     def _evict_device_leaf(self, node_id: int, tracker: object) -> object: ...
     def _execute_and_commit_kv_backup(self, action: object, write_back: bool) -> object: ...
     def _execute_kv_backup(
         self, node_id: int, device_value: Tensor, comp_xfers: object, sidecar_xfers: object,
-        node_ids: list[int], start_owner: object,
+        **by_release: object,
     ) -> Tensor | None: ...  # fmt: skip
     def _track_write_through_node(
         self, node_id: int, lock_params: object, publish_node_ids: object
     ) -> None: ...
+    def evict_host(self, num_tokens: int, component_type: object) -> int: ...
+
+
+@describes(
+    "srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=_HOST, since=FULL_RELEASE
+)
+class LaterRadixCache(Protocol):
+    """`older.py` has other ways to these."""
+
+    def checkpoint_into_tree(self, req: object, up_to: int, **kwargs: object) -> None: ...
     def _can_fence_write_back_on_streams(self) -> bool: ...
     def _fence_write_back_on_streams(self) -> None: ...
-    def evict_host(self, num_tokens: int, component_type: object) -> int: ...

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypeVar
 
 from sgl_dsv4_pools.config.features import POOLS
+from sgl_dsv4_pools.config.releases import is_at_least
 
 Hook = tuple[object, str, Callable[..., object]]  # the arguments of `apply_hook`
 Described = TypeVar("Described", bound=type)
@@ -25,17 +26,20 @@ class Seam(NamedTuple):
     protocol: type
     paths: tuple[str, ...]  # of each class or module that it describes
     features: tuple[str, ...]  # that need it
+    since: str = "0"  # the release
 
 
 SEAMS: list[Seam] = []
 
 
-def describes(*paths: str, needed_by: tuple[str, ...]) -> Callable[[Described], Described]:
+def describes(
+    *paths: str, needed_by: tuple[str, ...], since: str = "0"
+) -> Callable[[Described], Described]:
     """Paths start below `sglang`. One that ends in a dot takes the Protocol's own name."""
 
     def declare(protocol: Described) -> Described:
         whole = (f"sglang.{path}{protocol.__name__ * path.endswith('.')}" for path in paths)
-        SEAMS.append(Seam(protocol, tuple(whole), needed_by))
+        SEAMS.append(Seam(protocol, tuple(whole), needed_by, since))
         return protocol
 
     return declare
@@ -54,7 +58,8 @@ def members(protocol: type) -> dict[str, Callable[..., object] | None]:
 
 def require_seams(features: Collection[str], release: str) -> None:
     for seam in SEAMS:
-        if set(seam.features) & set(features) and (change := next(_changes(seam), None)):
+        is_needed = set(seam.features) & set(features) and is_at_least(release, seam.since)
+        if is_needed and (change := next(_changes(seam), None)):
             raise moved(seam.features, release, change)
 
 
@@ -89,7 +94,7 @@ def apply_hook(seam: object, kind: str, hook: Callable[..., object]) -> None:
 
 
 def path_of(described: object) -> str:
-    for protocol, (path, *_), _ in SEAMS:
+    for protocol, (path, *_), *_ in SEAMS:
         if described is protocol:
             return path
         for name, method in members(protocol).items():

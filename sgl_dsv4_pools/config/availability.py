@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.config.features import BACKENDS, FEATURES, GATHER, POOLS, RETRACTION
 from sgl_dsv4_pools.config.flags import OPTIONS, Settings
-from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
+from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature, is_at_least
 from sgl_dsv4_pools.geometry.errors import ConfigError
 
 
@@ -18,6 +18,7 @@ class ServerKind:
     hicache: bool = False
     attn_tp_size: int = 1
     decode_radix: bool = False
+    checksum: bool = False
     dp_size: int = 1
     pp_size: int = 1
     untested_platform: str | None = None
@@ -25,7 +26,11 @@ class ServerKind:
 
 def refuse_unavailable(settings: Settings, release: str) -> None:
     for name, option in OPTIONS.items():
-        if option.asks_for and getattr(settings, name) and not gets_every_feature(release):
+        if (
+            option.asks_for
+            and getattr(settings, name)
+            and not is_at_least(release, FEATURES[option.asks_for].since)
+        ):
             raise ConfigError(
                 f"{option.flag} asks for {FEATURES[option.asks_for].title}, which needs SGLang "
                 f"{FULL_RELEASE}; this is {release}. Drop the flag (and {option.variable}), "
@@ -50,13 +55,15 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.ATTENTION_TP: server.attn_tp_size > 1,
         features.ASKED_INDEXER: settings.indexer,
         features.DECODE_RADIX: server.decode_radix,
+        features.KV_CHECKSUM: server.checksum,
+        features.OLDER: not gets_every_feature(server.release),
         features.DP: server.dp_size > 1,
         features.ONE_ROLE: len(server.roles) == 1,
         features.ONE_STAGE: server.pp_size == 1,
     }
     rules = (
         (server.untested_platform, f"{server.untested_platform} {own_path}"),
-        (name != POOLS and not gets_every_feature(server.release), f"needs SGLang {FULL_RELEASE}"),
+        (not is_at_least(server.release, feature.since), f"needs SGLang {FULL_RELEASE}"),
         *((not has[kind], f"for {kind}") for kind in feature.serves),
         (name != POOLS and server.hisparse, f"HiSparse {own_path}"),
         (feature.needs_backend and server.backend not in BACKENDS, f"{server.backend} {own_path}"),

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from sgl_dsv4_pools.config.releases import FULL_RELEASE, TESTED_RELEASES
+
+_OLDEST = TESTED_RELEASES[0]
 BACKENDS = ("nixl", "mooncake")
 STORAGE_BACKENDS = ("file", "mooncake")  # that our host pools serve
 # What a server must be or have, in the words of the start-up line.
@@ -9,6 +12,7 @@ PREFILL, DECODE, PD = "PD prefill", "PD decode", "PD servers"
 HICACHE, ATTENTION_TP = "--enable-hierarchical-cache", "attention TP"
 ASKED_INDEXER, PREFILLING = "--dsv4-pools-indexer", "servers that prefill"
 DECODE_RADIX, DP = "--disaggregation-decode-enable-radix-cache", "data parallelism"
+KV_CHECKSUM, OLDER = "--disaggregation-enable-kv-checksum", f"SGLang before {FULL_RELEASE}"
 ONE_ROLE, ONE_STAGE = "servers that keep their role", "one pipeline stage"
 
 
@@ -17,6 +21,7 @@ class Feature(NamedTuple):
     serves: tuple[str, ...] = ()
     part_of: str | None = None  # turning that off turns this off
     needs_backend: bool = False  # one of `BACKENDS`
+    since: str = "1"  # the first SGLang release that has what it needs
 
 
 FEATURES: dict[str, Feature] = {}
@@ -27,13 +32,15 @@ def _declare(name: str, feature: Feature) -> str:
     return name
 
 
-POOLS = _declare("pools", Feature("our pools"))
+POOLS = _declare("pools", Feature("our pools", since="0"))
 HANDOFF = _declare("handoff", Feature("the handoff", (PREFILL,), needs_backend=True))
 GATHER = _declare("gather", Feature("the gather", (PREFILL,), HANDOFF, needs_backend=True))
 BEST_FIT = _declare("best-fit", Feature("best fit", (DECODE,)))
 PAIRING = _declare("pairing", Feature("pairing", (PD,), needs_backend=True))
-HOST = _declare("host", Feature("the host tier", (HICACHE,)))
-HOST_SHARING = _declare("host-sharing", Feature("a shared copy", (HICACHE, ATTENTION_TP), HOST))
+HOST = _declare("host", Feature("the host tier", (HICACHE,), since=_OLDEST))
+HOST_SHARING = _declare(
+    "host-sharing", Feature("a shared copy", (HICACHE, ATTENTION_TP), HOST, since=_OLDEST)
+)
 INDEXER = _declare("indexer", Feature("the bounded indexer", (ASKED_INDEXER,)))
 WEIGHTS_CHECK = _declare("weights-check", Feature("the weights check", (PD,), PAIRING, True))
 WINDOW_FIT = _declare("window-fit", Feature("fitting the window pool", (PREFILLING,)))
@@ -44,5 +51,10 @@ DECODE_CACHE = _declare(
 AFFINITY = _declare(
     "affinity", Feature("routing by prefix", (DECODE, ONE_ROLE, DECODE_RADIX, DP), DECODE_CACHE)
 )
+LAYOUT_CHECK = _declare(
+    "layout-check", Feature("the layout check", (PD, OLDER), PAIRING, True, since=_OLDEST)
+)
+VERIFY = _declare("verify", Feature("digests for verify", (PD, ONE_STAGE), PAIRING, True))
+CHECKSUM = _declare("checksum", Feature("the running check", (PD, KV_CHECKSUM), PAIRING, True))
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

@@ -8,7 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.config.features import GATHER, HOST, INDEXER, OPTIONAL_FEATURES, RETRACTION
+from sgl_dsv4_pools.config.features import (
+    CHECKSUM,
+    GATHER,
+    HOST,
+    INDEXER,
+    OPTIONAL_FEATURES,
+    RETRACTION,
+)
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
@@ -109,7 +116,21 @@ class Settings:
         help="Most host memory for a decode TP group's retracted requests "
         f"(default {DEFAULT_RETRACTION_MB}; 0 for off).",
     )
-    host_memory_fraction: float | None = None  # SGLang's flag, which it forgets beside a size
+    host_memory_fraction: float | None = _flag(
+        "--dsv4-pools-host-memory-fraction",
+        fraction,
+        HOST,
+        metavar="FRACTION",
+        help="As --hicache-host-memory-fraction, for a launcher that reads SGLang's flags itself.",
+    )
+    checksum_share: float | None = _flag(
+        "--dsv4-pools-checksum-share",
+        fraction,
+        CHECKSUM,
+        metavar="FRACTION",
+        help="Share of prefill's requests that --disaggregation-enable-kv-checksum checks "
+        "(default 1).",
+    )
 
     @property
     def scratch_bytes(self) -> int:

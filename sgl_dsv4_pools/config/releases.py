@@ -11,6 +11,10 @@ def number(release: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", release)[:3]))
 
 
-def gets_every_feature(release: str) -> bool:
+def is_at_least(release: str, least: str) -> bool:
     """A source build, which calls itself 0.0.0, is taken to be new; its seams will tell."""
-    return not release.startswith("0.") or release.startswith("0.0.0")
+    return number(release) >= number(least) or release.startswith("0.0.0")
+
+
+def gets_every_feature(release: str) -> bool:
+    return is_at_least(release, "1")

@@ -14,11 +14,14 @@ from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from torch import Tensor
 
+from sgl_dsv4_pools.compat import older
 from sgl_dsv4_pools.compat.hicache import CacheInitParams
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.metrics import HostMetrics
+from sgl_dsv4_pools.host.proof import round_trip
 from sgl_dsv4_pools.host.resume import ENDS, Match, Point, ResumePoints, page_prints
 from sgl_dsv4_pools.host.worth import LEAST_STAY, RESUME_KINDS, SPARE_KINDS, Kind, Worth
+from sgl_dsv4_pools.protocol.canary import HOST_PROOF, is_canary
 
 FULL, WINDOW = ComponentType.FULL, ComponentType.SWA
 _PAGE = LOGICAL_PAGE_TOKENS
@@ -40,8 +43,10 @@ class HostCache(UnifiedRadixCache):
     def __init__(self, params: CacheInitParams) -> None:
         self._locks = follows_own_order(params)
         self._leaving: int | None = None  # the leaf that the device is evicting
-        self._fork: tuple[int, int] | None = None  # the last insert's, as node and page
-        self._grew = False  # whether the last insert made a leaf
+        # Of the last insert: where it ended and forked, as node and page, and if it made a leaf.
+        self._inserted: tuple[int, int] | None = None
+        self._fork: tuple[int, int] | None = None
+        self._grew = False
         self._delivered: int | None = None  # where storage's last prefix ends
         self.keeps_every_window = False
         self.metrics: HostMetrics | None = None
@@ -50,6 +55,8 @@ class HostCache(UnifiedRadixCache):
     def init_hicache(self, server_args: object, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
         self.tree_core.insert_host = partial(self._insert_host, self.tree_core.insert_host)
+        if not self.disable:
+            older.watch_checkpoints(self, self._checkpoint)
         self._forget()
 
     def _reset_full(self) -> None:
@@ -76,38 +83,37 @@ class HostCache(UnifiedRadixCache):
         if not self.disable and (point := self._resume.get(result.best_match_node)):
             self._resume.refresh(point)
         if params.req is not None:
-            loaded_window = any(result.window_host_hit_lengths.values())
+            loaded_window = older.loads_window(result)
             params.req._dsv4_pools_loaded = (result.host_hit_length // _PAGE, loaded_window)
         return result
 
     def insert(self, params: Any) -> Any:
         result = super().insert(params)
-        self._grew = params.key is not None and result.prefix_len < len(params.key)
-        if result.swa_branch_inserted:
-            self._fork = (result.last_device_node, len(params.key) // _PAGE)
+        if params.key is not None and result.last_device_node is not None:
+            self._key, self._grew = params.key, result.prefix_len < len(params.key)
+            self._inserted = (result.last_device_node, len(params.key) // _PAGE)
+            if result.swa_branch_inserted:
+                self._fork = self._inserted
         return result
 
-    def checkpoint_into_tree(self, req: Any, *, up_to: int, **kwargs: object) -> None:
-        if self.disable:
-            super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
-            return
+    def _checkpoint(self, checkpoint: Callable[[], None], req: Any, up_to: int) -> None:
         turn = req._dsv4_pools_turn = getattr(req, "_dsv4_pools_turn", None) or self._begin(req)
-        self._fork = None
-        super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
-        node, page = req.last_node, req.kv.cache_protected_len // _PAGE
+        self._fork = self._inserted = None
+        checkpoint()
+        if self._inserted is None or self.tree_core.is_root(self._inserted[0]):
+            return
+        node, page = self._inserted
         if page > len(turn.prints):
-            turn.prints[:] = _prints(req, req.full_untruncated_fill_ids[:up_to])
+            turn.prints[:] = _prints(req, (req.origin_input_ids + req.output_ids)[:up_to])
         if self._fork:
             self._mark(*self._fork, Kind.FORK, turn)
-        if self.tree_core.is_root(node):
-            return
         if up_to < len(req.origin_input_ids):
             self._mark(node, page, Kind.CHUNK_END, turn, Kind.BEFORE_CHUNK_END)
             return
         kind = Kind.SHORT_END if page < _SHORT_PAGES else Kind.END
         if turn.is_return and not (self.is_write_back or self.tree_core.is_backuped(node)):
             # Selective writes wait for a second hit, and a conversation's end gets only one.
-            self._apply_cache_action(self.tree_core.build_backup_kv_action(node))
+            older.back_up_with_ancestors(self, node)
         end = self._mark(node, page, kind, turn, Kind.BEFORE_END, self._grew)
         for earlier in turn.ends:  # they stay too: the next prompt may drop the output
             if earlier is not end and self._resume.is_live(earlier):
@@ -116,6 +122,8 @@ class HostCache(UnifiedRadixCache):
         if end.kind in ENDS and end not in turn.ends:
             end.turn = turn.ends
             turn.ends.append(end)
+        if is_canary(req.rid) and not hasattr(req, HOST_PROOF):
+            setattr(req, HOST_PROOF, round_trip(self, req, page))
 
     def _begin(self, req: Any) -> _Turn:
         prints, hit = _prints(req, req.origin_input_ids), req.kv.cache_protected_len // _PAGE
@@ -152,9 +160,10 @@ class HostCache(UnifiedRadixCache):
     ) -> Point:
         """SGLang keeps the windows before a new leaf's own in its parent."""
         first = max(page - max(self._device_windows(node), 1), 0)
-        parent = self.tree_core.get_parent_node_id(node)
-        if kind_before and first and not self._resume.get(parent) and self._device_windows(parent):
-            self._mark(parent, first, kind_before, turn)
+        if kind_before and first:
+            parent = older.parent_of(self.tree_core, node, lambda: self._key[: first * _PAGE])
+            if not self._resume.get(parent) and self._device_windows(parent):
+                self._mark(parent, first, kind_before, turn)
         point = self._resume.mark(node, kind, turn.prints[first:page])
         point.is_leaf = point.kind in ENDS and (is_leaf or point.is_leaf)
         self._protect(point)
@@ -179,7 +188,7 @@ class HostCache(UnifiedRadixCache):
         node = point.node
         if not self._resume.is_live(point) or not self._is_backed_up(node):
             return
-        if not self.tree_core.needs_incremental_component_backup(node):
+        if not older.has_unsaved_window(self.tree_core, node):
             self._resume.copied(point)
             self._lock(point)
         elif not point.is_leaf and node not in self.ongoing_write_through:
@@ -260,28 +269,19 @@ class HostCache(UnifiedRadixCache):
             and (point := self._resume.get(node_id))
             and self._resume.worth.stay[point.kind] > LEAST_STAY
             and self.tree_core.is_backuped(node_id)
-            and self.tree_core.needs_incremental_component_backup(node_id)
+            and older.has_unsaved_window(self.tree_core, node_id)
         ):
             self._leaving = node_id
             self._execute_and_commit_kv_backup(BackupKV([node_id]), write_back=True)
             self._leaving = None
-            if self._can_fence_write_back_on_streams():
-                self._fence_write_back_on_streams()
-            else:
-                self.writing_check(write_back=True)
+            older.wait_for_backups(self)
         return super()._evict_device_leaf(node_id, tracker)
 
-    def _evict_device_walk(
-        self,
-        ct: ComponentType,
-        walk_quota: int,
-        request_cnt: int,
-        tracker: Any,
-        *more: object,
-        **named: object,
+    def _evict_components(
+        self, request_by_type: object, tracker: Any, *more: object, **named: object
     ) -> None:
         before = tracker[WINDOW]
-        super()._evict_device_walk(ct, walk_quota, request_cnt, tracker, *more, **named)
+        super()._evict_components(request_by_type, tracker, *more, **named)
         if tracker[WINDOW] > before:
             self._resume.sweep()
 

@@ -1,6 +1,5 @@
 """A server's ranks, agreeing on one plan and mapping their host copies."""
 
-import json
 import logging
 import os
 import time
@@ -10,14 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from sglang.srt.mem_cache.host_memory import available_host_memory_bytes
 
+from sgl_dsv4_pools.compat.older import available_host_bytes
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host, usable_bytes
 from sgl_dsv4_pools.host import machine
 from sgl_dsv4_pools.host.memory import Handle, HostMemory, create_file, open_file
-
-_MESSAGE_BYTES = 2048
+from sgl_dsv4_pools.pools.exchange import exchange_json
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +34,7 @@ class Ranks:
         return 0 if self.world is None else dist.get_rank(self.world)
 
     def exchange(self, value: Any) -> list[Any]:
-        if self.world is None:
-            return [value]
-        text = bytearray(json.dumps(value).encode().ljust(_MESSAGE_BYTES))
-        mine = torch.frombuffer(text, dtype=torch.uint8)
-        everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(self.world))]
-        dist.all_gather(everyone, mine, group=self.world)
-        return [json.loads(message.numpy().tobytes()) for message in everyone]
+        return exchange_json(self.world, value)
 
     def attempt(self, step: Callable[[], object]) -> str | None:
         """Run a step on every rank. All learn of the first failure, so that none waits alone."""
@@ -121,8 +113,7 @@ def _map(
 
 
 def free_bytes() -> int:
-    available = available_host_memory_bytes(allow_cgroup_fallback=True)
-    dram = min(available, machine.available_dram_bytes())
+    dram = min(available_host_bytes(), machine.available_dram_bytes())
     return usable_bytes(dram, machine.memory_limit_bytes())
 
 

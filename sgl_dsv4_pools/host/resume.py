@@ -13,6 +13,7 @@ from sgl_dsv4_pools.host.worth import Kind, Worth
 _WEIGHTS = np.random.default_rng(0).integers(1 << 62, size=LOGICAL_PAGE_TOKENS) * 2 + 1
 _LEAST_PRINTS, _MOST_PRINTS = 1 << 13, 1 << 17
 _SWEEP_PATIENCE = 4
+_BEFORE = (Kind.BEFORE_END, Kind.BEFORE_CHUNK_END)
 ENDS = (Kind.END, Kind.SHORT_END)
 
 
@@ -85,16 +86,20 @@ class ResumePoints:
         path = [(at, p) for at, p in enumerate(map(self._by_print.get, prints), 1) if p]
         if path and path[-1][0] > match.held:
             worth.gain(Kind.END, path[-1][1].pages_idle_since, path[-1][0] - match.hit)
-        missed = {
-            point.kind: (point.idle_since, at - match.hit)
-            for at, point in path
-            if at > match.hit and (at <= match.held or point.kind == Kind.SHORT_END)
-        }
+        missed, reached = {}, match.hit
+        for at, point in path:
+            if at > match.hit and (at <= match.held or point.kind == Kind.SHORT_END):
+                # A window just before another adds only what the others would not have given.
+                is_before = point.kind in _BEFORE
+                missed[point.kind] = (point.idle_since, at - (reached if is_before else match.hit))
+                reached = reached if is_before else at
         for kind, (used, pages) in missed.items():
             worth.gain(kind, used, pages)
         if hit := match.hit and self._by_print.get(prints[match.hit - 1]):
             others = (
-                at for at, p in path if at < match.hit and self.is_live(p) and p.kind != hit.kind
+                at
+                for at, p in path
+                if at < match.hit and self.is_live(p) and p.kind not in (hit.kind, *_BEFORE)
             )
             saved = (match.hit - max(others, default=0)) * match.loaded_window
             if hit.kind == Kind.END:

@@ -13,7 +13,9 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCach
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.runtime_context import get_memory
 
+from sgl_dsv4_pools.compat.older import IS_OLDER
 from sgl_dsv4_pools.config.features import STORAGE_BACKENDS
+from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.fence import Fence
 from sgl_dsv4_pools.host.pools import Buffer, DeviceBuffers, HostPool, Piece
@@ -85,6 +87,8 @@ def needs_stock_pools(pool: TokenToKVPool, buffers: DeviceBuffers) -> str | None
     memory = get_memory()
     if not (backend := memory.hicache_storage_backend):
         return None
+    if IS_OLDER:
+        return f"a storage backend before SGLang {FULL_RELEASE}"
     theirs = {info.pool_name for info in pool.get_device_pool_infos()}
     ours = {pool_name(buffer) for group in buffers for buffer in group}
     cases = {

@@ -4,17 +4,17 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from sglang.srt.environ import envs
-from sglang.srt.layers.cp.base import is_cp_sharded_padded
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import (
     _DeepSeekV4Strategy,
     register_stack_strategy,
 )
-from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
 from sglang.srt.runtime_context import get_memory, get_parallel
 
+from sgl_dsv4_pools.compat import older
 from sgl_dsv4_pools.compat.hicache import CacheInitParams
 from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.config.flags import Settings
@@ -81,7 +81,7 @@ class HostTier(_DeepSeekV4Strategy):
         """Around `auto_size_hicache`, inside which SGLang builds its cache."""
         ranks, self.is_decided = self._ranks(), True
         # Only the last pipeline stage has drafts, and all stages must take one path.
-        if untested := ranks.first_of(_untested(params)):
+        if untested := ranks.first_of(_untested(params, draft_plan)):
             logger.info("dsv4-pools host tier: %s keeps SGLang's own path", untested)
             with stock(params, draft_plan, enabled=enabled):
                 yield
@@ -91,7 +91,7 @@ class HostTier(_DeepSeekV4Strategy):
         except ConfigError as error:
             raise StartupError(f"dsv4-pools: {error}") from None
         # Our budget has replaced SGLang's check, whose reserve would refuse a small container.
-        with host_memory_budget_scope((1 << 62, 0)):
+        with older.unlimited_host_memory():
             yield
 
     def device_buffers(self, params: CacheInitParams) -> DeviceBuffers:
@@ -197,13 +197,13 @@ def _this_rank() -> Ranks:
     )
 
 
-def _untested(params: CacheInitParams) -> str | None:
+def _untested(params: CacheInitParams, draft_plan: Any) -> str | None:
     pool = params.token_to_kv_pool_allocator.get_kvcache()
     drafts = params.mtp_draft_device_pools
     cases = {
         "a window kept by request": any(p.swa_kv_pool is None for p in (pool, *drafts)),
-        "a draft with a cache of another kind": params.sidecar_draft_device_pools,
-        "a cache sharded over CP ranks": is_cp_sharded_padded(),
+        "a draft with a cache of another kind": draft_plan and draft_plan.mode.name == "SIDECAR",
+        "a cache sharded over CP ranks": older.shards_cache_over_cp(),
         f"a page of {params.page_size} tokens": params.page_size != LOGICAL_PAGE_TOKENS,
         "SGLANG_HUGEPAGE_SIZE": envs.SGLANG_HUGEPAGE_SIZE.get(),
     }

@@ -104,8 +104,8 @@ class _Refused:
 class PrefillPeers:
     """Only a first meeting waits for HTTP on the scheduler's thread, as it does in SGLang."""
 
-    def __init__(self, manager: KVManager, options: Options) -> None:
-        self._manager, self._options = manager, options
+    def __init__(self, manager: KVManager, options: Options, greets: bool = True) -> None:
+        self._manager, self._options, self._greets = manager, options, greets
         self.meeting = PrefillPeer()  # the one that SGLang is checking
         self._has_warned = False
         self._refused: dict[str, _Refused] = {}
@@ -137,6 +137,7 @@ class PrefillPeers:
         table[address] = info
         if peer.refusal:
             logger.error("dsv4-pools: refusing prefill %s: %s", address, peer.refusal)
+            self._options.trouble.refused_peer(peer.refusal)
             self._refused[address] = _Refused(info, self.meeting, time.monotonic())
         return True
 
@@ -198,11 +199,13 @@ class PrefillPeers:
         try:
             theirs = fetch_description(address)
         except HandshakeError as error:
-            return PrefillPeer(None, f"decode cannot pair with this prefill: {error}.", True)
+            return PrefillPeer(
+                None, f"decode cannot pair with this prefill: {error}.", self._greets
+            )
         ours = self._options.description
         if theirs is not None:
             draftless = speculates_on_decode_only(theirs, ours)
-            return PrefillPeer(theirs, mismatch(theirs, ours), True, draftless)
+            return PrefillPeer(theirs, mismatch(theirs, ours), self._greets, draftless)
         if not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -210,9 +213,9 @@ class PrefillPeers:
                 "layout and state components are checked, but not its model, indexer format, state "
                 "dtype, online c128 or CP sharding"
             )
-        if info.transfer_backend is None or info.transfer_backend == self._manager.transfer_backend:
+        if not self._greets or info.transfer_backend in (None, self._manager.transfer_backend):
             return PrefillPeer()
-        stated = Description({**ours.fields, "backend": info.transfer_backend})
+        stated = Description({**ours.fields, "backend": str(info.transfer_backend)})
         return PrefillPeer(refusal=mismatch(stated, ours))
 
     def _refuse(self, receiver: CommonKVReceiver, reason: str, prefill_dp_rank: int) -> None:

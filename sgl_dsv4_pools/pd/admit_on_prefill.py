@@ -1,6 +1,5 @@
 """Prefill judges each decode rank and each request, and fails the rooms that cannot work."""
 
-import json
 import logging
 import time
 from collections import OrderedDict
@@ -10,7 +9,6 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
-from sglang.srt.environ import envs
 
 from sgl_dsv4_pools.compat.connectors import (
     KVArgsRegisterInfo,
@@ -64,14 +62,8 @@ class DecodePeers:
         self._has_warned = False
 
     def publish(self, put: Callable[[str, object], None], route_url: str, proves: bool) -> None:
-        if envs.SGLANG_RUST_SERVER.get():
-            logger.warning(
-                "dsv4-pools: SGLang's Rust server cannot publish our layout description, so "
-                "decode servers will take this prefill for a stock one"
-            )
-        else:
-            description = Description({**self._options.description.fields, ON_PROOF: proves})
-            put(route_url.removesuffix("/route") + bootstrap.PATH, json.loads(description.encode()))
+        description = Description({**self._options.description.fields, ON_PROOF: proves})
+        bootstrap.publish(put, route_url, description)
 
     def parse(self, stock: Callable[[list[bytes]], object], frames: list[bytes]) -> object:
         return messages.decode(frames) if frames[0] == messages.TAG else stock(frames)
@@ -179,6 +171,7 @@ class DecodePeers:
             self._peers[address] = peer
         if peer.refusal:
             logger.error("dsv4-pools: refusing decode rank %s:%s: %s", *address, peer.refusal)
+            self._options.trouble.refused_peer(peer.refusal)
 
     def _judge(self, info: KVArgsRegisterInfo, greeting: Hello | Refusal | None) -> DecodePeer:
         if isinstance(greeting, Refusal):

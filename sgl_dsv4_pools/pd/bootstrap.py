@@ -1,10 +1,17 @@
 """Prefill's description, served beside SGLang's own bootstrap routes."""
 
+import json
+import logging
+from collections.abc import Callable
+
 import requests
 from aiohttp import web
+from sglang.srt.environ import envs
 
 from sgl_dsv4_pools.compat.connectors import CommonKVBootstrapServer
 from sgl_dsv4_pools.protocol.description import LIMIT_BYTES, Description, HandshakeError
+
+logger = logging.getLogger(__name__)
 
 PATH = "/dsv4_pools"
 _TIMEOUT_S = 5
@@ -31,6 +38,16 @@ def add_routes(_: None, server: CommonKVBootstrapServer) -> None:
 
     server.app.router.add_put(PATH, put)
     server.app.router.add_get(PATH, get)
+
+
+def publish(put: Callable[[str, object], None], route_url: str, description: Description) -> None:
+    if envs.SGLANG_RUST_SERVER.get():
+        logger.warning(
+            "dsv4-pools: SGLang's Rust server cannot publish our layout description, so "
+            "decode servers will take this prefill for a stock one"
+        )
+    else:
+        put(route_url.removesuffix("/route") + PATH, json.loads(description.encode()))
 
 
 def fetch_description(bootstrap_address: str) -> Description | None:

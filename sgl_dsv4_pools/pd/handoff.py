@@ -20,6 +20,7 @@ from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
 from sgl_dsv4_pools.pd.send.pipeline import Progress, Sender
 from sgl_dsv4_pools.pd.send.plan import CostModel, Entries, Ints, PagePairs, Writes
 from sgl_dsv4_pools.pd.send.staging import CudaStaging, Staging
+from sgl_dsv4_pools.protocol.canary import DIRECT, GATHERED
 from sgl_dsv4_pools.protocol.messages import Address
 
 _ANY_PAGE = 1 << 31
@@ -68,6 +69,7 @@ class Handoff:
         self._links: dict[str, dict[Key, tuple[PeerBuffers, TransportLink | None]]] = {}
         self._last_chunk_queued: dict[int, float] = {}
         self._staging_key: Key = None
+        self._steered: dict[int, tuple[int, Sender]] = {}  # by room: its last page, and its sender
 
     def start(self, cost: CostModel) -> None:
         self._num_pages = bounds_of(self._prefill.kv_args).kv_pages or 0
@@ -106,10 +108,29 @@ class Handoff:
                 raise ValueError(f"{side} page ids {ids.min()} to {ids.max()} lie outside its pool")
         return pages
 
+    def steer(self, room: int, last_page: int, path: str) -> list[str]:
+        """Send a canary's last chunk by `path`. The list gets the paths that it really takes."""
+        taken: list[str] = []
+
+        def note(direct: int, gathered: int) -> None:
+            taken.extend([DIRECT] * bool(direct) + [GATHERED] * bool(gathered))
+
+        self._steered[room] = (
+            last_page,
+            self.sender._replace(gathers=path == GATHERED, on_sent=note),
+        )
+        return taken
+
+    def sender_of(self, source: PageIds) -> Sender:
+        """SGLang does not tell its KV sends their room, but a request's last page is its own."""
+        steered = (s for page, s in list(self._steered.values()) if page in source[-1:])
+        return next(steered, self.sender)
+
     def start_clock(self, room: int) -> None:
         self._last_chunk_queued[room] = time.perf_counter()
 
     def time_conclusion(self, room: int, conclude: Callable[[], int | None]) -> int | None:
+        self._steered.pop(room, None)
         queued, status = self._last_chunk_queued.pop(room, None), conclude()
         if queued is not None and status == KVPoll.Success:
             self.sender.metrics.observe_handoff(time.perf_counter() - queued)
@@ -117,6 +138,7 @@ class Handoff:
 
     def forget(self, room: int) -> None:
         self._last_chunk_queued.pop(room, None)
+        self._steered.pop(room, None)
 
     def check(self) -> None:
         """Take back the slots whose writes have ended, and drop the links of peers that left."""

@@ -8,6 +8,7 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 
 from sgl_dsv4_pools.compat.connectors import KVArgs
 from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.pd.trouble import Trouble, trouble_of
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.protocol.checks import items_held
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION, Description
@@ -24,6 +25,10 @@ class Options:
     metric_labels: Mapping[str, str]
     on_dead_thread: Callable[[], None]
     weights: Callable[[], WeightDigests] = dict  # as loaded now
+
+    @property
+    def trouble(self) -> Trouble:
+        return trouble_of(tuple(self.metric_labels.items()))
 
 
 def describe(pool: TokenToKVPool, backend: str) -> Description:

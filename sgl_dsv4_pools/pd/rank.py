@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.environ import envs
@@ -51,6 +51,7 @@ class PDRank:
         self.draft_windows = DraftWindows(manager)
         self.held_pages = HeldPages(manager, options, self._lifelines, self.receivers)
         # On both.
+        self.trouble = options.trouble
         self._dead_peers = DeadPeers(manager, self._lifelines, self.receivers)
 
     @property
@@ -61,7 +62,12 @@ class PDRank:
         if self.hands_off and self.is_prefill:
             self.handoff.start(cost)
         if self.pairs or self.is_prefill:
-            threading.Thread(target=self._watch, name="dsv4-pools-watch", daemon=True).start()
+            last = (self._lifelines.close_unused, self.trouble.check)
+            watch(
+                lambda: (*self._checks(), *last),
+                lambda: self._manager._stopped,
+                self._lifelines.close,
+            )
 
     def note_chunk(
         self,
@@ -106,15 +112,23 @@ class PDRank:
         if self.hands_off:
             yield self.handoff.check
 
-    def _watch(self) -> None:
-        while not self._manager._stopped:
+
+def watch(
+    checks: Callable[[], Iterable[Callable[[], None]]],
+    has_stopped: Callable[[], bool],
+    on_stop: Callable[[], None] = lambda: None,
+) -> None:
+    def run() -> None:
+        while not has_stopped():
             time.sleep(WATCH_INTERVAL_S)
-            for check in (*self._checks(), self._lifelines.close_unused):
+            for check in checks():
                 try:
                     check()
                 except Exception:  # out of sockets, say; the next round tries again
                     logger.exception("dsv4-pools: could not check on the PD peers")
-        self._lifelines.close()
+        on_stop()
+
+    threading.Thread(target=run, name="dsv4-pools-watch", daemon=True).start()
 
 
 def rank_of(manager: KVManager) -> PDRank:

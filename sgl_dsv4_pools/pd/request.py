@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.runtime_context import get_serving
 
 from sgl_dsv4_pools.compat.connectors import (
@@ -180,6 +181,21 @@ def forget_room(stock: Stock, manager: KVManager, bootstrap_room: int) -> None:
 def fail_room(stock: Stock, prefill: KVManager, *, bootstrap_room: int, **why: object) -> object:
     rank_of(prefill).open_writes.hold(bootstrap_room)
     return stock(bootstrap_room=bootstrap_room, **why)
+
+
+@_replaces(CommonKVManager.record_failure)
+def count_failure(
+    stock: Stock, manager: KVManager, bootstrap_room: int, failure_reason: str
+) -> None:
+    rank_of(manager).trouble.failed(bootstrap_room, failure_reason)
+    stock(bootstrap_room, failure_reason)
+
+
+@_replaces(CommonKVManager.update_status)
+def count_success(stock: Stock, manager: KVManager, bootstrap_room: int, status: int) -> None:
+    if status == KVPoll.Success:
+        rank_of(manager).trouble.served()
+    stock(bootstrap_room, status)
 
 
 # 4. Release. Decode frees a failed request's pages once every prefill rank has acknowledged

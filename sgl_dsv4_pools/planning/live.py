@@ -1,27 +1,22 @@
-"""Two running servers, judged by what they publish at `/server_info`."""
+"""Running servers, judged by what they publish at `/server_info`."""
 
-import http.client
 import json
 import re
-import time
 from collections.abc import Sequence
-from contextlib import closing
+from itertools import product
 from typing import Any
-from urllib.parse import urlsplit
 
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS
-from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.files import parse_json
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.planning.check import shapes_of
+from sgl_dsv4_pools.planning.check import Report, shapes_of
 from sgl_dsv4_pools.planning.findings import Finding
+from sgl_dsv4_pools.planning.fleet import our_states, server_info, servers_behind
 from sgl_dsv4_pools.planning.launch import HOPPER, ROLES, Launch, Typed
 from sgl_dsv4_pools.planning.rules.pair import live_pair_findings
-from sgl_dsv4_pools.protocol.description import STATE_KEY, Description, HandshakeError, shown
+from sgl_dsv4_pools.protocol.description import Description, HandshakeError, shown
 from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
 
-LIMIT_MIB, TIMEOUT_S = 16, 10
 # What a server without the plugin does not say.
 _FROM_VARIABLES = (
     *("kv_layout", "compressed_kv_layout", "state_dtype", "online_c128"),
@@ -29,10 +24,32 @@ _FROM_VARIABLES = (
 )
 
 
-def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | None) -> list[Finding]:
-    infos = [_fetch(url, api_key) for url in urls]
-    pair = [_launch(url, info) for url, info in zip(urls, infos, strict=True)]
-    misplaced = [
+def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | None) -> Report:
+    """Every prefill against every decode of its model."""
+    servers = servers_behind(urls, api_key)
+    infos = {url: server_info(url, api_key) for url in servers}
+    launches = [_launch(url, info) for url, info in infos.items()]
+    if len(urls) == 2 and servers == list(urls):
+        pairs, findings = [launches], _misplaced(launches)
+    else:
+        by_role = ([side for side in launches if side.role == role] for role in ROLES)
+        pairs, findings = [list(pair) for pair in product(*by_role)], []
+        names = {url: info.get("served_model_name") for url, info in infos.items()}
+        pairs = [pair for pair in pairs if names[pair[0].place] == names[pair[1].place]] or pairs
+        paired = {side.place for pair in pairs for side in pair}
+        message = "this server has no peer among those given. Add its peers, or give the router."
+        findings += [Finding("warning", url, message) for url in servers if url not in paired]
+    for pair in () if any(f.severity == "error" for f in findings) else pairs:
+        found = _check_pair(pair, [infos[side.place] for side in pair], model)
+        with_whom = f" (Between {pair[0].place} and {pair[1].place}.)" * (len(pairs) > 1)
+        findings += [
+            f._replace(message=f.message + with_whom * (f.severity == "error")) for f in found
+        ]
+    return Report(findings, max(len(pairs), 1))
+
+
+def _misplaced(pair: Sequence[Launch]) -> list[Finding]:
+    return [
         Finding(
             "error",
             side.place,
@@ -42,8 +59,11 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
         for side, role in zip(pair, ROLES, strict=True)
         if side.role != role
     ]
-    if misplaced:
-        return misplaced
+
+
+def _check_pair(
+    pair: Sequence[Launch], infos: Sequence[dict[str, Any]], model: ModelShape | None
+) -> list[Finding]:
     described, has_pairing, notes = [], [], []
     for side, info in zip(pair, infos, strict=True):
         try:
@@ -57,8 +77,7 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
             published = Description({k: v for k, v in fields.items() if k not in _FROM_VARIABLES})
             message = (
                 f"{side.role} publishes no cache layout, so its flags were checked but not its "
-                "KV layout, state dtype or online compression. Run it with --enable-dsv4-pools, on "
-                f"SGLang {FULL_RELEASE}."
+                "KV layout, state dtype or online compression. Run it with --enable-dsv4-pools."
             )
             notes.append(Finding("warning", side.place, message))
         described.append(published)
@@ -95,37 +114,4 @@ def _weights(info: dict[str, Any]) -> WeightDigests:
 
 
 def _our_state(info: dict[str, Any]) -> Any:
-    states = info.get("internal_states")
-    state = states[0] if isinstance(states, list) and states else None
-    return state.get(STATE_KEY) if isinstance(state, dict) else None
-
-
-def _fetch(url: str, api_key: str | None) -> dict[str, Any]:
-    """Follows no redirect and uses no proxy, so the key goes to that server alone."""
-    kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme not in kinds or not parts.hostname:
-            raise ValueError("it is not an http or https URL")
-        prefix = parts.path.rstrip("/").removesuffix("/server_info").removesuffix("/v1")
-        connection = kinds[parts.scheme](parts.hostname, parts.port, timeout=TIMEOUT_S)
-        with closing(connection):
-            deadline = time.monotonic() + TIMEOUT_S
-            connection.request("GET", f"{prefix}/server_info", headers=headers)
-            reply, body = connection.getresponse(), bytearray()
-            if reply.status != 200:
-                hint = "; pass --api-key" * (reply.status in (401, 403))
-                raise ValueError(f"HTTP {reply.status}{hint}")
-            while chunk := reply.read1(1 << 16):
-                body += chunk
-                if len(body) > LIMIT_MIB << 20 or time.monotonic() > deadline:
-                    raise ValueError(f"its answer is over {LIMIT_MIB} MiB or {TIMEOUT_S} s")
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise ConfigError(
-            f"cannot get /server_info from {url} ({error}). Give the server's own HTTP address."
-        ) from None
-    info = parse_json(bytes(body), f"{url}'s /server_info")
-    if not isinstance(info, dict) or "disaggregation_mode" not in info:
-        raise ConfigError(f"{url} is not an SGLang server. Give its address, not the router's.")
-    return info
+    return next(iter(our_states(info)), None)

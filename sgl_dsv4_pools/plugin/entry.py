@@ -11,11 +11,12 @@ from typing import Any
 
 import sglang
 
+from sgl_dsv4_pools.compat.audit import ResolutionSteps, allow_checksum
 from sgl_dsv4_pools.compat.decode import DataParallelController
 from sgl_dsv4_pools.compat.seams import StartupError, apply_hook, path_of, require_seams
 from sgl_dsv4_pools.compat.server import Scheduler, ServerArgs
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
-from sgl_dsv4_pools.config.features import AFFINITY, PAIRING, POOLS
+from sgl_dsv4_pools.config.features import AFFINITY, CHECKSUM, PAIRING, POOLS
 from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
 from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -52,8 +53,13 @@ def _launch_settings(flags: dict[str, str]) -> Settings:
             refuse_unavailable(settings, sglang.__version__)
             # Checked before any scheduler starts: one whose hook had moved would run unawares.
             require_seams([POOLS], sglang.__version__)
-            if gets_every_feature(sglang.__version__) and PAIRING not in settings.disabled:
+            if PAIRING not in settings.disabled:
                 _serve_descriptions()
+            if (
+                gets_every_feature(sglang.__version__)
+                and not {PAIRING, CHECKSUM} & settings.disabled
+            ):
+                _allow_checksum()
     except ConfigError as error:
         raise SystemExit(f"dsv4-pools: {error}") from None
     except StartupError as error:
@@ -70,6 +76,11 @@ def _serve_descriptions() -> None:
     apply_hook(CommonKVBootstrapServer._setup_routes, "AFTER", add_routes)
 
 
+@cache
+def _allow_checksum() -> None:
+    apply_hook(ResolutionSteps.handle_pd_disaggregation, "AROUND", allow_checksum)
+
+
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
     parser.set_defaults(**{_FRACTION_ATTRIBUTE: parser.get_default(_FRACTION)})
@@ -78,6 +89,10 @@ def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:
 def _keep_flags(server_args: ServerArgs, _: type, args: argparse.Namespace) -> None:
     flags = given_flags(args)
     enabled = _launch_settings(flags).enabled
+    if enabled and getattr(args, "disaggregation_mode", "null") != "null":
+        from sgl_dsv4_pools.pd.readiness import add_route
+
+        add_route()
     if not enabled:
         if flags:
             logger.warning("dsv4-pools: %s has no effect without --enable-dsv4-pools", min(flags))
@@ -107,7 +122,13 @@ def _start_scheduler(
         return
     from sgl_dsv4_pools.plugin.start import Start  # imports our pools, so only when asked for
 
-    start = Start(replace(settings, host_memory_fraction=_given_fraction(server_args)), scheduler)
+    start = Start(
+        replace(
+            settings,
+            host_memory_fraction=settings.host_memory_fraction or _given_fraction(server_args),
+        ),
+        scheduler,
+    )
     start.apply_hooks()
     init(scheduler, server_args, *args, **kwargs)
     start.finish()
@@ -133,7 +154,8 @@ def _start_controller(
 
 
 def _given_fraction(server_args: ServerArgs) -> float | None:
-    """Without our parser, as under `Engine`, any value but the default was given."""
+    """Without our parser, as under Dynamo, the command line tells; a scheduler inherits it."""
     value = getattr(server_args, _FRACTION, None)
-    fallback = None if value == DEFAULT_MEMORY_FRACTION else value
+    is_typed = any(word.startswith("--hicache-host-memory-f") for word in sys.argv)
+    fallback = value if is_typed or value != DEFAULT_MEMORY_FRACTION else None
     return getattr(server_args, _FRACTION_ATTRIBUTE, fallback)

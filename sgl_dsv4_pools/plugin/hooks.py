@@ -85,6 +85,21 @@ class Hooks:
             from sgl_dsv4_pools.pd.delta import delta_hooks
 
             yield from delta_hooks(rank_labels())
+        elif feature == features.LAYOUT_CHECK:
+            from sgl_dsv4_pools.pd.layout_check import LayoutCheck
+
+            yield from LayoutCheck(self._options).hooks()
+            yield server.SchedulerState.get_internal_state, "AFTER", self._add_description
+        elif feature == features.VERIFY:
+            from sgl_dsv4_pools.pd.canaries import Canaries
+
+            yield from Canaries().hooks()
+        elif feature == features.CHECKSUM:
+            from sgl_dsv4_pools.pd.checksum import Checksums
+            from sgl_dsv4_pools.pd.trouble import trouble_of
+
+            trouble = trouble_of(tuple(rank_labels().items()))
+            yield from Checksums(scheduler, self._settings.checksum_share or 1, trouble).hooks()
         elif feature == features.WINDOW_FIT:
             from sgl_dsv4_pools.pools.windows import add_chunk
 
@@ -105,31 +120,32 @@ class Hooks:
         self._best_fit = BestFit(getattr(allocator, "full_attn_allocator", allocator), stream)
 
     def _our_manager(self, found: type, transfer_backend: Any, class_type: Any) -> type:
-        from sgl_dsv4_pools.pd.options import Options, describe
-
         if (transfer_backend.value, class_type.name) != (self._backend, "MANAGER"):
             return found
         if not issubclass(self._manager, found):
             raise bypassed("KV manager", found)
+        self._manager.options = self._options()
+        return self._manager
+
+    def _options(self) -> Any:
+        from sgl_dsv4_pools.pd.options import Options, describe
+
         pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
-        description, labels = describe(pool, self._backend), rank_labels()
-        self._manager.options = Options(
+        return Options(
             self.active,
             pool.layout,
-            description,
+            describe(pool, self._backend),
             self.staging_bytes,
-            labels,
+            rank_labels(),
             _stop_server,
             lambda: self.weights,
         )
-        return self._manager
 
     def _add_description(self, reply: Any, *_: object, **__: object) -> None:
-        from sgl_dsv4_pools.pd.options import describe
-
-        pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
-        reply.internal_state[STATE_KEY] = json.loads(describe(pool, self._backend).encode())
-        reply.internal_state[STATE_KEY]["weights"] = self.weights
+        options = self._options()
+        state = reply.internal_state[STATE_KEY] = json.loads(options.description.encode())
+        state |= {"weights": self.weights, "features": self.active}
+        state["not_ready"] = options.trouble.why_not_ready()
 
     def _less_staging(self, available_bytes: int, *_: object, **__: object) -> int:
         if available_bytes <= self.staging_bytes:

@@ -184,6 +184,7 @@ def _this_server() -> ServerKind:
         hicache=get_memory().enable_hierarchical_cache and disagg.disaggregation_mode != "decode",
         attn_tp_size=get_parallel().attn_tp_size,
         decode_radix=getattr(disagg, "disaggregation_decode_enable_radix_cache", False),
+        checksum=getattr(disagg, "disaggregation_enable_kv_checksum", False),
         dp_size=get_parallel().dp_size * get_parallel().attn_dp_size,
         pp_size=get_parallel().pp_size,
         untested_platform=platform,

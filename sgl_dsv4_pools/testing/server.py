@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,38 +20,19 @@ LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
 
-class Server(Process):
-    """`words` are further flags, and NAME=value settings for the server's environment."""
-
+class WebProcess(Process):
     def __init__(
         self,
         name: str,
+        command: Sequence[str],
+        variables: Mapping[str, str],
         folder: Path,
-        words: Sequence[str],
-        judge: Judge = ON_CPU,
-        backend: str | None = None,
-        launcher: Sequence[str] = LAUNCH_SERVER,
+        port: int,
     ) -> None:
-        self.port = free_port()
-        variables = dict(word.split("=", 1) for word in words if _VARIABLE.match(word))
-        flags = [word for word in words if not _VARIABLE.match(word)]
-        self._headers = {"Content-Type": "application/json"}
-        if key := dict(flag.partition("=")[::2] for flag in flags).get("--api-key"):
+        self.port, self._headers = port, {"Content-Type": "application/json"}
+        if key := dict(word.partition("=")[::2] for word in command).get("--api-key"):
             self._headers["Authorization"] = f"Bearer {key}"
-        base = [*judge.flags(folder), "--port", str(self.port)]
-        super().__init__(
-            name, [*launcher, *base, *flags], judge.variables(backend) | variables, folder
-        )
-
-    def is_ready(self) -> bool:
-        if "ready to roll" in self.log:
-            return True
-        if not self.is_running:
-            raise self.failure("did not start")
-        return False
-
-    def generate(self, body: dict[str, Any], timeout_s: float) -> dict[str, Any]:
-        return json.loads(self.request("POST", "/generate", json.dumps(body), timeout_s))
+        super().__init__(name, command, variables, folder)
 
     def metric(self, name: str, *labels: str) -> float:
         """The sum of the series of `name` that carry all `labels`, such as 'path="direct"'."""
@@ -79,6 +60,35 @@ class Server(Process):
         if reply.status != 200:
             raise RunFailed(f"{self.name} answered HTTP {reply.status}: {text[:1000]}")
         return text
+
+
+class Server(WebProcess):
+    """`words` are further flags, and NAME=value settings for the server's environment."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        words: Sequence[str],
+        judge: Judge = ON_CPU,
+        backend: str | None = None,
+        launcher: Sequence[str] = LAUNCH_SERVER,
+    ) -> None:
+        port = free_port()
+        variables = dict(word.split("=", 1) for word in words if _VARIABLE.match(word))
+        flags = [word for word in words if not _VARIABLE.match(word)]
+        command = [*launcher, *judge.flags(folder), "--port", str(port), *flags]
+        super().__init__(name, command, judge.variables(backend) | variables, folder, port)
+
+    def is_ready(self) -> bool:
+        if "ready to roll" in self.log:
+            return True
+        if not self.is_running:
+            raise self.failure("did not start")
+        return False
+
+    def generate(self, body: dict[str, Any], timeout_s: float) -> dict[str, Any]:
+        return json.loads(self.request("POST", "/generate", json.dumps(body), timeout_s))
 
 
 def wait_until_ready(*servers: Server) -> None:

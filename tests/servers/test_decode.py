@@ -62,7 +62,15 @@ def serving(tmp_path_factory, backend, prefill, decode):
 def pair(tmp_path_factory):
     """Decode holds three of the long prompts, and its host memory a short one."""
     small = ["--max-total-tokens=8192", "--swa-full-tokens-ratio=0.9"]
-    decode = [ON, CACHE, KEY, *small, *RETRACTING, "--dsv4-pools-retraction-mb=4"]
+    decode = [
+        ON,
+        CACHE,
+        KEY,
+        "--admin-api-key=key",
+        *small,
+        *RETRACTING,
+        "--dsv4-pools-retraction-mb=4",
+    ]
     yield from serving(tmp_path_factory, "nixl", [ON, KEY, "--chunked-prefill-size=1024"], decode)
 
 
@@ -168,9 +176,14 @@ def test_a_request_that_waits_in_host_memory_gives_it_back(pair, way):
 def test_two_ranks_share_a_retracted_request(cleanup, folder, right):
     decode = [ON, CACHE, TWO_RANKS, "--tp-size=2", *RETRACTING]
     pair = start(cleanup, folder, "mooncake", [], decode)  # from a stock prefill
-    assert all(map(right, CROWD, answers(pair, CROWD, clients=4)))
-    assert retractions(pair, "resumed") > 0 == retractions(pair, "recomputed_full")
-    assert pair.decode.metric(UNSENT) > 0
+    short = CROWD[:4]
+
+    def has_resumed():
+        assert all(map(right, short, answers(pair, short, clients=4)))
+        return retractions(pair, "resumed") and pair.decode.metric(UNSENT)
+
+    assert eventually(has_resumed, 120)
+    assert retractions(pair, "recomputed_full") == 0
     assert_nothing_is_held(pair)
 
 

@@ -26,6 +26,12 @@ def test_a_mismatch_is_an_error_twice_in_a_row(cleanup, folder, backend, setting
         for reply in pair.submit(generate_body([5] * 300), timeout_s=5):
             with pytest.raises(RunFailed, match=f"HTTP 500.*{word}.*{setting.partition('=')[0]}"):
                 reply.result()
+    for server in (pair.prefill, pair.decode):
+        assert server.metric("sglang:dsv4_pools_failed_handoffs_total", 'cause="layout"') >= 2
+        assert server.metric("sglang:dsv4_pools_ready") == 0
+        with pytest.raises(RunFailed, match=f"HTTP 503.*{word}"):
+            server.request("GET", "/dsv4_pools/ready")
+    assert pair.decode.metric("sglang:dsv4_pools_refused_peers_total", 'cause="layout"') == 1
     assert all(word in server.log.partition("refus")[2] for server in (pair.prefill, pair.decode))
 
 

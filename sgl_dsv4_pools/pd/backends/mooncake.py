@@ -110,17 +110,18 @@ class Manager(MooncakeKVManager):
         self, peer: str, link: TransportLink, source: PageIds, target: PageIds, stock_send: _Send
     ) -> int:
         handoff = self.dsv4_pools.handoff
+        sender = handoff.sender_of(source)
         try:
-            plan = handoff.sender.plan(link, handoff.checked_pages(source, target, None))
+            plan = sender.plan(link, handoff.checked_pages(source, target, None))
         except ValueError as error:  # raising would end this transfer thread for good
             logger.error("dsv4-pools: not sending to %s: %s", peer, error)
             return _FAILED
         if self._posts_entry_by_entry and len(plan.direct.source):
             if stock_send(prefill_data_indices=plan.direct[0], dst_data_indices=plan.direct[1]):
                 return _FAILED
-            handoff.sender.count_direct(link, plan.direct)
+            sender.count_direct(link, plan.direct)
             plan = plan._replace(direct=NO_PAGES)
-        result = self.transport.status_all(handoff.sender.send(link, plan))
+        result = self.transport.status_all(sender.send(link, plan))
         if result.status is Status.DONE:
             return 0
         logger.error("dsv4-pools: a write to %s failed: %s", peer, result.reason)

@@ -83,8 +83,9 @@ class Manager(NixlKVManager):
         if not link:
             return super().send_kvcache(peer, source, target)
         pages = handoff.checked_pages(source, target, self.decode_kv_args_table[peer].dst_num_slots)
+        sender = handoff.sender_of(source)
         try:
-            handles: list[Any] = handoff.sender.send(link, handoff.sender.plan(link, pages))
+            handles: list[Any] = sender.send(link, sender.plan(link, pages))
         except Exception as error:  # this kind tells SGLang that writes may be out
             raise _NixlPostError(f"the handoff failed: {error}") from error
         # Raising tells decode that its pages are free, which is true only if no write

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -51,9 +51,19 @@ class Sender(NamedTuple):
     cost: CostModel
     metrics: HandoffMetrics
     staging: Staging | None = None
+    # For a canary: whether to gather, whatever it costs, and who is told the bytes of each path.
+    gathers: bool | None = None
+    on_sent: Callable[[int, int], None] = lambda direct, gathered: None
 
     def plan(self, link: Link, pages: PagePairs) -> WritePlan:
         slot_bytes = self.staging.slot_bytes if self.staging else 0
+        if self.gathers is not None:
+            sides = (
+                (planning.NO_PAGES, pages)
+                if self.gathers and slot_bytes
+                else (pages, planning.NO_PAGES)
+            )
+            return WritePlan(*sides, saving_us=MAX_STAGING_WAIT_S * 1e6)
         return planning.plan_pages(pages, link.entries.page_bytes, slot_bytes, self.cost)
 
     def send(self, link: Link, plan: WritePlan) -> list[object]:
@@ -72,12 +82,14 @@ class Sender(NamedTuple):
             gathered = len(plan.gathered.source) * page_bytes - chunk.unstaged_bytes
             direct = len(plan.direct.source) * page_bytes + chunk.unstaged_bytes
             self.metrics.count_chunk(chunk.num_writes, direct, gathered)
+            self.on_sent(direct, gathered)
         return chunk.handles
 
     def count_direct(self, link: Link, pages: PagePairs) -> None:
         """Report pages that SGLang's own path sent for us."""
         writes = planning.direct_writes(pages, link.entries)
         self.metrics.count_chunk(len(writes), int(writes[:, 2].sum()), 0)
+        self.on_sent(int(writes[:, 2].sum()), 0)
 
 
 class _Chunk:

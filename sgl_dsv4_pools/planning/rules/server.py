@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from functools import cache
 
 from sgl_dsv4_pools.config.availability import refuse_unavailable
-from sgl_dsv4_pools.config.features import BACKENDS, DECODE_CACHE, DECODE_RADIX, HOST, WINDOW_FIT
+from sgl_dsv4_pools.config.features import (
+    BACKENDS,
+    CHECKSUM,
+    DECODE_CACHE,
+    DECODE_RADIX,
+    HOST,
+    KV_CHECKSUM,
+    PAIRING,
+    WINDOW_FIT,
+)
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.config.sglang_settings import CHANGES
@@ -203,11 +212,6 @@ def _formats(launch: Launch, shape: ModelShape, gpu: str | None) -> Iterator[Rul
     )
     for is_so, key in needs_blackwell:
         yield is_so, key, f"{key}, as set, needs SM100 GPUs, and these are {gpu}. Drop it."
-    yield (
-        launch["--disaggregation-enable-kv-checksum"] and launch.role != "null",
-        "--disaggregation-enable-kv-checksum",
-        "SGLang has no KV checksum for V4. Drop --disaggregation-enable-kv-checksum.",
-    )
 
 
 def _by_generation(launch: Launch, shape: ModelShape) -> Iterator[Rule]:
@@ -253,17 +257,26 @@ def _prefix_cache(launch: Launch, release: str) -> Iterator[Rule]:
         "--enable-hisparse",
         "HiSparse needs --disable-radix-cache. Add it.",
     )
-    has_ours = plugin.enabled and gets_every_feature(release) and HOST not in plugin.disabled
+    has_ours = plugin.enabled and HOST not in plugin.disabled
     is_by_ratio = launch["--hicache-ratio"] and not launch["--hicache-size"]
     yield (
         launch[_HICACHE] and has_radix and not (has_ours or is_by_ratio),
         "--hicache-size" if launch["--hicache-size"] else _HICACHE,
         "stock SGLang sizes V4's host cache by --hicache-ratio alone. Pass that and no "
-        f"--hicache-size, or use our host tier: --enable-dsv4-pools, on SGLang {FULL_RELEASE}.",
+        "--hicache-size, or use our host tier: --enable-dsv4-pools.",
     )
 
 
 def _plugin(launch: Launch, release: str) -> Iterator[Rule]:
+    checks = launch.plugin.enabled and not {CHECKSUM, PAIRING} & launch.plugin.disabled
+    yield (
+        launch[KV_CHECKSUM]
+        and launch.role != "null"
+        and not (checks and gets_every_feature(release)),
+        KV_CHECKSUM,
+        f"stock SGLang has no KV checksum for V4. Drop {KV_CHECKSUM}, or use ours: "
+        f"--enable-dsv4-pools, on SGLang {FULL_RELEASE}.",
+    )
     if not launch.plugin.enabled:
         return
     allowed = launch["SGLANG_PLUGINS"]

@@ -1,0 +1,75 @@
+"""What SGLang 0.5.21 and 0.5.23 lack, or spell otherwise, of all that the host tier uses."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import sglang
+
+from sgl_dsv4_pools.config.releases import gets_every_feature
+
+IS_OLDER = not gets_every_feature(sglang.__version__)
+_ENDLESS = 1 << 62
+
+
+def unlimited_host_memory() -> AbstractContextManager[None]:
+    from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
+
+    return host_memory_budget_scope(_ENDLESS if IS_OLDER else (_ENDLESS, 0))
+
+
+def available_host_bytes() -> int:
+    from sglang.srt.mem_cache.host_memory import available_host_memory_bytes
+
+    return available_host_memory_bytes(**{} if IS_OLDER else {"allow_cgroup_fallback": True})
+
+
+def shards_cache_over_cp() -> bool:
+    from sglang.srt.layers.cp import base
+
+    return not IS_OLDER and base.is_cp_sharded_padded()
+
+
+def loads_window(match: Any) -> bool:
+    lengths = [match.swa_host_hit_length] if IS_OLDER else match.window_host_hit_lengths.values()
+    return any(lengths)
+
+
+def parent_of(core: Any, node: int, key_before: Callable[[], object]) -> int:
+    return (
+        core.match_full_device_prefix(key_before())[1]
+        if IS_OLDER
+        else core.get_parent_node_id(node)
+    )
+
+
+def has_unsaved_window(core: Any, node: int) -> bool:
+    if not IS_OLDER:
+        return core.needs_incremental_component_backup(node)
+    return not core.is_full_device_evicted(node) and bool(core.build_backup_spec(node)[1])
+
+
+def wait_for_backups(cache: Any) -> None:
+    """Before the device reuses their pages."""
+    if not IS_OLDER and cache._can_fence_write_back_on_streams():
+        cache._fence_write_back_on_streams()
+    else:
+        cache.writing_check(write_back=True)
+
+
+def back_up_with_ancestors(cache: Any, node: int) -> None:
+    if hasattr(cache.tree_core, "build_backup_kv_action"):  # from 0.5.23
+        cache._apply_cache_action(cache.tree_core.build_backup_kv_action(node))
+
+
+def watch_checkpoints(cache: Any, around: Callable[[Callable[[], None], Any, int], None]) -> None:
+    """Call `around(checkpoint, req, tokens)` wherever a request's tokens go into the tree."""
+
+    def watched(stock: Callable[..., None], req: Any, *rest: object, **more: Any) -> None:
+        tokens = more["up_to"] if "up_to" in more else len(req.get_fill_ids())
+        around(partial(stock, req, *rest, **more), req, tokens)
+
+    is_split = not hasattr(cache, "checkpoint_into_tree")  # on 0.5.21
+    for name in ("cache_unfinished_req", "insert_req") if is_split else ("checkpoint_into_tree",):
+        setattr(cache, name, partial(watched, getattr(cache, name)))

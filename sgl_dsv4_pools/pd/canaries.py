@@ -1,0 +1,85 @@
+"""What each rank saw of the requests of `dsv4-pools verify`, kept for its `/server_info`."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from sglang.srt.runtime_context import get_parallel
+
+from sgl_dsv4_pools.compat.audit import AuditedScheduler
+from sgl_dsv4_pools.compat.seams import Hook
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
+from sgl_dsv4_pools.pd.rank import rank_of
+from sgl_dsv4_pools.pools.digests import Items, digests, request_items
+from sgl_dsv4_pools.pools.exchange import exchange_json
+from sgl_dsv4_pools.protocol.canary import (
+    DIRECT,
+    GATHERED,
+    HOST_PROOF,
+    MAX_TOKENS,
+    Record,
+    is_canary,
+)
+from sgl_dsv4_pools.protocol.description import STATE_KEY
+
+_MOST_RECORDS, _KEEP_S = 32, 120.0
+
+
+def items_of(scheduler: AuditedScheduler, req: Any, tokens: int, prefix_tokens: int) -> Items:
+    pool, row = scheduler.token_to_kv_pool_allocator.get_kvcache(), req.kv.req_pool_idx
+    slots = scheduler.req_to_token_pool.req_to_token[row, :tokens]
+    return request_items(pool, slots, row, prefix_tokens // LOGICAL_PAGE_TOKENS)
+
+
+class Canaries:
+    def __init__(self) -> None:
+        self._records: OrderedDict[str, tuple[float, Record]] = OrderedDict()
+
+    def hooks(self) -> Iterator[Hook]:
+        yield AuditedScheduler.send_kv_chunk, "BEFORE", self._sending
+        yield AuditedScheduler._verify_kv_checksums, "BEFORE", self._received
+        yield AuditedScheduler.get_internal_state, "AFTER", self._report
+
+    def _sending(
+        self,
+        scheduler: AuditedScheduler,
+        req: Any,
+        last_chunk: bool = False,
+        *_: object,
+        **__: object,
+    ) -> None:
+        if not (last_chunk and _is_wanted(req)):
+            return
+        rank, paths = rank_of(scheduler.disagg_prefill_bootstrap_queue.kv_manager), [DIRECT]
+        if rank.hands_off:
+            last_page = int(items_of(scheduler, req, len(req.origin_input_ids), 0)["kv"][-1])
+            wanted = GATHERED if GATHERED in req.rid else DIRECT
+            paths = rank.handoff.steer(req.bootstrap_room, last_page, wanted)
+        self._note(scheduler, req, req.disagg_decode_prefix_len, paths)
+
+    def _received(self, scheduler: AuditedScheduler, batch: Any) -> None:
+        for req in batch.reqs:
+            if _is_wanted(req) and not req.retracted_stain:
+                self._note(scheduler, req, req.kv.cache_protected_len, [])
+
+    def _note(self, scheduler: AuditedScheduler, req: Any, prefix: int, paths: list[str]) -> None:
+        pool, tokens = scheduler.token_to_kv_pool_allocator.get_kvcache(), len(req.origin_input_ids)
+        sent = digests(pool, items_of(scheduler, req, tokens, prefix))
+        kept = {"kv": items_of(scheduler, req, tokens, 0)["kv"][: pages_before_window(tokens)]}
+        pages, proof = prefix // LOGICAL_PAGE_TOKENS, getattr(req, HOST_PROOF, None)
+        record = Record(sent, digests(pool, kept), pages, paths, proof)
+        self._records[req.rid] = (time.monotonic(), record)
+        while len(self._records) > _MOST_RECORDS:
+            self._records.popitem(last=False)
+
+    def _report(self, reply: Any, *_: object, **__: object) -> None:
+        """Every rank gets this request, and the first of each attention-TP group answers."""
+        group, since = get_parallel().attn_tp_group, time.monotonic() - _KEEP_S
+        mine = {rid: record._asdict() for rid, (at, record) in self._records.items() if at > since}
+        cpu_group = group.cpu_group if group.world_size > 1 else None
+        reply.internal_state[STATE_KEY]["canaries"] = exchange_json(cpu_group, mine)
+
+
+def _is_wanted(req: Any) -> bool:
+    return is_canary(req.rid) and len(req.origin_input_ids) <= MAX_TOKENS

@@ -1,0 +1,83 @@
+"""Running servers: their `/server_info`, and the list that a router keeps of them."""
+
+import http.client
+import json
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+from urllib.parse import urlsplit
+
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.files import parse_json
+from sgl_dsv4_pools.protocol.description import STATE_KEY, shown
+
+LIMIT_MIB, TIMEOUT_S, MAX_SERVERS = 16, 10, 1024
+Info = dict[str, Any]
+
+
+class HttpFailure(ValueError):
+    """No answer, or not a good one."""
+
+
+def ask(url: str, path: str, key: str | None, body: object = None, wait_s: int = TIMEOUT_S) -> Any:
+    """Follows no redirect and uses no proxy, so the key goes to that server alone."""
+    kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+    headers = {"Content-Type": "application/json"}
+    headers |= {"Authorization": f"Bearer {key}"} if key else {}
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in kinds or not parts.hostname:
+            raise ValueError("it is not an http or https URL")
+        prefix = parts.path.rstrip("/").removesuffix("/server_info").removesuffix("/v1")
+        connection = kinds[parts.scheme](parts.hostname, parts.port, timeout=wait_s)
+        with closing(connection):
+            deadline, text = time.monotonic() + wait_s, None if body is None else json.dumps(body)
+            connection.request("POST" if text else "GET", prefix + path, text, headers)
+            reply, data = connection.getresponse(), bytearray()
+            if reply.status != 200:
+                said = f": {shown(reply.read(1000).decode(errors='replace'))}" if text else ""
+                hint = "; pass --api-key" * (reply.status in (401, 403))
+                raise ValueError(f"HTTP {reply.status}{hint or said}")
+            while chunk := reply.read1(1 << 16):
+                data += chunk
+                if len(data) > LIMIT_MIB << 20 or time.monotonic() > deadline:
+                    raise ValueError(f"its answer is over {LIMIT_MIB} MiB or {wait_s} s")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise HttpFailure(str(error)) from None
+    return parse_json(bytes(data), f"{url}'s {path}")
+
+
+def server_info(url: str, key: str | None) -> Info:
+    try:
+        info = ask(url, "/server_info", key)
+    except HttpFailure as error:
+        raise ConfigError(
+            f"cannot get /server_info from {url} ({error}). Give the server's own HTTP address."
+        ) from None
+    if not isinstance(info, dict) or "disaggregation_mode" not in info:
+        raise ConfigError(f"{url} is not an SGLang server, nor SGLang's router. Give the servers.")
+    return info
+
+
+def servers_behind(urls: Sequence[str], key: str | None) -> list[str]:
+    """A router stands for its workers, and any other address for itself."""
+    found = [server for url in urls for server in _workers(url, key) or [url]]
+    if len(found) > MAX_SERVERS:
+        raise ConfigError(f"{len(found):,} servers are over the limit of {MAX_SERVERS:,}")
+    return list(dict.fromkeys(found))
+
+
+def our_states(info: Info) -> list[dict[str, Any]]:
+    """One for each DP rank; none for a server without the plugin."""
+    states = info.get("internal_states")
+    ours = (s.get(STATE_KEY) for s in states if isinstance(s, dict)) if type(states) is list else ()
+    return [state for state in ours if isinstance(state, dict)]
+
+
+def _workers(url: str, key: str | None) -> list[str]:
+    try:
+        # Told of DP ranks, the router lists a server once for each, as URL@RANK.
+        return [shown(w["url"]).split("@")[0] for w in ask(url, "/workers", key)["workers"]]
+    except (ValueError, TypeError, KeyError):
+        return []

@@ -1,0 +1,122 @@
+"""A pair behind SGLang's router: `verify`, the running check, and what the dashboards query."""
+
+import json
+import re
+import sys
+import threading
+from contextlib import ExitStack, suppress
+
+import pytest
+import yaml
+from support import ROOT, SMALL
+from support.commands import run
+from support.connectors import eventually
+from support.servers import ON, start
+
+from sgl_dsv4_pools.testing.network import free_port
+from sgl_dsv4_pools.testing.pair import generate_body
+from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.server import WebProcess
+from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE, environment, write_model
+
+pytestmark = pytest.mark.servers
+CHECKED = [ON, "--disaggregation-enable-kv-checksum", "--api-key=key"]
+HOST_TIER = ["--enable-hierarchical-cache", "--hicache-size=1"]
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    write_model(folder / "model", SMALL)
+    flip = f"{FLIP_FILE_VARIABLE}={folder / 'flip'}"
+    prefill = [*CHECKED, *HOST_TIER, "--dsv4-pools-checksum-share=50%"]
+    decode = [*CHECKED, "--disaggregation-decode-enable-radix-cache", flip]
+    with ExitStack() as cleanup:
+        pair, port = start(cleanup, folder, "mooncake", prefill, decode), free_port()
+        command = [sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation"]
+        command += ["--prefill", f"http://127.0.0.1:{pair.prefill.port}", str(pair.bootstrap_port)]
+        command += ["--decode", f"http://127.0.0.1:{pair.decode.port}", "--api-key=key"]
+        command += ["--host=127.0.0.1", f"--port={port}"]
+        command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+        pair.router = WebProcess("router", command, environment("cpu"), folder, port)
+        cleanup.enter_context(pair.router)
+        pair.url, pair.flip = f"http://127.0.0.1:{port}", folder / "flip"
+        assert eventually(lambda: routed(pair, [5] * 9), 90), pair.router.log
+        yield pair
+
+
+def routed(pair, prompt):
+    with suppress(RunFailed):
+        reply = pair.router.request("POST", "/generate", json.dumps(generate_body(prompt)))
+        return json.loads(reply)["output_ids"]
+
+
+def verify(pair, *words):
+    return run("verify", "--json", "--api-key", "key", pair.url, *words)
+
+
+def test_verify_proves_every_path_beside_other_requests(fleet, cold):
+    answers, cases = [], cold[0][:16]
+    client = threading.Thread(target=lambda: answers.extend(routed(fleet, p) for p, _ in cases))
+    client.start()
+    result = verify(fleet)
+    client.join()
+    paths = [(row["role"], row["path"], row["outcome"]) for row in result.json["paths"]]
+    assert sorted(paths) == [
+        *(("decode", path, "proved") for path in ("delta", "received")),
+        *(("prefill", path, "proved") for path in ("gathered", "host", "zero-copy")),
+    ]
+    assert result.status == 0
+    assert answers == [answer for _, answer in cases]
+
+
+def test_verify_wants_the_key_and_both_roles(fleet):
+    decode = f"127.0.0.1:{fleet.decode.port}"
+    run("verify", fleet.url, "--server", decode).assert_refused("--api-key")
+    verify(fleet, "--server", decode).assert_refused("no prefill server")
+
+
+@pytest.mark.parametrize("entry", ["c4_indexer/4", "window/1", "c128_state/3"])
+def test_a_bit_flipped_on_the_way_is_named_by_verify_and_by_the_running_check(fleet, entry):
+    failures = "sglang:dsv4_pools_failed_handoffs_total", 'cause="checksum"'
+    before, errors = fleet.decode.metric(*failures), []
+    fleet.flip.write_text(f"arrived:{entry}")
+    try:
+        result = verify(fleet)
+        for number in range(12):
+            errors.append(str(fleet.submit(generate_body([7 + number] * 300))[1].exception()))
+    finally:
+        fleet.flip.unlink()
+    assert result.status == 1
+    assert {row["detail"] for row in result.json["paths"] if row["outcome"] == "differs"} == {
+        f"in {entry}"
+    }
+    named = [error for error in errors if f"KV checksum mismatch in {entry}" in error]
+    assert 0 < len(named) == len(errors) - errors.count("None") < 12  # about half are checked
+    assert fleet.decode.metric(*failures) >= before + len(named)
+
+
+def test_check_takes_the_router(fleet):
+    result = run("check", "--json", "--live", fleet.url, "--api-key", "key")
+    assert (result.status, result.json["findings"]) == (0, [])
+
+
+def test_both_are_ready(fleet):
+    for server in (fleet.prefill, fleet.decode):
+        assert server.request("GET", "/dsv4_pools/ready") == "ready"
+
+
+def test_every_metric_that_a_panel_or_alert_queries_is_served(fleet):
+    routed(fleet, [9] * 600)
+    folder = ROOT / "deploy"
+    panels = json.loads((folder / "grafana.json").read_text())["panels"]
+    (group,) = yaml.safe_load((folder / "alerts.yaml").read_text())["groups"]
+    queries = [t["expr"] for p in panels for t in p["targets"]] + [
+        r["expr"] for r in group["rules"]
+    ]
+    text = "".join(server.request("GET", "/metrics") for server in (fleet.prefill, fleet.decode))
+    for query in queries:
+        selectors = re.findall(r"(sglang:\w+)(?:{(\w+=\"\w+\")})?", query)
+        assert selectors, query
+        for name, label in selectors:
+            assert re.search(rf"^{name}{{.*{label}", text, re.M), query
