@@ -12,8 +12,10 @@ for release in 0.5.21 0.5.23; do
   [[ -d .venv/releases/$release/sglang-$release.dist-info ]] ||
     pip install --quiet --no-deps --target ".venv/releases/$release" "sglang==$release"
 done
-[[ -d .venv/releases/dynamo/ai_dynamo-1.6.1.dist-info ]] ||
-  pip install --quiet --no-deps --target .venv/releases/dynamo ai-dynamo{,-runtime}==1.6.1
+pip install --quiet --no-deps ai-dynamo{,-runtime}==1.6.1 sglang-router==0.3.2
+if ! command -v promtool >/dev/null && ((EUID == 0)) && command -v apt-get >/dev/null; then
+  apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq promtool
+fi
 
 ruff check .
 ruff format --check .

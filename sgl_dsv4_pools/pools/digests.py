@@ -35,7 +35,7 @@ def digests(pool: TokenToKVPool, items: Items) -> Digests:
     """Odd weights, so that no single flipped bit goes unseen."""
     torch.get_device_module(pool.device).synchronize()
     chosen = [
-        (entry, rows) for entry, rows in _buffers(pool) if len(items.get(entry.component, ()))
+        (entry, rows) for entry, rows in entry_rows(pool) if len(items.get(entry.component, ()))
     ]
     sums = []
     for entry, rows in chosen:
@@ -49,7 +49,7 @@ def digests(pool: TokenToKVPool, items: Items) -> Digests:
 
 
 @cache
-def _buffers(pool: Any) -> list[tuple[Entry, torch.Tensor]]:
+def entry_rows(pool: Any) -> list[tuple[Entry, torch.Tensor]]:
     infos = {"kv": pool.get_contiguous_buf_infos(), "request": pool.get_request_state_buf_infos()}
     if pool.request_window is None:
         infos["window"] = pool.get_state_buf_infos()

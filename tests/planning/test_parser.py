@@ -65,7 +65,7 @@ class RealParser:
 @pytest.fixture(scope="module", params=TESTED_RELEASES)
 def real(request):
     variables, older = environment("cpu"), [request.param] * (request.param != TESTED_RELEASES[-1])
-    for name in (*older, "dynamo"):
+    for name in older:
         variables["PYTHONPATH"] += os.pathsep + str(release_folder(name))
     script = Path(__file__).parents[2] / "scripts" / "parser_table.py"
     command, pipes = [sys.executable, "-c", REAL_PARSER, script], subprocess.PIPE

@@ -28,6 +28,7 @@ HOST_TIER = ["--enable-hierarchical-cache", "--hicache-size=1"]
 def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     write_model(folder / "model", SMALL)
+    (folder / "flip").touch()
     flip = f"{FLIP_FILE_VARIABLE}={folder / 'flip'}"
     prefill = [*CHECKED, *HOST_TIER, "--dsv4-pools-checksum-share=50%"]
     decode = [*CHECKED, "--disaggregation-decode-enable-radix-cache", flip]
@@ -86,7 +87,7 @@ def test_a_bit_flipped_on_the_way_is_named_by_verify_and_by_the_running_check(fl
         for number in range(12):
             errors.append(str(fleet.submit(generate_body([7 + number] * 300))[1].exception()))
     finally:
-        fleet.flip.unlink()
+        fleet.flip.write_text("")
     assert result.status == 1
     assert {row["detail"] for row in result.json["paths"] if row["outcome"] == "differs"} == {
         f"in {entry}"

@@ -1,17 +1,19 @@
 """What SGLang needs to run without its GPU kernel package, and on a CPU.
 
 Each change is made as its module is imported. None touches the pools' bytes, the
-scheduler or the connectors' logic.
+scheduler or the connectors' logic, except the flip that a test may ask for.
 """
 
 import importlib.machinery
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from sgl_dsv4_pools.testing.patching import Patch, patch_on_import
+from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE
 
 _keep_alive: list[object] = []
 
@@ -27,8 +29,11 @@ def install() -> None:
             "sglang.srt.disaggregation.prefill": _use_cpu_events,
             "sglang.srt.mem_cache.memory_pool_host": _copy_with_torch,
             "sglang.srt.mem_cache.pool_host.common": _skip_pinning,
+            "dynamo.sglang": _without_video,
             "nixl": _register_vram_as_dram,
         }
+    if FLIP_FILE_VARIABLE in os.environ:
+        patches["sglang.srt.disaggregation.decode"] = _flip_on_arrival
     patch_on_import(patches)
     sys.meta_path.append(_AbsentKernels())  # last, so that an installed package wins
 
@@ -51,6 +56,24 @@ def _replace_attention(registry: Any) -> None:
         return NoAttention(runner)
 
     registry.ATTENTION_BACKENDS["dsv4"] = build
+
+
+def _flip_on_arrival(decode: Any) -> None:
+    """As a faulty fabric would, where the flip file reads `arrived:ENTRY/LAYER`."""
+    commit = decode.DecodeTransferQueue._commit_transfer_to_req
+
+    def flip_and_commit(queue: Any, arrived: Any, *args: Any, **kwargs: Any) -> Any:
+        from sgl_dsv4_pools.pd.canaries import items_of
+        from sgl_dsv4_pools.pools.digests import entry_rows
+
+        wanted, req = Path(os.environ[FLIP_FILE_VARIABLE]).read_text().strip(), arrived.req
+        items = items_of(queue.scheduler, req, len(req.origin_input_ids), 0)
+        for entry, rows in entry_rows(queue.scheduler.token_to_kv_pool_allocator.get_kvcache()):
+            if wanted == f"arrived:{entry.name}/{entry.layer}":
+                rows[items[entry.component][-1:], 0] ^= 1
+        return commit(queue, arrived, *args, **kwargs)
+
+    decode.DecodeTransferQueue._commit_transfer_to_req = flip_and_commit
 
 
 def _allow_fp8_cache(configurator: Any) -> None:
@@ -84,6 +107,11 @@ def _copy_with_torch(host_pools: Any) -> None:
     for pool in ("DeepSeekV4PagedHostPool", "DeepSeekV4StateHostPool"):
         # A storage backend reads each page into a fresh buffer, pinned if the pool says so.
         getattr(host_pools, pool).pin_memory = property(lambda _: False, lambda *_: None)
+
+
+def _without_video(_: Any) -> None:
+    """Dynamo imports a video model if it can, and on a CPU that import needs the kernel package."""
+    sys.modules["sglang.srt.multimodal.processors.qwen_vl"] = None  # type: ignore[assignment]
 
 
 def _skip_pinning(host_common: Any) -> None:
