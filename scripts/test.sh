@@ -14,7 +14,9 @@ for release in 0.5.21 0.5.23; do
 done
 pip install --quiet --no-deps ai-dynamo{,-runtime}==1.6.1 sglang-router==0.3.2
 if ! command -v promtool >/dev/null && ((EUID == 0)) && command -v apt-get >/dev/null; then
-  apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq promtool
+  # Unpacked, as installing the package would also start a server.
+  apt-get update -qq && (cd .venv && apt-get download -qq prometheus)
+  dpkg-deb --fsys-tarfile .venv/prometheus_*.deb | tar -xC .venv --strip-components=2 ./usr/bin/promtool
 fi
 
 ruff check .

@@ -230,7 +230,11 @@ class HostCache(UnifiedRadixCache):
             del comp_xfers[WINDOW]  # the pages go without it
         # Sidecars name what storage holds. Our copies move a page or a window whole.
         indices = super()._execute_kv_backup(node_id, device_value, comp_xfers, [], **options)
-        if indices is not None and WINDOW in comp_xfers and point:
+        if indices is None:
+            return None
+        windows = tokens * self.swa_kv_pool_host.width * (WINDOW in comp_xfers)
+        self._resume.worth.stored((len(indices) + windows) // _PAGE)
+        if WINDOW in comp_xfers and point:
             self._resume.copied(point)
         return indices
 
@@ -283,7 +287,7 @@ class HostCache(UnifiedRadixCache):
         before = tracker[WINDOW]
         super()._evict_components(request_by_type, tracker, *more, **named)
         if tracker[WINDOW] > before:
-            self._resume.sweep()
+            self._resume.device_dropped((tracker[WINDOW] - before) // _PAGE)
 
     def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
         if component_type == WINDOW:
@@ -315,7 +319,6 @@ class HostCache(UnifiedRadixCache):
                 freed = super().evict_host(short, part)
             if not freed and not give_up():
                 break
-        self._resume.worth.freed((pool.available_size() - before) // _PAGE * pool.width)
         return pool.available_size() - before
 
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from sgl_dsv4_pools.host.worth import Kind, Worth
 
 _WEIGHTS = np.random.default_rng(0).integers(1 << 62, size=LOGICAL_PAGE_TOKENS) * 2 + 1
 _LEAST_PRINTS, _MOST_PRINTS = 1 << 13, 1 << 17
-_SWEEP_PATIENCE = 4
+_SWEEP_SLACK = 16
 _BEFORE = (Kind.BEFORE_END, Kind.BEFORE_CHUNK_END)
 ENDS = (Kind.END, Kind.SHORT_END)
 
@@ -75,6 +76,7 @@ class ResumePoints:
         self.get = self._by_node.get
         self.doubled = 0  # windows on both
         self._swept = -1
+        self._unfound = 0  # of the windows that the device has dropped
 
     def is_live(self, point: Point) -> bool:
         return self.get(point.node) is point
@@ -84,7 +86,7 @@ class ResumePoints:
         worth = self.worth
         worth.count_request()
         path = [(at, p) for at, p in enumerate(map(self._by_print.get, prints), 1) if p]
-        if path and path[-1][0] > match.held:
+        if path and path[-1][0] > match.held and path[-1][1].kind != Kind.SHORT_END:
             worth.gain(Kind.END, path[-1][1].pages_idle_since, path[-1][0] - match.hit)
         missed, reached = {}, match.hit
         for at, point in path:
@@ -102,8 +104,8 @@ class ResumePoints:
                 if at < match.hit and self.is_live(p) and p.kind not in (hit.kind, *_BEFORE)
             )
             saved = (match.hit - max(others, default=0)) * match.loaded_window
-            if hit.kind == Kind.END:
-                worth.gain(Kind.END, hit.idle_since, max(saved, match.loaded))
+            if hit.kind in ENDS:
+                worth.gain(hit.kind, hit.idle_since, max(saved, match.loaded))
             else:
                 worth.gain(Kind.END, hit.pages_idle_since, match.loaded)
                 worth.gain(hit.kind, hit.idle_since, saved)
@@ -149,24 +151,21 @@ class ResumePoints:
         self.doubled += point.windows * (point.is_on_device and not point.is_on_host)
         point.is_on_host = True
 
-    def sweep(self, whole: bool = False) -> None:
-        """The tree does not say which windows the device has dropped, but it drops the oldest."""
-        still_there: list[Point] = []
-        gone: list[Point] = []
-        passed = 0
-        for point in self._on_device.values():
-            if self._has_window(point.node):
-                still_there.append(point)
-            else:
-                gone.append(point)
-                passed = len(still_there)
-            if len(still_there) - passed >= _SWEEP_PATIENCE and not whole:
-                break
-        if not whole:  # these are in use, and must not hide the rest
-            for point in still_there[: passed if gone else None]:
-                self._on_device.move_to_end(point.node)
-        for point in gone:
-            self.left_device(point)
+    def device_dropped(self, windows: int) -> None:
+        """The tree does not say which windows those were, but it drops about the oldest."""
+        self._unfound += windows
+        self._sweep(self._unfound + _SWEEP_SLACK)
+        if self._unfound > _SWEEP_SLACK:
+            self._sweep(len(self._on_device))
+            self._unfound = 0
+
+    def _sweep(self, most: int) -> None:
+        for point in list(islice(self._on_device.values(), most)):
+            if not self._has_window(point.node):
+                self._unfound = max(self._unfound - point.windows, 0)
+                self.left_device(point)
+                if not self._unfound and most < len(self._on_device):
+                    return
 
     def left_device(self, point: Point) -> None:
         if not point.is_on_device:
@@ -176,21 +175,20 @@ class ResumePoints:
         self.worth.left_device(point.idle_since)
         point.is_on_device = False
         point.queued = point.idle_since = self.worth.now
-        if point.lock:
-            self._host_only[point.kind][point.node] = point
-        else:
-            del self._by_node[point.node]
+        self._host_only[point.kind][point.node] = point
+        if not (point.lock and point.is_on_host):  # its pages are of no use without a window
+            self._give_up(point)
 
     def give_up_overdue(self, kinds: Sequence[Kind]) -> bool:
         """The host-only window that has overstayed most."""
         if not any(self._host_only[kind] for kind in kinds) and self._swept < self.worth.now:
             self._swept = self.worth.now
-            self.sweep(whole=True)
+            self._sweep(len(self._on_device))
         heads = [next(iter(queue.values())) for kind in kinds if (queue := self._host_only[kind])]
         if not heads:
             return False
         point = max(heads, key=lambda p: (self.worth.urgency(p.kind, p.queued), p.kind))
-        self.worth.evicted(self.worth.urgency(point.kind, point.queued))
+        self.worth.evicted(point.kind, point.queued)
         self._give_up(point)
         return True
 
@@ -206,7 +204,8 @@ class ResumePoints:
         return point is not None
 
     def _give_up(self, point: Point) -> None:
-        self._unlock(point.node, point.lock)
+        if point.lock:
+            self._unlock(point.node, point.lock)
         point.lock = None
         if not point.is_on_device:
             del self._host_only[point.kind][point.node], self._by_node[point.node]

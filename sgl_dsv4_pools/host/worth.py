@@ -40,7 +40,7 @@ class Worth:
         self.now = 0
         self._horizon = 0.0  # the age at which pages leave
         self._device_stay = 0.0
-        self._freed = 0.0  # blocks
+        self._stored = 0.0  # blocks
         self._offered = [0.0 for _ in Kind]  # blocks
         self._gains = [[0.0] * _AGE_STEPS for _ in Kind]  # pages of hits, by age
 
@@ -59,31 +59,38 @@ class Worth:
     def urgency(self, kind: Kind, since: int) -> float:
         return (self.now - since) / self.stay[kind]
 
-    def evicted(self, urgency: float) -> None:
-        self._horizon += (urgency - self._horizon) / (16 if self._horizon else 1)
+    def evicted(self, kind: Kind, since: int) -> None:
+        age = self.urgency(kind, since)
+        if self.stay[kind] < 1:  # just after its stay has been cut, a kind is long overdue
+            age = min(age, self._horizon)
+        self._horizon += (age - self._horizon) / (16 if self._horizon else 1)
 
-    def freed(self, blocks: int) -> None:
-        self._freed += blocks
+    def stored(self, blocks: int) -> None:
+        self._stored += blocks
 
     def left_device(self, since: int) -> None:
         self._device_stay += (self.now - since - self._device_stay) / 64 * self._doubles
 
     def _review(self) -> None:
         horizon = self._horizon
-        # What pages bring about the horizon, for each block and request that they stay.
-        marginal = sum(self._gains[Kind.END][_step(horizon / 2) : _step(horizon * 2) + 1])
-        price = marginal / (1.5 * horizon * max(self._freed, 1))
+
+        def price(ends: Kind) -> float:
+            """What pages bring about the horizon, for each block and request that they stay."""
+            marginal = sum(self._gains[ends][_step(horizon / 2) : _step(horizon * 2) + 1])
+            return marginal / (1.5 * horizon * max(self._stored, 1))
+
+        long, short = price(Kind.END), price(Kind.SHORT_END)
 
         def profit(kind: Kind, stay: float) -> float:
             if stay == LEAST_STAY:  # such windows take only room that is free
                 return 0
             time = stay * horizon + self._device_stay * (kind != Kind.SHORT_END)
             gained = sum(self._gains[kind][: _step(stay * horizon) + 1])
-            return gained - price * self._offered[kind] * time
+            return gained - (long + short * (kind != Kind.SHORT_END)) * self._offered[kind] * time
 
         self.stay[1:] = [max(_STAYS, key=lambda s: profit(kind, s)) for kind in list(Kind)[1:]]
         fading = 1 - _REVIEW_EVERY / max(_MEMORY_HORIZONS * horizon, _LEAST_MEMORY)
-        self._freed *= fading
+        self._stored *= fading
         self._offered = [blocks * fading for blocks in self._offered]
         self._gains = [[pages * fading for pages in ages] for ages in self._gains]
 

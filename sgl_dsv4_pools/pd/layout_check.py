@@ -12,7 +12,7 @@ from sgl_dsv4_pools.compat.seams import Hook
 from sgl_dsv4_pools.pd import bootstrap
 from sgl_dsv4_pools.pd.admit_on_decode import PrefillPeers
 from sgl_dsv4_pools.pd.options import Options
-from sgl_dsv4_pools.pd.rank import watch
+from sgl_dsv4_pools.pd.watch import watch
 
 Stock = Callable[..., Any]
 

@@ -1,9 +1,7 @@
 """All that one rank keeps about its peers and requests, and the thread that watches them."""
 
 import logging
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.environ import envs
@@ -19,10 +17,9 @@ from sgl_dsv4_pools.pd.mtp import DraftWindows
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.release import HeldPages, OpenWrites
 from sgl_dsv4_pools.pd.send.plan import CostModel
+from sgl_dsv4_pools.pd.watch import watch
 
 logger = logging.getLogger(__name__)
-
-WATCH_INTERVAL_S = 1.0
 
 
 class PDRank:
@@ -111,24 +108,6 @@ class PDRank:
             yield self._dead_peers.check_on_prefill
         if self.hands_off:
             yield self.handoff.check
-
-
-def watch(
-    checks: Callable[[], Iterable[Callable[[], None]]],
-    has_stopped: Callable[[], bool],
-    on_stop: Callable[[], None] = lambda: None,
-) -> None:
-    def run() -> None:
-        while not has_stopped():
-            time.sleep(WATCH_INTERVAL_S)
-            for check in checks():
-                try:
-                    check()
-                except Exception:  # out of sockets, say; the next round tries again
-                    logger.exception("dsv4-pools: could not check on the PD peers")
-        on_stop()
-
-    threading.Thread(target=run, name="dsv4-pools-watch", daemon=True).start()
 
 
 def rank_of(manager: KVManager) -> PDRank:

@@ -6,8 +6,8 @@ def run(worth, requests, gains):
     """Each request offers a window of two kinds, and pages leave at an age of 100."""
     for _ in range(requests):
         worth.count_request()
-        worth.evicted(100)
-        worth.freed(40)
+        worth.evicted(Kind.END, worth.now - 100)
+        worth.stored(40)
         worth.offer(Kind.CHUNK_END, 8)
         worth.offer(Kind.EARLIER_END, 8)
         for kind, (age, pages) in gains.items():
