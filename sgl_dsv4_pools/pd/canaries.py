@@ -34,10 +34,10 @@ def items_of(scheduler: AuditedScheduler, req: Any, tokens: int, prefix_tokens: 
 
 class Canaries:
     def __init__(self) -> None:
-        self._records: OrderedDict[str, tuple[float, Record]] = OrderedDict()
+        self._records: OrderedDict[str, tuple[float, Record, object]] = OrderedDict()
 
     def hooks(self) -> Iterator[Hook]:
-        yield AuditedScheduler.send_kv_chunk, "BEFORE", self._sending
+        yield AuditedScheduler._send_kv, "BEFORE", self._sending
         yield AuditedScheduler._verify_kv_checksums, "BEFORE", self._received
         yield AuditedScheduler.get_internal_state, "AFTER", self._report
 
@@ -45,11 +45,11 @@ class Canaries:
         self,
         scheduler: AuditedScheduler,
         req: Any,
-        last_chunk: bool = False,
+        end_idx: int,
         *_: object,
         **__: object,
     ) -> None:
-        if not (last_chunk and _is_wanted(req)):
+        if not (end_idx == len(req.origin_input_ids) and _is_wanted(req)):
             return
         rank, paths = rank_of(scheduler.disagg_prefill_bootstrap_queue.kv_manager), [DIRECT]
         if rank.hands_off:
@@ -67,16 +67,20 @@ class Canaries:
         pool, tokens = scheduler.token_to_kv_pool_allocator.get_kvcache(), len(req.origin_input_ids)
         sent = digests(pool, items_of(scheduler, req, tokens, prefix))
         kept = {"kv": items_of(scheduler, req, tokens, 0)["kv"][: pages_before_window(tokens)]}
-        pages, proof = prefix // LOGICAL_PAGE_TOKENS, getattr(req, HOST_PROOF, None)
-        record = Record(sent, digests(pool, kept), pages, paths, proof)
-        self._records[req.rid] = (time.monotonic(), record)
+        record = Record(sent, digests(pool, kept), prefix // LOGICAL_PAGE_TOKENS, paths, None)
+        self._records[req.rid] = (time.monotonic(), record, req)
         while len(self._records) > _MOST_RECORDS:
             self._records.popitem(last=False)
 
     def _report(self, reply: Any, *_: object, **__: object) -> None:
         """Every rank gets this request, and the first of each attention-TP group answers."""
         group, since = get_parallel().attn_tp_group, time.monotonic() - _KEEP_S
-        mine = {rid: record._asdict() for rid, (at, record) in self._records.items() if at > since}
+        mine = {
+            # The host tier may see a request only after it has been sent.
+            rid: record._replace(host_changed=getattr(req, HOST_PROOF, None))._asdict()
+            for rid, (at, record, req) in self._records.items()
+            if at > since
+        }
         cpu_group = group.cpu_group if group.world_size > 1 else None
         reply.internal_state[STATE_KEY]["canaries"] = exchange_json(cpu_group, mine)
 

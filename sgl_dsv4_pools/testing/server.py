@@ -57,7 +57,7 @@ class WebProcess(Process):
             raise self.failure(f"dropped the request ({error})") from None
         finally:
             connection.close()
-        if reply.status != 200:
+        if reply.status // 100 != 2:
             raise RunFailed(f"{self.name} answered HTTP {reply.status}: {text[:1000]}")
         return text
 

@@ -57,3 +57,20 @@ def test_what_is_no_sglang_server_is_refused(serve):
         (serve([]), "not an SGLang server"),
     ):
         run("check", "--live", url, url).assert_refused(cause)
+
+
+def test_a_router_stands_for_its_servers_and_each_prefill_meets_each_decode(serve):
+    odd = serve(DECODE | {"enable_deepseek_v4_fp4_indexer": True})
+    servers = [serve(INFO), serve(DECODE), serve(INFO), odd]
+    router = serve({"workers": [{"url": f"http://{url}@0"} for url in servers]})
+    for urls in ([router], servers):
+        result = run("check", "--json", "--live", *urls)
+        assert (result.status, result.json["deployments"]) == (1, 4)
+        assert [odd in error["message"] for error in result.findings("error")] == [True, True]
+
+
+def test_verify_does_not_pass_servers_that_it_cannot_prove(serve):
+    router = serve({"workers": [{"url": serve(INFO)}, {"url": serve(DECODE)}]})
+    result = run("verify", "--json", router)
+    assert (result.status, result.json["canaries"]) == (1, 0)
+    assert {row["outcome"] for row in result.json["paths"]} == {"not reached"}

@@ -7,6 +7,7 @@ from support.commands import run
 from support.connectors import DEVICE, WITH_TESTS
 from support.forking import ForkedPeer
 
+from sgl_dsv4_pools.bench import decode
 from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, prompts_of
 from sgl_dsv4_pools.geometry.device import DevicePlan
 from sgl_dsv4_pools.geometry.host import HostPlan
@@ -39,7 +40,12 @@ def traces(tmp_path):
 def assert_within_2_points(turns, device, hosts, write, tmp_path, cleanup):
     flags = ("--hicache-write-policy", write)
     spec = HostSpec(
-        ModelShape((128,)), *device, tmp_path / "meet", flags=flags, variables=WITH_TESTS
+        ModelShape((128,)),
+        *device,
+        tmp_path / "meet",
+        flags=flags,
+        copies_bytes=False,
+        variables=WITH_TESTS,
     )
     cleanup.callback((peer := ForkedPeer("cache", RANK, spec, tmp_path)).stop)
     replay = Replay(turns, 8192)
@@ -54,7 +60,7 @@ def assert_within_2_points(turns, device, hosts, write, tmp_path, cleanup):
 @pytest.mark.parametrize("write", ["write_through", "write_back"])
 def test_the_model_follows_sglangs_radix_cache(traces, write, tmp_path, cleanup):
     turns = interleave(read_conversations(traces), 8)
-    hosts = [HostPlan(300, 32), HostPlan(900, 64)]
+    hosts = [HostPlan(300, 32), HostPlan(900, 64), HostPlan(900, 4, 8)]
     assert_within_2_points(turns, DevicePlan(200, 60), hosts, write, tmp_path, cleanup)
 
 
@@ -62,8 +68,27 @@ def test_the_model_follows_sglangs_radix_cache(traces, write, tmp_path, cleanup)
 @pytest.mark.parametrize("write", ["write_through", "write_back"])
 def test_and_on_the_shared_conversations(shared_data, write, tmp_path, cleanup):
     turns = interleave(read_conversations(shared_data / "traces" / "agentic-80.tar.xz"), 32)
-    hosts = [HostPlan(7211, 98)]  # 8 GB of Flash
+    hosts = [HostPlan(7600, 29, 8)]  # 8 GB of Flash
     assert_within_2_points(turns, DevicePlan(4096, 409), hosts, write, tmp_path, cleanup)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="forks")
+@pytest.mark.parametrize("pages", [120, 4000])
+def test_decodes_saving_follows_sglangs_radix_cache(traces, pages, tmp_path, cleanup):
+    turns = interleave(read_conversations(traces), 3)
+    spec = HostSpec(ModelShape((128,)), pages, 16, tmp_path / "meet", variables=WITH_TESTS)
+    cleanup.callback((peer := ForkedPeer("cache", decode.RANK, spec, tmp_path)).stop)
+    real, whole = peer.call("unsent_pages", prompts_of(turns)), sum(turn.pages for turn in turns)
+    assert Replay(turns, 1).unsent_pages(pages) == pytest.approx(real, abs=0.04 * whole)
+    assert real > whole / 4
+
+
+def test_a_decodes_plan_shows_its_saving_and_its_host_memory(traces):
+    words = ("--disaggregation-mode", "decode", "--attn-dp-size", 4, "--tokens", "256k")
+    plan = run("plan", "--json", *SERVER, *words, "--trace", traces).json
+    assert plan["decode_cache"]["saved_percent"] > 40
+    assert plan["decode_cache"]["busiest_rank"] < 1.25
+    assert plan["retraction_host_bytes"] == 8 << 30
 
 
 def curve(path, *words):

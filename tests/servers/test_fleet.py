@@ -2,22 +2,18 @@
 
 import json
 import re
-import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import pytest
 import yaml
 from support import ROOT, SMALL
 from support.commands import run
 from support.connectors import eventually
-from support.servers import ON, start
+from support.servers import ON, routed, start, start_router
 
-from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.pair import generate_body
-from sgl_dsv4_pools.testing.process import RunFailed
-from sgl_dsv4_pools.testing.server import WebProcess
-from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE, environment, write_model
+from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE, write_model
 
 pytestmark = pytest.mark.servers
 CHECKED = [ON, "--disaggregation-enable-kv-checksum", "--api-key=key"]
@@ -33,23 +29,11 @@ def fleet(tmp_path_factory):
     prefill = [*CHECKED, *HOST_TIER, "--dsv4-pools-checksum-share=50%"]
     decode = [*CHECKED, "--disaggregation-decode-enable-radix-cache", flip]
     with ExitStack() as cleanup:
-        pair, port = start(cleanup, folder, "mooncake", prefill, decode), free_port()
-        command = [sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation"]
-        command += ["--prefill", f"http://127.0.0.1:{pair.prefill.port}", str(pair.bootstrap_port)]
-        command += ["--decode", f"http://127.0.0.1:{pair.decode.port}", "--api-key=key"]
-        command += ["--host=127.0.0.1", f"--port={port}"]
-        command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
-        pair.router = WebProcess("router", command, environment("cpu"), folder, port)
-        cleanup.enter_context(pair.router)
-        pair.url, pair.flip = f"http://127.0.0.1:{port}", folder / "flip"
-        assert eventually(lambda: routed(pair, [5] * 9), 90), pair.router.log
+        pair = start(cleanup, folder, "mooncake", prefill, decode)
+        pair.router = start_router(cleanup, folder, pair, "--api-key=key")
+        pair.url, pair.flip = f"http://127.0.0.1:{pair.router.port}", folder / "flip"
+        assert eventually(lambda: routed(pair.router, [5] * 9), 90), pair.router.log
         yield pair
-
-
-def routed(pair, prompt):
-    with suppress(RunFailed):
-        reply = pair.router.request("POST", "/generate", json.dumps(generate_body(prompt)))
-        return json.loads(reply)["output_ids"]
 
 
 def verify(pair, *words):
@@ -58,7 +42,9 @@ def verify(pair, *words):
 
 def test_verify_proves_every_path_beside_other_requests(fleet, cold):
     answers, cases = [], cold[0][:16]
-    client = threading.Thread(target=lambda: answers.extend(routed(fleet, p) for p, _ in cases))
+    client = threading.Thread(
+        target=lambda: answers.extend(routed(fleet.router, p) for p, _ in cases)
+    )
     client.start()
     result = verify(fleet)
     client.join()
@@ -108,7 +94,7 @@ def test_both_are_ready(fleet):
 
 
 def test_every_metric_that_a_panel_or_alert_queries_is_served(fleet):
-    routed(fleet, [9] * 600)
+    routed(fleet.router, [9] * 600)
     folder = ROOT / "deploy"
     panels = json.loads((folder / "grafana.json").read_text())["panels"]
     (group,) = yaml.safe_load((folder / "alerts.yaml").read_text())["groups"]

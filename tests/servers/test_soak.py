@@ -24,6 +24,10 @@ KILLS = max(REQUESTS // 1000, 1)
 CLIENTS = 4
 # Mooncake gives up on a slow write, and NIXL takes the link that can be slowed.
 IMPATIENT = ("MC_TRANSFER_TIMEOUT=5", "UCX_TLS=tcp,self")
+KEEPING = (
+    *("--disaggregation-decode-enable-radix-cache", "SGLANG_TEST_RETRACT=1"),
+    "SGLANG_TEST_RETRACT_INTERVAL=3",
+) * (os.environ.get("SOAK_DECODE_CACHE") != "0")
 
 
 def more_cold_answers(folder):
@@ -55,9 +59,10 @@ def frozen(server):
 @pytest.mark.timeout(600 + REQUESTS)
 def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
     cases = cold[0] + (more_cold_answers(folder) if REQUESTS > 500 else [])
-    pair = start(cleanup, folder, BACKEND, [ON, *IMPATIENT], [ON, *IMPATIENT])
+    pair = start(cleanup, folder, BACKEND, [ON, *IMPATIENT], [ON, *IMPATIENT, *KEEPING])
     assert check_live(pair).json["findings"] == []
     rng, outcomes, spell = random.Random(SEED), Counter(), REQUESTS // (KILLS + 1)
+    resumed = 0
     with ThreadPoolExecutor(CLIENTS) as clients:
         for kill in range(KILLS + 1):
             numbers = range(kill * spell, REQUESTS if kill == KILLS else (kill + 1) * spell)
@@ -70,6 +75,8 @@ def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
             assert all(
                 eventually(lambda s=s: holds_no_page(s), 30) for s in (pair.prefill, pair.decode)
             )
+            assert pair.decode.metric("sglang:dsv4_pools_retraction_bytes") == 0
+            resumed += pair.decode.metric("sglang:dsv4_pools_retractions_total", "resumed")
             if last:
                 for at, upset in enumerate(
                     (frozen(pair.prefill), frozen(pair.decode), slow_link())
@@ -92,7 +99,7 @@ def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
                 wait_until_ready(pair.restart(victim))
                 # If every request had ended before the kill, the next is the first to notice it.
                 outcomes[ask(pair, cases, -1 - kill, abort_share=0)] += 1
-            print(f"after {outcomes.total()} requests: {dict(outcomes)}")
+            print(f"after {outcomes.total()} requests: {dict(outcomes)}, {resumed:.0f} resumed")
     assert outcomes["wrong"] == outcomes["hung"] == 0
     assert outcomes["right"] > 0.7 * REQUESTS
     assert outcomes["aborted"] > 0

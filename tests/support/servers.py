@@ -1,13 +1,16 @@
 import contextlib
 import json
+import sys
 import time
 from concurrent.futures import FIRST_EXCEPTION, wait
 
 import requests
 
-from sgl_dsv4_pools.testing.pair import Pair
+from sgl_dsv4_pools.testing.network import free_port
+from sgl_dsv4_pools.testing.pair import Pair, generate_body
 from sgl_dsv4_pools.testing.process import RunFailed
-from sgl_dsv4_pools.testing.server import wait_until_ready
+from sgl_dsv4_pools.testing.server import WebProcess, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import environment
 from support.commands import run
 
 ON = "--enable-dsv4-pools"
@@ -88,3 +91,20 @@ def holds_no_page(server):
     except RunFailed:
         return False
     return True
+
+
+def start_router(cleanup, folder, pair, *words):
+    port = free_port()
+    command = [sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation", *words]
+    command += ["--prefill", f"http://127.0.0.1:{pair.prefill.port}", str(pair.bootstrap_port)]
+    command += ["--decode", f"http://127.0.0.1:{pair.decode.port}"]
+    command += ["--host=127.0.0.1", f"--port={port}"]
+    command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+    return cleanup.enter_context(WebProcess("router", command, environment("cpu"), folder, port))
+
+
+def routed(router, prompt):
+    """The answer's tokens, or None if it failed."""
+    with contextlib.suppress(RunFailed):
+        reply = router.request("POST", "/generate", json.dumps(generate_body(prompt)))
+        return json.loads(reply)["output_ids"]

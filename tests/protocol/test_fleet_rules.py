@@ -1,0 +1,62 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sgl_dsv4_pools.protocol.canary import locate, syndromes
+from sgl_dsv4_pools.protocol.causes import cause_of
+from sgl_dsv4_pools.protocol.homes import Homes
+
+NAMES = [f"c4/{layer}" for layer in range(150)]
+digests = st.lists(st.integers(0, 2**64 - 1), min_size=2, max_size=len(NAMES))
+
+
+@given(digests, st.data(), st.integers(0, 63))
+def test_syndromes_name_the_one_entry_that_differs(sent, data, bit):
+    at, names = data.draw(st.integers(0, len(sent) - 1)), NAMES[: len(sent)]
+    arrived = [digest ^ (number == at) << bit for number, digest in enumerate(sent)]
+    assert locate(syndromes(sent), syndromes(sent), names) is None
+    assert locate(syndromes(arrived), syndromes(sent), names) == names[at]
+    arrived[at - 1] += 12345
+    assert locate(syndromes(arrived), syndromes(sent), names) == "several entries"
+
+
+@pytest.mark.parametrize(
+    ("reason", "cause"),
+    [
+        ("prefill and decode disagree on the state dtype: bfloat16 on prefill", "layout"),
+        ("prefill and decode disagree on the weights, in 6 of 6 layers", "weights"),
+        ("KV checksum mismatch in c4/2", "checksum"),
+        ("decode rank 10.0.0.1:4000 has exited", "peer_down"),
+        ("Request 7 timed out after 300.0s in KVPoll.WaitingForInput", "timeout"),
+        ("Aborted by AbortReq.", "aborted"),
+        ("Failed to send kv chunk of 7 to 10.0.0.1:4000", "transport"),
+        ("?", "other"),
+    ],
+)
+def test_a_reason_has_a_cause(reason, cause):
+    assert cause_of(reason) == cause
+
+
+def prefixes(talk, steps, shared=2):
+    return [("system" if step < shared else talk, step) for step in range(steps)]
+
+
+def test_conversations_return_though_they_share_a_system_prompt():
+    homes, rng, last, moves, loads = Homes(), random.Random(0), {}, 0, Counter()
+    for _ in range(4000):
+        rank = homes.pick(prefixes(talk := rng.randrange(64), 20), 40_000, range(8))
+        moves += last.setdefault(talk, rank) != rank
+        last[talk] = rank
+        loads[rank] += 1
+    assert moves < 200
+    assert max(loads.values()) < 1.25 * 500
+
+
+def test_one_hot_prompt_is_spread_and_a_rank_that_leaves_gets_none():
+    homes = Homes()
+    loads = Counter(homes.pick(prefixes("hot", 20), 40_000, range(4)) for _ in range(2000))
+    assert max(loads.values()) < 1.25 * 500
+    assert {homes.pick(prefixes("hot", 20), 40_000, [0, 2]) for _ in range(200)} == {0, 2}
