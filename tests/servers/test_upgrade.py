@@ -9,6 +9,7 @@ import os
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support.connectors import eventually
@@ -30,8 +31,9 @@ class Earlier:
 
     @staticmethod
     def variables(backend):
-        site = f"{EARLIER}/sgl_dsv4_pools/testing/weightless/site"
-        ours = ON_CPU.variables(backend)
+        site = str(folder := next(Path(EARLIER).rglob("weightless/site")))
+        package = ".".join(folder.with_name("models").relative_to(EARLIER).parts)
+        ours = ON_CPU.variables(backend) | {"SGLANG_EXTERNAL_MODEL_PACKAGE": package}
         return ours | {"PYTHONPATH": os.pathsep.join((site, EARLIER)), "PYTHONSAFEPATH": "1"}
 
 
