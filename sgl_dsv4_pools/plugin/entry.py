@@ -122,6 +122,8 @@ def _start_scheduler(
         return
     from sgl_dsv4_pools.plugin.start import Start  # imports our pools, so only when asked for
 
+    # Dynamo configures SGLang's logger alone, and ours would be silent.
+    logging.getLogger("sgl_dsv4_pools").parent = logging.getLogger("sglang")
     start = Start(
         replace(
             settings,
