@@ -11,7 +11,6 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
-from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -41,10 +40,11 @@ class DecodeRankBench:
             TokenToKVPool, spec.shape, tokens, spec.device, windows=spec.device_windows
         )
 
-    def unsent_pages(self, prompts: Sequence[Prompt]) -> int:
+    def unsent_pages(self, prompts: Sequence[Prompt], is_eagle: bool = False) -> int:
         allocator = runtime.build_allocator(self._pool)
         table = ReqToTokenPool(1, MAX_TOKENS + _PAGE, self._spec.device, False)
-        kv_storage_of(table, allocator).bind_window_retention(WINDOW_TOKENS, None)
+        storage = kv_storage_of(table, allocator)
+        storage.bind_window_retention(WINDOW_TOKENS, None)
         params = CacheInitParams(
             False,
             table,
@@ -52,7 +52,8 @@ class DecodeRankBench:
             _PAGE,
             sliding_window_size=WINDOW_TOKENS,
             swa_gates_prefix_match=False,
-            tree_components=(ComponentType.FULL, ComponentType.SWA),
+            tree_slots=tuple(storage.tree_slots()),
+            is_eagle=is_eagle,
         )
         cache = UnifiedRadixCache(params)
         pages = sum(

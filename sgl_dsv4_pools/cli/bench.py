@@ -21,7 +21,10 @@ from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB, MAX_STAGING_MB
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
+from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn, interleave, read_conversations
+from sgl_dsv4_pools.testing.real.setup import Real
+from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
 
@@ -73,8 +76,14 @@ def add_parser(commands: Any) -> None:
         "--host-gb", action="append", help=f"for hit-rate; repeatable (default: {BUDGETS_GB})"
     )
     host.add_argument("--window-fraction", help="as --dsv4-pools-host-window-fraction")
-    decode = add("decode", _decode, "the bytes that decode's own cache saves", False)
-    decode.add_argument("--trace", type=Path, required=True, help="conversations to replay")
+    decode = add("decode", _decode, "decode's own cache, and retraction to host")
+    decode.add_argument(
+        "--case", choices=("bytes", "waits"), action="append", help="run only this; repeatable"
+    )
+    decode.add_argument("--trace", type=Path, help="conversations for bytes")
+    decode.add_argument(
+        "--layers", type=int, metavar="N", help="for waits: the first N layers only"
+    )
     decode.add_argument("--model", default="flash", help=MODEL_HELP)
     decode.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
     decode.add_argument(
@@ -162,11 +171,32 @@ def _host(args: argparse.Namespace) -> Report:
 
 
 def _decode(args: argparse.Namespace) -> Report:
-    shape, turns = load_paged_model(args.model), _turns(args)
-    longest = max(turn.pages for turn in turns) + 1
+    groups = args.case or ["bytes"] * bool(args.trace) + ["waits"] * (args.device == "cuda")
+    if not groups or ("bytes" in groups and not args.trace):
+        raise ConfigError("--case bytes needs --trace. Give that, or --case waits.")
+    cases, turns = [], _turns(args) if "bytes" in groups else []
+    longest = max((turn.pages + 1 for turn in turns), default=1)
     pages = whole_number(args.pages, "--pages (a prompt must fit)", longest, 1 << 18)
-    with workspace([], "cpu", handoff=True) as folder:
-        return Report("cpu", measure_bytes(shape, turns, pages, folder, progress))
+    device = args.device if "waits" in groups else "cpu"
+    with workspace(["nixl"] * ("waits" in groups), device, handoff=True) as folder:
+        if turns:
+            cases += measure_bytes(load_paged_model(args.model), turns, pages, folder, progress)
+        if "waits" in groups:
+            cases += _waits(load_paged_model(args.model, args.layers), device, folder)
+    return Report(device, cases)
+
+
+def _waits(shape: ModelShape, device: str, folder: Path) -> list[Case]:
+    """The real model at 128k tokens, or on a CPU the weightless one at 4k."""
+    from sgl_dsv4_pools.bench.decode_servers import measure_waits
+
+    if device == "cpu":
+        write_model(folder / "model", shape)
+        return measure_waits(Weightless(), 4 << 10, folder, progress)
+    from sgl_dsv4_pools.testing.real.checkpoint import write_checkpoint
+
+    write_checkpoint(folder / "model", shape)
+    return measure_waits(Real(folder / "model"), 128 << 10, folder, progress)
 
 
 def _turns(args: argparse.Namespace) -> list[Turn]:

@@ -49,9 +49,8 @@ class Capacity:
 
     @cached_property
     def device(self) -> DevicePlan:
-        return self._device(
-            self.gather_bytes * (self.launch.role == "prefill") + self._pinning_bytes
-        )
+        staging = self.gather_bytes * (self.launch.role == "prefill")
+        return self._device(staging + self._pinning_bytes(staging))
 
     @cached_property
     def stock_device(self) -> DevicePlan:
@@ -133,15 +132,14 @@ class Capacity:
     def _keeps_stock_pools(self) -> bool:
         return self.launch["--hicache-storage-backend"] not in (None, *STORAGE_BACKENDS)
 
-    @property
-    def _pinning_bytes(self) -> int:
+    def _pinning_bytes(self, staging_bytes: int) -> int:
         if self.host_request is None or self.budget_bytes is None:
             return 0
         request = replace(
             self.host_request, window_fraction=self.launch.plugin.host_window_fraction
         )
         sharers = min(self._sharing_width, self.ranks_a_node)
-        return pinning_bytes(request, sharers, self.budget_bytes)
+        return pinning_bytes(request, sharers, self.budget_bytes - staging_bytes)
 
     @property
     def _sharing_width(self) -> int:

@@ -1,6 +1,8 @@
 """A pair under Dynamo: its frontend and two workers, which find each other through files."""
 
+import importlib.metadata
 import json
+import os
 import re
 import sys
 import time
@@ -9,13 +11,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sgl_dsv4_pools.config.flags import OPTIONS
+from sgl_dsv4_pools.config.releases import gets_every_feature
+from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.testing.judge import VOCAB_SIZE, Judge
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.pair import ANSWER_TOKENS, REQUEST_TIMEOUT_S, Answer
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server, WebProcess
 
-_MODEL = "dsv4"
+_MODEL, _DYNAMO, _SHIPPED = "dsv4", "1.6.1", "0.5.21"
 _ROUTING_S = 60
 _HOSTS = ("SYSTEM", "TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE")
 
@@ -85,6 +89,20 @@ class DynamoPair:
             if time.monotonic() > deadline or not self.frontend.is_running:
                 raise self.frontend.failure("did not find the workers")
             time.sleep(0.25)
+
+
+def choose_sglang() -> str:
+    """Dynamo 1.6.1 cannot import SGLang 1.0. `scripts/test.sh` keeps the one that it ships, too."""
+    installed = importlib.metadata.version("sglang")
+    if not gets_every_feature(installed) or importlib.metadata.version("ai-dynamo") != _DYNAMO:
+        return installed
+    if not (folder := Path(sys.prefix, "releases", _SHIPPED)).is_dir():
+        raise ConfigError(
+            f"Dynamo {_DYNAMO} cannot import SGLang {installed}. Run this in Dynamo's own image, "
+            f"or after: pip install --no-deps --target {folder} sglang=={_SHIPPED}"
+        )
+    os.environ["PYTHONPATH"] = os.pathsep.join((str(folder), os.environ.get("PYTHONPATH", "")))
+    return _SHIPPED
 
 
 def as_variables(words: Sequence[str]) -> list[str]:

@@ -105,15 +105,15 @@ class Pair:
         setattr(self, role, server)
         return server
 
+    def in_new_room(self, body: dict[str, Any]) -> dict[str, Any]:
+        where = {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.bootstrap_port}
+        return body | where | {"bootstrap_room": next(self._rooms)}
+
     def submit(
         self, body: dict[str, Any], timeout_s: float = REQUEST_TIMEOUT_S
     ) -> list[Future[dict[str, Any]]]:
         """Prefill's reply and decode's."""
-        body = body | {
-            "bootstrap_host": "127.0.0.1",
-            "bootstrap_port": self.bootstrap_port,
-            "bootstrap_room": next(self._rooms),
-        }
+        body = self.in_new_room(body)
         servers = (self.prefill, self.decode)
         return [self._threads.submit(server.generate, body, timeout_s) for server in servers]
 

@@ -24,7 +24,8 @@ SERVING = [
     for package in ("pools", "pd", "host", "indexer", "sharding", "plugin")
     for path in (ROOT / "sgl_dsv4_pools" / package).rglob("*.py")
 ]
-NODES = [node for path in SERVING for node in ast.walk(ast.parse(path.read_text()))]
+ADAPTER = ROOT / "sgl_dsv4_pools" / "compat" / "older.py"
+NODES = [node for path in (*SERVING, ADAPTER) for node in ast.walk(ast.parse(path.read_text()))]
 DECLARED = {name for seam in SEAMS for name in members(seam.protocol)}
 OF_PYTHON = {"_replace", "_asdict", "_max_workers"}
 # Importing these is their check: one is NIXL's, and no server loads the sharding library's.
@@ -63,7 +64,7 @@ def test_every_private_method_that_we_override_is_declared():
 
 
 def test_every_declared_name_is_used():
-    words = set(re.findall(r"\w+", "".join(path.read_text() for path in SERVING)))
+    words = set(re.findall(r"\w+", "".join(path.read_text() for path in (*SERVING, ADAPTER))))
     assert DECLARED - words == set()
 
 

@@ -17,31 +17,36 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
 @pytest.mark.parametrize(
     ("settings", "server", "active", "reason"),
     [
-        ({}, PREFILL, f"pools handoff gather {PAIRS} window-fit", "for PD decode"),
-        ({}, DECODE, f"pools best-fit {PAIRS} retraction", "for PD prefill"),
+        ({}, PREFILL, f"pools handoff gather {PAIRS} window-fit verify", "for PD decode"),
+        ({}, DECODE, f"pools best-fit {PAIRS} retraction verify", "for PD prefill"),
         ({}, ServerKind("1.0.1"), "pools window-fit", "for PD prefill"),
-        ({}, replace(PREFILL, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
+        ({}, replace(PREFILL, release="0.5.23"), "pools layout-check", "needs SGLang 1.0.1"),
         ({}, replace(PREFILL, backend="mori"), "pools window-fit", "mori keeps SGLang's own path"),
         ({}, replace(DECODE, hisparse=True), "pools", "HiSparse keeps SGLang's own path"),
         ({}, replace(PREFILL, untested_platform="NPU"), "", "NPU keeps SGLang's own path"),
         ({}, HOSTED, "pools host host-sharing window-fit", "for PD prefill"),
         ({}, replace(HOSTED, attn_tp_size=1), "pools host window-fit", "for attention TP"),
-        ({}, replace(HOSTED, release="0.5.23"), "pools", "needs SGLang 1.0.1"),
+        ({}, replace(HOSTED, release="0.5.23"), "pools host host-sharing", "needs SGLang 1.0.1"),
         ({"disabled": {"host"}}, HOSTED, "pools window-fit", "--dsv4-pools-disable"),
         (
             {"staging_mb": 0},
             PREFILL,
-            f"pools handoff {PAIRS} window-fit",
+            f"pools handoff {PAIRS} window-fit verify",
             "--dsv4-pools-staging-mb 0",
         ),
         (
             {"disabled": {"gather"}},
             PREFILL,
-            f"pools handoff {PAIRS} window-fit",
+            f"pools handoff {PAIRS} window-fit verify",
             "--dsv4-pools-disable",
         ),
         ({"disabled": {"pairing"}}, DECODE, "pools best-fit retraction", "--dsv4-pools-disable"),
-        ({"retraction_mb": 0}, DECODE, f"pools best-fit {PAIRS}", "--dsv4-pools-retraction-mb 0"),
+        (
+            {"retraction_mb": 0},
+            DECODE,
+            f"pools best-fit {PAIRS} verify",
+            "--dsv4-pools-retraction-mb 0",
+        ),
         ({}, replace(DECODE, pp_size=2), f"pools best-fit {PAIRS}", "for one pipeline stage"),
         (
             {"disabled": {"pairing", "retraction"}},
@@ -49,7 +54,12 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
             "pools best-fit decode-cache affinity",
             "--dsv4-pools-disable",
         ),
-        ({"disabled": {"handoff"}}, PREFILL, f"pools {PAIRS} window-fit", "--dsv4-pools-disable"),
+        (
+            {"disabled": {"handoff"}},
+            PREFILL,
+            f"pools {PAIRS} window-fit verify",
+            "--dsv4-pools-disable",
+        ),
     ],
 )
 def test_features(settings, server, active, reason):
@@ -62,8 +72,7 @@ def test_a_flag_that_an_old_release_cannot_serve_is_refused_by_name():
     refuse_unavailable(Settings(True, staging_mb=0), "0.5.21")
     with pytest.raises(ConfigError, match=r"--dsv4-pools-staging-mb .* this is 0\.5\.21"):
         refuse_unavailable(Settings(True, staging_mb=32), "0.5.21")
-    with pytest.raises(ConfigError, match="--dsv4-pools-host-window-fraction asks for the host"):
-        refuse_unavailable(Settings(True, host_window_fraction=0.2), "0.5.23")
+    refuse_unavailable(Settings(True, host_window_fraction=0.2), "0.5.23")
 
 
 def test_what_a_release_changed_holds_in_later_ones():

@@ -28,6 +28,7 @@ from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS
 from sgl_dsv4_pools.geometry.device import stage_layers
 from sgl_dsv4_pools.geometry.host import HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import PRESETS, V41_FLASH, ModelShape
+from sgl_dsv4_pools.host import tier
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.planning.launch import NAMES, setting_for
 from sgl_dsv4_pools.planning.parsers import sglang_parser
@@ -140,6 +141,15 @@ def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkey
     with runtime_context.get_exec().kernel.override(enable_deepseek_v4_fp4_indexer=bool(fp4)):
         sizers = [configurator(shape, layers, attn_dp) for layers in ranges]
         budget -= (64 << 20) * (role == "prefill")
+        if host:  # as the server's own hook has it
+            parallel = SimpleNamespace(
+                tp_size=server_args.tp_size,
+                pp_size=stages,
+                nnodes=server_args.nnodes,
+                attn_tp_size=server_args.tp_size // attn_dp,
+            )
+            monkeypatch.setattr(tier, "get_parallel", lambda: parallel)
+            budget = tier.HostTier(HostRequest(size_gb=host[1]), None).less_pinning(budget)
         tokens = min(
             sizer.calculate_pool_sizes(budget, 256).max_total_num_tokens for sizer in sizers
         )

@@ -81,6 +81,8 @@ def test_decodes_saving_follows_sglangs_radix_cache(traces, pages, tmp_path, cle
     real, whole = peer.call("unsent_pages", prompts_of(turns)), sum(turn.pages for turn in turns)
     assert Replay(turns, 1).unsent_pages(pages) == pytest.approx(real, abs=0.04 * whole)
     assert real > whole / 4
+    # MTP keys the tree by pairs of tokens, which costs a prompt at most its last shared page.
+    assert real - len(turns) <= peer.call("unsent_pages", prompts_of(turns), True) <= real
 
 
 def test_a_decodes_plan_shows_its_saving_and_its_host_memory(traces):

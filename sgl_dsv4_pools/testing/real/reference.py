@@ -4,12 +4,19 @@ import math
 import random
 from collections.abc import Sequence
 
+from sgl_dsv4_pools.config.features import DECODE_RADIX, KV_CHECKSUM
 from sgl_dsv4_pools.testing.pair import Answer, Pair, prompts, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 
 _HOST_TIER = ("--enable-hierarchical-cache", "--enable-hicache", "--hicache-")
 _POOL_SIZES = ("--max-total-tokens", "--swa-full-tokens-ratio")
-_OURS = ("--enable-dsv4-pools", "--dsv4-pools-", "SGLANG_ENABLE_DSV4_POOLS", "SGLANG_DSV4_POOLS_")
+_OURS: tuple[str, ...] = (
+    "--enable-dsv4-pools",
+    "--dsv4-pools-",
+    "SGLANG_ENABLE_DSV4_POOLS",
+    "SGLANG_DSV4_POOLS_",
+)
+_OURS += (DECODE_RADIX, KV_CHECKSUM, "SGLANG_TEST_RETRACT")  # stock refuses, or computes again
 
 
 def real_prompts() -> list[list[int]]:
