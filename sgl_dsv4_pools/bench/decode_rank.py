@@ -2,16 +2,16 @@
 
 from array import array
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
-from sglang.srt.mem_cache import common
+from sglang.srt.mem_cache import common, registry
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench import runtime
@@ -33,7 +33,7 @@ _PAGE = LOGICAL_PAGE_TOKENS
 
 class DecodeRankBench:
     def __init__(self, spec: HostSpec) -> None:
-        runtime.publish_settings(spec.device, [])
+        self._server_args = runtime.publish_settings(spec.device, [])
         apply_hook(DecodeCache.checkpoint_into_tree, "AROUND", keep_sent_pages)
         tokens, self._spec = spec.device_pages * _PAGE, spec
         self._pool = runtime.build_pool(
@@ -43,8 +43,7 @@ class DecodeRankBench:
     def unsent_pages(self, prompts: Sequence[Prompt], is_eagle: bool = False) -> int:
         allocator = runtime.build_allocator(self._pool)
         table = ReqToTokenPool(1, MAX_TOKENS + _PAGE, self._spec.device, False)
-        storage = kv_storage_of(table, allocator)
-        storage.bind_window_retention(WINDOW_TOKENS, None)
+        kv_storage_of(table, allocator).bind_window_retention(WINDOW_TOKENS, None)
         params = CacheInitParams(
             False,
             table,
@@ -52,10 +51,17 @@ class DecodeRankBench:
             _PAGE,
             sliding_window_size=WINDOW_TOKENS,
             swa_gates_prefix_match=False,
-            tree_slots=tuple(storage.tree_slots()),
             is_eagle=is_eagle,
         )
-        cache = UnifiedRadixCache(params)
+        context = SimpleNamespace(
+            server_args=self._server_args,
+            params=params,
+            is_hybrid_swa=True,
+            is_hybrid_ssm=False,
+            model_config=None,
+            enable_hierarchical_cache=False,
+        )
+        cache = registry.create_unified_radix_cache(context)
         pages = sum(
             _receive(cache, runtime.tokens_of(prompt, at)) for at, prompt in enumerate(prompts)
         )

@@ -92,7 +92,7 @@ def _stream(
         reply = session.post(
             url, json=body | {"stream": True}, stream=True, timeout=REQUEST_TIMEOUT_S
         )
-        for line in reply.iter_lines(None):
+        for line in reply.iter_lines():
             if line.startswith(b"data: {"):
                 if "error" in (event := json.loads(line[6:])):
                     raise RunFailed(f"decode failed a request: {event['error']}")
