@@ -77,7 +77,8 @@ def _receive(cache: Any, prompt: "array[int]") -> int:
     if end > allocator.size_full:
         raise ValueError(f"a prompt of {len(prompt):,} tokens is larger than the pool")
     common.match_kv_cache(req, cache, prompt, max_prefix_len=tail)
-    req.lock, had = cache.lock(req.last_node), req.kv.cache_protected_len
+    req.lock, had = cache.lock(req.last_node), req.prefix_len
+    req.kv.protect_prefix(had)
     table.alloc([req])
     row = table.req_to_token[req.kv.req_pool_idx]
     row[:had] = cache.path_device_indices(req.last_node)

@@ -79,7 +79,8 @@ def test_decodes_saving_follows_sglangs_radix_cache(traces, pages, tmp_path, cle
     spec = HostSpec(ModelShape((128,)), pages, 16, tmp_path / "meet", variables=WITH_TESTS)
     cleanup.callback((peer := ForkedPeer("cache", decode.RANK, spec, tmp_path)).stop)
     real, whole = peer.call("unsent_pages", prompts_of(turns)), sum(turn.pages for turn in turns)
-    assert Replay(turns, 1).unsent_pages(pages) == pytest.approx(real, abs=0.04 * whole)
+    # The model lets the one or two pages under a window take room, which decode does not keep.
+    assert Replay(turns, 1).unsent_pages(pages) == pytest.approx(real, abs=2 * len(turns))
     assert real > whole / 4
     # MTP keys the tree by pairs of tokens, which costs a prompt at most its last shared page.
     assert real - len(turns) <= peer.call("unsent_pages", prompts_of(turns), True) <= real
