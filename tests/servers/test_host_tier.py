@@ -141,5 +141,5 @@ def test_file_storage_reads_what_stock_wrote(cleanup, folder, cold):
     stock.stop()
     ours = serve(cleanup, folder, [*words, ON, "--hicache-size=1"])
     assert_hits_as_cold(ours, cold, "storage")
-    assert "SGLang's own host pools and copies, one a rank, for the file storage" in ours.log
+    assert "SGLang's own host pools" not in ours.log
     assert 0.99 <= tier_gb(ours) <= 1
