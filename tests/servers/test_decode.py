@@ -1,17 +1,23 @@
 """Decode's prefix cache, and its retractions to host memory."""
 
+import itertools
 import json
 import random
 import signal
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 from support import SMALL
-from support.connectors import DEVICE, eventually
+from support.connectors import DEVICE, WITH_TESTS, eventually
+from support.forking import ForkedPeer
 from support.servers import ON, TWO_RANKS, abort, holds_no_page, route, start
 
 from sgl_dsv4_pools import Layout
+from sgl_dsv4_pools.bench.decode import RANK
+from sgl_dsv4_pools.bench.host_spec import HostSpec
+from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import pages_before_window
 from sgl_dsv4_pools.testing.pair import generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
@@ -102,6 +108,22 @@ def test_forks_answer_as_cold_and_only_new_pages_move(pair, right):
     page_bytes, pages = Layout(SMALL).page_bytes, sum(-(-len(p) // 256) for p in FORKS)
     assert pair.decode.metric(UNSENT) - before[0] == hits * page_bytes > 0
     assert pair.prefill.metric(sent) - before[1] == (pages - hits) * page_bytes
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="forks")
+def test_the_benchmarks_replay_saves_what_servers_do(pair, cleanup, tmp_path):
+    assert_nothing_is_held(pair)
+    prompts, unsent = CROWD[1:6:4] + FORKS, pair.decode.metric(UNSENT)
+    answers(pair, prompts)
+    ids = defaultdict(itertools.count().__next__)
+    recorded = [
+        ([(ids[tuple(p[:end])], 1) for end in range(256, len(p) + 1, 256)], len(p) % 256)
+        for p in prompts
+    ]
+    spec = HostSpec(ModelShape((128,)), 32, 16, tmp_path / "meet", variables=WITH_TESTS)
+    cleanup.callback((peer := ForkedPeer("cache", RANK, spec, tmp_path)).stop)
+    replayed = peer.call("unsent_pages", recorded) * Layout(SMALL).page_bytes
+    assert pair.decode.metric(UNSENT) - unsent == replayed > 0
 
 
 def test_another_salt_shares_nothing(pair, right):
