@@ -103,6 +103,8 @@ class HostTier(_DeepSeekV4Strategy):
         pool = allocator.get_kvcache()
         self._buffers = self.device_buffers(params)
         sizes = self._buffers.sizes(allocator)
+        if fraction := self._request.memory_fraction:
+            logger.info("dsv4-pools: the host tier may take %g of this machine's memory", fraction)
         if not follows_own_order(params):
             self._request = replace(self._request, stock_pools=True)
         if reason := ranks.first_of(needs_stock_pools(pool, self._buffers)):

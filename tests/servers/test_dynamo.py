@@ -35,11 +35,13 @@ def test_our_flags_reach_dynamo_as_variables():
 
 def test_dynamo_gets_host_hits_our_metrics_and_kv_events(cleanup, folder, cold, release):
     events = json.dumps({"publisher": "zmq", "endpoint": f"tcp://*:{free_port()}"})
-    prefill = [ON, *HOST_TIER, "--kv-events-config", events]
+    # A typed 0.8 bounds a size, and SGLang's default of 0.8 does not.
+    prefill = [ON, *HOST_TIER, "--kv-events-config", events, "--hicache-host-memory-fraction=0.8"]
     pair = DynamoPair(cleanup, folder, "mooncake", prefill, [ON], ON_CPU, ["--router-mode=kv"])
     wait_until_ready(pair.prefill, pair.decode)
     assert_answers_as_cold(pair, cold)
     assert f"on SGLang {release}: active: pools, host, layout-check" in pair.prefill.log
+    assert "the host tier may take 0.8 of" in pair.prefill.log
     assert pair.prefill.metric("sglang:cached_tokens_total", 'cache_source="host"') > 0
     assert 0.99e9 < pair.prefill.metric("sglang:dsv4_pools_host_bytes") <= 1e9
     applied = "dynamo_component_kv_cache_events_applied", 'event_type="stored"', 'status="ok"'
@@ -55,13 +57,3 @@ def test_dynamo_is_told_of_a_mismatch_by_name(cleanup, folder, release):
             pair.ask([5] * 300)
     assert "disagree on the state dtype: bfloat16 on prefill, float32 on decode" in pair.decode.log
     assert pair.decode.metric("sglang:dsv4_pools_refused_peers_total", 'cause="layout"') == 1
-
-
-@pytest.mark.slow
-def test_dynamo_passes_on_a_typed_memory_fraction(cleanup, folder, release):
-    """0.8 is also the default, which bounds no size."""
-    prefill = [ON, *HOST_TIER, "--hicache-size=100000", "--hicache-host-memory-fraction=0.8"]
-    pair = DynamoPair(cleanup, folder, "mooncake", prefill, [ON], ON_CPU)
-    with pytest.raises(RunFailed, match="did not start"):
-        wait_until_ready(pair.prefill)
-    assert "--hicache-host-memory-fraction 0.8 of" in pair.prefill.log

@@ -45,6 +45,7 @@ def test_two_ranks_answer_from_one_copy(cleanup, folder, cold):
     server = serve(cleanup, folder, [*words, "--hicache-write-policy=write_back"])
     assert_hits_as_cold(server, cold)
     assert "shared by 2 ranks" in server.log
+    assert "the host tier may take" not in server.log  # no fraction was typed
     sizes = ("--tp=2", "--tokens=4096", "--host-gb=1", EVICTING[1], "--max-running-requests=4")
     plan = run("plan", "--json", "--model", folder / "model", *sizes).json
     assert f" {plan['host_tokens']:,} tokens" in server.log
