@@ -1,5 +1,6 @@
 """Slowing the loopback link of the tests' own network."""
 
+import asyncio
 import socket
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ def slow_link(rate="200kbit"):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.skip("there is no private network to slow down")
     pyroute2 = pytest.importorskip("pyroute2")
+    asyncio.set_event_loop_policy(None)  # importing SGLang may choose uvloop, which lacks netlink
     with pyroute2.IPRoute() as routes:
         (lo,) = routes.link_lookup(ifname="lo")
         try:
