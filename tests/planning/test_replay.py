@@ -103,6 +103,7 @@ def test_the_curve_its_knee_and_its_plot(traces, tmp_path):
     rows = {row["host_gb"]: row for row in got["curve"]}
     assert got["requests"] == 400
     assert {0, 7} <= set(rows)
+    assert max(row["hit_percent"] for row in got["curve"]) <= got["best_hit_percent"]
     assert rows[0]["hit_percent"] < got["best_hit_percent"] - 20
     assert rows[got["knee_gb"]]["hit_percent"] >= got["best_hit_percent"] - 1.01
     assert 0 < got["knee_gb"] < got["stock_knee_gb"]

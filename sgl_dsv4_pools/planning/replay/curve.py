@@ -73,7 +73,8 @@ def hit_curve(
     def percent(part: int) -> float:
         return round(100 * part / tokens, 2)
 
-    best = max(hits(None, True), hits(None, False))
+    # With room to spare, our one pool keeps windows that two pools never take.
+    best = max(hits(None, True), hits(None, False), hits(_SIZES_GB[-1], True))
     knees = knee(True), knee(False)
     doublings = [1 << n for n in range(max(*knees, 4).bit_length() + 1)][-_MAX_SIZES:]
     samples = [sample(size) for size in sorted({0, *doublings, *knees, planned_gb})]
