@@ -24,9 +24,9 @@ def run_pair(tmp_path, *words, release=None):
 
 
 @pytest.mark.servers
-@pytest.mark.parametrize(("release", "backend"), [(None, "nixl"), ("0.5.21", "nixl")])
-def test_a_pair_answers_as_a_cold_server(tmp_path, release, backend):
-    code, report = run_pair(tmp_path, "--backend", backend, release=release)
+@pytest.mark.parametrize("release", [None, pytest.param("0.5.21", marks=pytest.mark.slow)])
+def test_a_pair_answers_as_a_cold_server(tmp_path, release):
+    code, report = run_pair(tmp_path, "--backend", "nixl", release=release)
     assert (code, report.get("error")) == (0, None)
     assert report["matched"] == report["requests"] == 25
     assert report["cached_tokens"] > 0

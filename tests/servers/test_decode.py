@@ -195,6 +195,7 @@ def test_a_request_that_waits_in_host_memory_gives_it_back(pair, way):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="needs a device a rank")
+@pytest.mark.slow
 def test_two_ranks_share_a_retracted_request(cleanup, folder, right):
     decode = [ON, CACHE, TWO_RANKS, "--tp-size=2", *RETRACTING]
     pair = start(cleanup, folder, "mooncake", [], decode)  # from a stock prefill

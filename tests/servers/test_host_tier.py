@@ -40,6 +40,7 @@ def tier_gb(server):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="needs a device a rank")
+@pytest.mark.slow
 def test_two_ranks_answer_from_one_copy(cleanup, folder, cold):
     words = [*HICACHE, TWO_RANKS, "--tp-size=2", "--hicache-size=1"]
     server = serve(cleanup, folder, [*words, "--hicache-write-policy=write_back"])

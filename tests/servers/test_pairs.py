@@ -13,6 +13,7 @@ def gathered_bytes(pair):
     return pair.prefill.metric("sglang:dsv4_pools_handoff_bytes_total", 'path="gathered"')
 
 
+@pytest.mark.slow
 def test_a_stock_decode_gets_gathered_pages_and_any_flipped_bit_shows(cleanup, folder, cold):
     (flip := folder / "flip").touch()
     pair = start(cleanup, folder, "mooncake", [ON, f"{FLIP_FILE_VARIABLE}={flip}"], [])
