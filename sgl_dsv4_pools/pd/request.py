@@ -192,9 +192,12 @@ def count_failure(
 
 
 @_replaces(CommonKVManager.update_status)
-def count_success(stock: Stock, manager: KVManager, bootstrap_room: int, status: int) -> None:
+def count_outcome(stock: Stock, manager: KVManager, bootstrap_room: int, status: int) -> None:
     if status == KVPoll.Success:
         rank_of(manager).trouble.served()
+    elif status == KVPoll.Failed and (reason := manager.failure_records.get(bootstrap_room)):
+        # Prefill concludes a room without `record_failure`.
+        rank_of(manager).trouble.failed(bootstrap_room, reason)
     stock(bootstrap_room, status)
 
 
