@@ -168,15 +168,16 @@ def test_a_flush_during_a_transfer_is_refused(pair, right):
 
 @pytest.mark.parametrize("way", ["abort", "pause"])
 def test_a_request_that_waits_in_host_memory_gives_it_back(pair, way):
-    """Together they outgrow the pool, so one waits until the other ends."""
+    """A forced retraction lasts one step, so pauses are tried until one falls on it."""
     assert_nothing_is_held(pair)
-    long = {"sampling_params": {"temperature": 0, "max_new_tokens": 4000, "ignore_eos": True}}
-    prompts = [random_tokens(3000, RNG) for _ in range(2)]
+    long = {"sampling_params": {"temperature": 0, "max_new_tokens": 3000, "ignore_eos": True}}
+    prompts = [random_tokens(300, RNG) for _ in range(2)]
     replies = [pair.submit(body(p, rid=f"long-{way}{n}") | long) for n, p in enumerate(prompts)]
     dropped = retractions(pair, "dropped")
 
     def is_caught():
         pair.decode.request("POST", "/pause_generation", json.dumps({"mode": "in_place"}))
+        pair.decode.request("GET", "/server_info")  # answered once the scheduler has paused
         if pair.decode.metric("sglang:dsv4_pools_retraction_bytes"):
             return True
         pair.decode.request("POST", "/continue_generation", "{}")
