@@ -115,7 +115,8 @@ def test_the_benchmarks_replay_saves_what_servers_do(pair, cleanup, tmp_path):
     assert_nothing_is_held(pair)
     prompts, unsent = CROWD[1:6:4] + FORKS, pair.decode.metric(UNSENT)
     answers(pair, prompts)
-    ids = defaultdict(itertools.count().__next__)
+    # As wide as the ids of the replay's part pages: the tree keeps narrow prompts apart.
+    ids = defaultdict(itertools.count(1 << 40).__next__)
     recorded = [
         ([(ids[tuple(p[:end])], 1) for end in range(256, len(p) + 1, 256)], len(p) % 256)
         for p in prompts
