@@ -176,6 +176,10 @@ def test_a_request_that_waits_in_host_memory_gives_it_back(pair, way):
     replies = [pair.submit(body(p, rid=f"long-{way}{n}") | long) for n, p in enumerate(prompts)]
     dropped = retractions(pair, "dropped")
 
+    def abort_both():
+        for number in range(2):
+            abort(pair.decode, f"long-{way}{number}")
+
     def is_caught():
         pair.decode.request("POST", "/pause_generation", json.dumps({"mode": "in_place"}))
         pair.decode.request("GET", "/server_info")  # answered once the scheduler has paused
@@ -188,9 +192,9 @@ def test_a_request_that_waits_in_host_memory_gives_it_back(pair, way):
     if way == "pause":
         pair.decode.request("POST", "/pause_generation", json.dumps({"mode": "retract"}))
     else:
-        abort(pair.decode, "long-")
+        abort_both()
     assert eventually(lambda: retractions(pair, "dropped") > dropped)
-    abort(pair.decode, "long-")
+    abort_both()
     pair.decode.request("POST", "/continue_generation", "{}")
     assert eventually(lambda: all(reply.done() for _, reply in replies), 30)
     assert_nothing_is_held(pair)
