@@ -1,6 +1,7 @@
 """One rank of prefill or decode, reduced to its pools and its connector."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from sgl_dsv4_pools.bench.contents import Contents
 from sgl_dsv4_pools.bench.peer import PeerSpec, Request
 from sgl_dsv4_pools.compat.connectors import CommonKVBootstrapServer
 from sgl_dsv4_pools.compat.seams import apply_hook
-from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
+from sgl_dsv4_pools.config.features import HANDOFF, MAPPED, PAIRING
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
@@ -97,7 +98,7 @@ class Endpoint:
             apply_hook(*step)
         manager = manager_class(spec.backend)
         manager.options = Options(
-            features=(HANDOFF, PAIRING),
+            features=(HANDOFF, PAIRING, *[MAPPED] * spec.mapped),
             layout=self.pool.layout,
             description=describe(self.pool, spec.backend),
             staging_bytes=spec.staging_mb << 20,
@@ -176,6 +177,20 @@ class Prefill(Endpoint):
         for chunk in () if failed else chunks:
             sender.send(chunk, state if chunk is chunks[-1] else None)
         return began
+
+    def start_computing(self, seconds: float) -> None:
+        """As a scheduler does: a thread that keeps the GIL for so long at a time."""
+
+        def compute() -> None:
+            while not done.is_set():
+                until = time.perf_counter() + seconds
+                while time.perf_counter() < until:
+                    pass
+                time.sleep(0)
+
+        done = threading.Event()
+        self.stop_computing = done.set
+        threading.Thread(target=compute).start()
 
     def raw_write_gb_per_s(self, num_pages: int) -> float:
         """The transport alone: one write of entry 0's first pages."""

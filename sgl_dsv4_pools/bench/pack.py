@@ -12,7 +12,7 @@ from sgl_dsv4_pools.bench.results import Case, Report
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.gather import gather_rows_reference
-from sgl_dsv4_pools.pd.send.staging import CudaStaging
+from sgl_dsv4_pools.pd.send.staging import Staging
 
 _LINK_GB_PER_S = 50  # a 400 Gb/s NIC
 _MATMULS = 100
@@ -28,7 +28,7 @@ class PackBench:
             for entry in layout.kv_entries
         ]
         regions = [Region(e.data_ptr(), e.nbytes, e.shape[1]) for e in self._entries]
-        self._staging = CudaStaging(regions, spec.staging_mb << 20, device)
+        self._staging = Staging(regions, spec.staging_mb << 20, device)
         # Each batch takes new pages of every entry, so that the cache cannot serve them.
         count = self._staging.slot_bytes // layout.page_bytes
         self._batches = torch.randperm(spec.num_pages).split(count)[:-1]
@@ -52,8 +52,8 @@ class PackBench:
         return Report(torch.cuda.get_device_name(), cases)
 
     def _pack(self, pages: torch.Tensor) -> None:
-        self._staging.start_pack(0, pages.numpy(), self._rows)
-        self._staging.finish_pack(0)
+        copier, table = self._staging.copier, self._staging.table
+        copier.copy(copier.actor(table, pages.numpy()), len(self._rows), self._staging.slots[0])
 
     def _rate(self, pack: Callable[[torch.Tensor], None]) -> float:
         pack(self._batches[0])

@@ -41,6 +41,7 @@ class PeerSpec:
     rank: int = 0
     layers: range | None = None
     rdma_device: str | None = None
+    mapped: bool = False
 
     def over_rdma(self, name: str) -> "PeerSpec":
         """Both transports would otherwise find a shorter way within one machine."""
@@ -48,7 +49,7 @@ class PeerSpec:
         transports = "rc,ud,self" + ",cuda_copy" * (self.device == "cuda")
         verbs = {"UCX_NET_DEVICES": f"{name}:1", "UCX_TLS": transports}
         variables = {**dict.fromkeys(shortcuts), **verbs, **self.variables}
-        return replace(self, rdma_device=name, variables=variables)
+        return replace(self, rdma_device=name, mapped=False, variables=variables)
 
 
 @dataclass(frozen=True)

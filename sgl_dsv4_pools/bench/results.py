@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-Unit = Literal["ms", "GB/s", "TFLOP/s", "KiB", "MiB", "x mean", "tokens", "tokens/GB", "%"]
+Unit = Literal[
+    "ms", "GB/s", "TFLOP/s", "KiB", "MiB", "x mean", "tokens", "tokens/GB", "%", "requests/s"
+]
 LOWER_IS_BETTER = ("ms", "KiB", "MiB", "x mean")
 
 

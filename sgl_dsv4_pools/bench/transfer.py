@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +19,12 @@ from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.process import RunFailed
 
-CASES = ("aged", "aged-both", "scattered", "contiguous", "one-page", "100k", "1m")
-CPU_CASES = CASES[:5]  # a million tokens take 12 GB and many seconds there
+# For how long at a time another thread of prefill keeps the GIL.
+_BUSY_S = {"busy": 200e-6, "busy-both": 200e-6, "busy-long": 5e-3}
+_AGED = ("aged", "aged-both", *_BUSY_S)
+CPU_CASES = ("aged", "aged-both", "scattered", "contiguous", "one-page")
+# A busy thread needs a core to itself, and a million tokens take 12 GB.
+CASES = (*CPU_CASES, *_BUSY_S, "100k", "1m")
 REPLAY = "sgl_dsv4_pools.bench.allocation:AllocatorReplay"
 _PAGES_128K, _PAGES_100K, _PAGES_1M = 512, 391, 3907
 _CPU_AGED_REQUESTS = 6
@@ -37,21 +42,26 @@ class Workload(NamedTuple):
     cases: Sequence[str]
     staging_mb: int
     rdma_device: str | None = None
+    mapped: bool = True
 
 
 def measure_transfer(
     backends: Sequence[str], load: Workload, folder: Path, progress: Callable[[str], None]
 ) -> Report:
     spec = PeerSpec(backends[0], load.device, load.shape, 0, 0, staging_mb=load.staging_mb)
+    spec = replace(spec, mapped=load.mapped and load.device == "cuda")
     progress("Laying out the requests")
-    trials = {name: _trials(name, load, spec, folder) for name in load.cases}
+    allocated = cache(partial(_allocated, load.maps, spec, folder))
+    trials = {name: _trials(name, load, allocated) for name in load.cases}
     spec = spec.over_rdma(load.rdma_device) if load.rdma_device else spec
     every = [page_map for case in trials.values() for trial in case for page_map in trial]
     device, cases = load.device, []
     for backend in backends:
-        progress(f"Starting a stock prefill, ours, and a stock decode on {backend}")
+        progress(f"Starting a stock prefill, ours, and their decodes on {backend}")
         with ExitStack() as cleanup:
-            rig = _Rig(cleanup, replace(spec, backend=backend), every, folder)
+            rig = _Rig(
+                cleanup, replace(spec, backend=backend), every, folder, any(map(_is_both, trials))
+            )
             device = rig.device
             for name, case_trials in trials.items():
                 progress(f"  {backend}/{name}: {len(case_trials)} requests each way")
@@ -61,10 +71,15 @@ def measure_transfer(
     return Report(device, cases)
 
 
-def _trials(name: str, load: Workload, spec: PeerSpec, folder: Path) -> list[Trial]:
+def _is_both(name: str) -> bool:
+    """Whether our prefill sends to our decode."""
+    return name.endswith("-both")
+
+
+def _trials(name: str, load: Workload, allocated: Callable[[], list[list[PageMap]]]) -> list[Trial]:
     on_gpu, rng = load.device == "cuda", random.Random(0)
-    if name.startswith("aged"):
-        sides = [load.maps.requests] * 2 if name == "aged" else _allocated(load.maps, spec, folder)
+    if name in _AGED:
+        sides = allocated() if _is_both(name) else [load.maps.requests] * 2
         trials = list(map(Trial, *sides))
         if not on_gpu:
             trials = trials[:: -(-len(trials) // _CPU_AGED_REQUESTS)]
@@ -98,9 +113,15 @@ def _allocated(maps: PageMaps, spec: PeerSpec, folder: Path) -> list[list[PageMa
 
 class _Rig:
     def __init__(
-        self, cleanup: ExitStack, spec: PeerSpec, page_maps: Sequence[PageMap], folder: Path
+        self,
+        cleanup: ExitStack,
+        spec: PeerSpec,
+        page_maps: Sequence[PageMap],
+        folder: Path,
+        has_our_decode: bool,
     ) -> None:
         self._cleanup, self._spec, self._folder = cleanup, spec, folder
+        self._has_our_decode = has_our_decode
         self._rooms = itertools.count(1)
         self._pool_pages = [1 + max(map(max, side)) for side in zip(*page_maps, strict=True)]
         self._restart()
@@ -120,6 +141,8 @@ class _Rig:
             for (stock, port), name in zip(self._ports.items(), ("stock", "ours"), strict=True)
         }
         self.decode = start("decode", DECODE, num_pages=target_pages, plugin=False)
+        if self._has_our_decode:
+            self._our_decode = start("our-decode", DECODE, num_pages=target_pages)
         for prefill in self.prefills.values():  # both must be up before either is paused
             self.device = prefill.call("device_name")
 
@@ -136,7 +159,7 @@ class _Rig:
         for stock, page_map in _in_turn([trials[0], *trials]):
             if stock and not stock_works:
                 continue
-            elapsed_ms, error, intact = self._hand_over(page_map, stock)
+            elapsed_ms, error, intact = self._hand_over(name, page_map, stock)
             if error and not stock:
                 raise RunFailed(f"{self._spec.backend}/{name} failed with the plugin: {error}")
             if error:  # the failed batch leaves the engine and decode's pages in doubt
@@ -145,7 +168,7 @@ class _Rig:
             times_ms[stock].append(elapsed_ms)
             verified &= intact
         # Aged requests differ in size, so their mean; the others repeat, so their median.
-        average = statistics.fmean if name.startswith("aged") else statistics.median
+        average = statistics.fmean if name in _AGED else statistics.median
         baseline = average(times_ms[True][1:]) if stock_works else None  # the first warmed up
         ours = average(times_ms[False][1:])
         return Case(f"{self._spec.backend}/{name}", "ms", baseline, ours, verified)
@@ -160,17 +183,24 @@ class _Rig:
         name = f"{self._spec.backend}/raw-write"
         return Case(name, "GB/s", statistics.median(rates), ours, contiguous.verified)
 
-    def _hand_over(self, page_map: PageMap, stock: bool) -> tuple[float, str | None, bool]:
+    def _hand_over(
+        self, name: str, page_map: PageMap, stock: bool
+    ) -> tuple[float, str | None, bool]:
         request = Request(next(self._rooms), self._ports[stock], *page_map)
         prefill = self._turn_to(stock)
+        decode = self._our_decode if _is_both(name) and not stock else self.decode
         prefill.begin("open", request)
-        self.decode.call("open", request)
+        decode.call("open", request)
         prefill.result()
-        self.decode.begin("wait", request.room)
+        if name in _BUSY_S:
+            prefill.call("start_computing", _BUSY_S[name])
+        decode.begin("wait", request.room)
         began = prefill.call("send", request)
-        ended, error = self.decode.result()
+        ended, error = decode.result()
+        if name in _BUSY_S:
+            prefill.call("stop_computing")
         prefill.call("wait", request.room)
-        intact = not error and self.decode.call("verify", [request])
+        intact = not error and decode.call("verify", [request])
         return (ended - began) * 1e3, error, intact
 
 

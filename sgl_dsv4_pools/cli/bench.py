@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.bench import sharding
+from sgl_dsv4_pools.bench import sharding, ttft
 from sgl_dsv4_pools.bench.allocator import measure_allocator
 from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
 from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
@@ -16,13 +16,14 @@ from sgl_dsv4_pools.bench.traffic import TALKS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
 from sgl_dsv4_pools.cli.output import one_line, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, has_gpu, load_paged_model, workspace
-from sgl_dsv4_pools.config.features import BACKENDS
+from sgl_dsv4_pools.config.features import BACKENDS, MAPPED
 from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB, MAX_STAGING_MB
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn, interleave, read_conversations
+from sgl_dsv4_pools.testing.judge import Judge
 from sgl_dsv4_pools.testing.real.setup import Real
 from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
@@ -59,6 +60,20 @@ def add_parser(commands: Any) -> None:
     transfer.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
     transfer.add_argument("--staging-mb", default=DEFAULT_STAGING_MB, metavar="MIB")
     transfer.add_argument("--rdma-device", metavar="NAME", help="write through this card's port 1")
+    first = add("ttft", _ttft, "what a pair of servers adds to the time to the first token")
+    first.add_argument("--backend", choices=BACKENDS, help="default: both")
+    first.add_argument(
+        "--case", choices=ttft.CASES, action="append", help="run only this; repeatable"
+    )
+    first.add_argument("--model", default="flash", help=MODEL_HELP)
+    first.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
+    first.add_argument(
+        "--rounds", default=ttft.DEFAULT_ROUNDS, help=f"at most (default: {ttft.DEFAULT_ROUNDS})"
+    )
+    for parser in (transfer, first):
+        parser.add_argument(
+            "--no-mapped", action="store_true", help="use the transport alone, as over RDMA"
+        )
     allocator = add("allocator", _allocator, "decode's page allocation on recorded conversations")
     allocator.add_argument(
         "--trace", type=Path, required=True, help="a JSON trace, or a folder or tar of them"
@@ -114,7 +129,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _row(case: Case) -> tuple[str, ...]:
     baseline, gain = "failed" if case.baseline is None else _figure(case.baseline), ""
-    if case.baseline and case.ours:
+    if case.baseline is not None and min(case.baseline, case.ours) > 0:
         ratio = case.baseline / case.ours
         gain = f"{ratio if case.unit in LOWER_IS_BETTER else 1 / ratio:.2f}x"
     verified = {True: "yes", False: "NO", None: "-"}[case.verified]
@@ -122,7 +137,7 @@ def _row(case: Case) -> tuple[str, ...]:
 
 
 def _figure(value: float) -> str:
-    return f"{value:,.2f}" if value >= 1 else f"{value:.4f}"
+    return f"{value:,.2f}" if abs(value) >= 1 else f"{value:.4f}"
 
 
 def _transfer(args: argparse.Namespace) -> Report:
@@ -134,9 +149,21 @@ def _transfer(args: argparse.Namespace) -> Report:
         cases=args.case or (CASES if args.device == "cuda" else CPU_CASES),
         staging_mb=whole_number(args.staging_mb, "--staging-mb", 0, MAX_STAGING_MB),
         rdma_device=args.rdma_device,
+        mapped=not args.no_mapped,
     )
     with workspace(backends, args.device, True, args.rdma_device) as folder:
         return measure_transfer(backends, load, folder, progress)
+
+
+def _ttft(args: argparse.Namespace) -> Report:
+    backends = [args.backend] if args.backend else BACKENDS
+    shape = load_paged_model(args.model, args.layers)
+    rounds = whole_number(args.rounds, "--rounds", 1, 10_000)
+    words = [f"--dsv4-pools-disable={MAPPED}"] * args.no_mapped
+    with workspace(backends, args.device, handoff=True) as folder:
+        judge, tokens = _judge(shape, args.device, folder)
+        setup = ttft.Setup(judge, tokens, args.case or ttft.CASES, rounds, words, folder, progress)
+        return Report(args.device, ttft.measure_ttft(backends, setup))
 
 
 def _allocator(args: argparse.Namespace) -> Report:
@@ -182,21 +209,22 @@ def _decode(args: argparse.Namespace) -> Report:
         if turns:
             cases += measure_bytes(load_paged_model(args.model), turns, pages, folder, progress)
         if "waits" in groups:
-            cases += _waits(load_paged_model(args.model, args.layers), device, folder)
+            from sgl_dsv4_pools.bench.decode_servers import measure_waits
+
+            shape = load_paged_model(args.model, args.layers)
+            cases += measure_waits(*_judge(shape, device, folder), folder, progress)
     return Report(device, cases)
 
 
-def _waits(shape: ModelShape, device: str, folder: Path) -> list[Case]:
-    """The real model at 128k tokens, or on a CPU the weightless one at 4k."""
-    from sgl_dsv4_pools.bench.decode_servers import measure_waits
-
+def _judge(shape: ModelShape, device: str, folder: Path) -> tuple[Judge, int]:
+    """The real model and prompts of 128k tokens, or on a CPU the weightless one and 4k."""
     if device == "cpu":
         write_model(folder / "model", shape)
-        return measure_waits(Weightless(), 4 << 10, folder, progress)
+        return Weightless(), 4 << 10
     from sgl_dsv4_pools.testing.real.checkpoint import write_checkpoint
 
     write_checkpoint(folder / "model", shape)
-    return measure_waits(Real(folder / "model"), 128 << 10, folder, progress)
+    return Real(folder / "model"), 128 << 10
 
 
 def _turns(args: argparse.Namespace) -> list[Turn]:

@@ -38,6 +38,7 @@ WORD_OPTIONS = ("--prefill-args", "--decode-args")
 
 Words = tuple[list[str], list[str]]  # prefill's and decode's
 Expected = list[tuple[list[int], Answer]]
+_PATHS = ("direct", "gathered", "mapped")
 
 
 def add_parser(commands: Any) -> None:
@@ -187,7 +188,7 @@ def _check_answers(pair: Pair | DynamoPair, expected: Expected, report: dict[str
     sent = "sglang:dsv4_pools_handoff_bytes_total"
     if writes := int(pair.prefill.metric("sglang:dsv4_pools_handoff_writes_total")):
         report["writes"] = writes
-        for path in ("direct", "gathered"):
+        for path in _PATHS:
             report[f"{path}_bytes"] = int(pair.prefill.metric(sent, f'path="{path}"'))
     if wrong := len(expected) - report["matched"]:
         raise RunFailed(f"{wrong} of {len(expected)} answers differ from {_reference(report)}")
@@ -214,12 +215,14 @@ def _describe(report: dict[str, Any], layout: Layout) -> str:
     if "startup" in report:
         moved = f"\nMoved {report['pages']} pages"
         if "writes" in report:
-            total = report["direct_bytes"] + report["gathered_bytes"]
+            total = sum(report[f"{path}_bytes"] for path in _PATHS)
             moved += (
                 f": {total / 1e6:,.1f} MB of KV in {report['writes']:,} writes, "
                 f"{report['gathered_bytes'] / total:.0%} of it gathered"
             )
-            if not report["gathered_bytes"] and "MiB staging" in str(report["startup"]):
+            if report["mapped_bytes"]:
+                moved += f" and {report['mapped_bytes'] / total:.0%} mapped"
+            elif not report["gathered_bytes"] and "MiB staging" in str(report["startup"]):
                 moved += " (zero-copy was cheaper here)"
         lines.append(f"{moved}. Prefill's cache served {report['cached_tokens']:,} tokens.")
     if report["ok"]:

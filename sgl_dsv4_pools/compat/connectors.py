@@ -125,8 +125,10 @@ class Transport(Protocol):
 
 @describes("srt.disaggregation.nixl.transport.", needed_by=_PD)
 class NixlTransport(Protocol):
-    _agent: object
+    _agent: Any
+    _registrations: dict[Key, tuple[int, int, int]]
 
+    def is_loaded(self, remote: object) -> bool: ...
     def write_prepared(self, **blocks: object) -> list[Handle]: ...
     def discard_prepared(self, *, remote: object, layout: str) -> None: ...
     def reload(self, remote: object) -> None: ...
@@ -135,6 +137,13 @@ class NixlTransport(Protocol):
 @describes("srt.disaggregation.nixl.transport.", needed_by=_PD)
 class NixlRemoteBuffers(Protocol):
     agent_name: str
+    bases: dict[Key, int]
+    devices: dict[Key, int]
+
+
+@describes("srt.disaggregation.nixl.transport", needed_by=_PD)
+class NixlTransportFunctions(Protocol):
+    _mem_kind: object
 
 
 @describes("srt.disaggregation.mooncake.transport.", needed_by=_PD)
@@ -218,7 +227,6 @@ class KVManager(CommonKVManager, Protocol):
     decode_kv_args_table: dict[str, Any]
     _stopped: bool
     _local_keys: BufferKeys
-    _staging_keys: dict[int, Key]
     _peers: dict[str, PeerBuffers]
 
     def init_engine(self) -> None: ...
@@ -234,7 +242,6 @@ class KVManager(CommonKVManager, Protocol):
 
 @describes(_NIXL[:-1], needed_by=_PD)
 class NixlFunctions(Protocol):
-    _require_posted: object
     _NixlPostError: type
 
 
@@ -249,6 +256,12 @@ class NixlKVManager(KVManager, Protocol):
     def send_kvcache(
         self, peer_name: str, prefill_kv_indices: PageIds, dst_kv_indices: PageIds
     ) -> list[Handle]: ...
+    def _send_kvcache_generic(
+        self, peer_name: str, item_lens: list[int], prefill_data_indices: PageIds,
+        dst_data_indices: PageIds, state_type: str | None, force_flat: bool, src_layer_ids: object,
+        dst_layer_ids: object, dst_item_lens: list[int] | None, *, src_keys: Sequence[Key],
+        dst_keys: Sequence[Key],
+    ) -> list[Handle]: ...  # fmt: skip
     def maybe_send_extra(
         self, peer_name: str, prefill_state_indices: StateIds, dst_state_data_ptrs: object,
         dst_state_indices: StateIds, *rest: object, **more: object,

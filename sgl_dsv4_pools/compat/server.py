@@ -6,7 +6,15 @@ from typing import Any, Protocol
 
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.compat.seams import describes
-from sgl_dsv4_pools.config.features import GATHER, HOST, PAIRING, POOLS, WEIGHTS_CHECK, WINDOW_FIT
+from sgl_dsv4_pools.config.features import (
+    EARLY_SEND,
+    GATHER,
+    HOST,
+    PAIRING,
+    POOLS,
+    WEIGHTS_CHECK,
+    WINDOW_FIT,
+)
 
 
 @describes("srt.server_args.", needed_by=())  # hooked with the flag off too
@@ -48,8 +56,24 @@ class WindowScheduler(Protocol):
     def wait_for_launched_forward(self) -> None: ...
 
 
-@describes("srt.managers.req.", needed_by=(PAIRING, WINDOW_FIT))
+@describes("srt.managers.scheduler.Scheduler", needed_by=(EARLY_SEND,))
+class SendingScheduler(Protocol):
+    tree_cache: Any
+    device_module: Any
+
+    def maybe_send_cached_prefix(self, req: "Req", allow_send: bool = True) -> None: ...
+    def send_kv(self, req: "Req", end_idx: int | None = None) -> None: ...
+
+
+@describes("srt.disaggregation.common.conn.", needed_by=(EARLY_SEND,))
+class CommonKVSender(Protocol):
+    _next_send_wait_event: Any
+
+
+@describes("srt.managers.req.", needed_by=(PAIRING, WINDOW_FIT, EARLY_SEND))
 class Req(Protocol):
+    disagg_kv_sender: CommonKVSender
+    host_hit_length: int
     bootstrap_room: int
     prefix_len: int
     origin_input_ids: Sequence[int]

@@ -21,6 +21,7 @@ class ServerKind:
     checksum: bool = False
     dp_size: int = 1
     pp_size: int = 1
+    on_gpu: bool = True
     untested_platform: str | None = None
 
 
@@ -58,6 +59,7 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.KV_CHECKSUM: server.checksum,
         features.OLDER: not gets_every_feature(server.release),
         features.DP: server.dp_size > 1,
+        features.GPU: server.on_gpu,
         features.ONE_ROLE: len(server.roles) == 1,
         features.ONE_STAGE: server.pp_size == 1,
     }

@@ -13,6 +13,7 @@ HICACHE, ATTENTION_TP = "--enable-hierarchical-cache", "attention TP"
 ASKED_INDEXER, PREFILLING = "--dsv4-pools-indexer", "servers that prefill"
 DECODE_RADIX, DP = "--disaggregation-decode-enable-radix-cache", "data parallelism"
 KV_CHECKSUM, OLDER = "--disaggregation-enable-kv-checksum", f"SGLang before {FULL_RELEASE}"
+GPU = "a GPU"
 ONE_ROLE, ONE_STAGE = "servers that keep their role", "one pipeline stage"
 
 
@@ -56,5 +57,9 @@ LAYOUT_CHECK = _declare(
 )
 VERIFY = _declare("verify", Feature("digests for verify", (PD, ONE_STAGE), PAIRING, True))
 CHECKSUM = _declare("checksum", Feature("the running check", (PD, KV_CHECKSUM), PAIRING, True))
+MAPPED = _declare("mapped", Feature("copying into decode's pool", (PD, GPU), PAIRING, True))
+EARLY_SEND = _declare(
+    "early-send", Feature("sending host hits early", (PREFILL, HICACHE), HANDOFF, True)
+)
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

@@ -13,6 +13,7 @@ from sgl_dsv4_pools.config.features import (
     GATHER,
     HOST,
     INDEXER,
+    MAPPED,
     OPTIONAL_FEATURES,
     RETRACTION,
 )
@@ -130,6 +131,14 @@ class Settings:
         metavar="FRACTION",
         help="Share of prefill's requests that --disaggregation-enable-kv-checksum checks "
         "(default 1).",
+    )
+    map_fabric: bool = _flag(
+        "--dsv4-pools-map-fabric",
+        boolean,
+        MAPPED,
+        default=False,
+        action="store_true",
+        help="Also map decode's pool across the nodes of an NVLink domain. Set it on both sides.",
     )
 
     @property

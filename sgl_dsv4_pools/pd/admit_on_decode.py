@@ -24,6 +24,7 @@ from sgl_dsv4_pools.protocol.description import (
     speculates_on_decode_only,
 )
 from sgl_dsv4_pools.protocol.messages import Address, Hello, Refusal, encode_hello, encode_refusal
+from sgl_dsv4_pools.protocol.offers import Offer
 from sgl_dsv4_pools.protocol.ranks import Topology
 
 logger = logging.getLogger(__name__)
@@ -107,6 +108,7 @@ class PrefillPeers:
     def __init__(self, manager: KVManager, options: Options, greets: bool = True) -> None:
         self._manager, self._options, self._greets = manager, options, greets
         self.meeting = PrefillPeer()  # the one that SGLang is checking
+        self.offer: Offer | None = None
         self._has_warned = False
         self._refused: dict[str, _Refused] = {}
         self._aborts_to_repeat: dict[CommonKVReceiver, int] = {}
@@ -153,7 +155,8 @@ class PrefillPeers:
         if not peer_of(receiver).has_plugin:
             return True
         options, weights = self._options, self._options.weights()
-        hello = Hello(self._address, options.description, bounds_of(self._manager.kv_args), weights)
+        bounds = bounds_of(self._manager.kv_args)
+        hello = Hello(self._address, options.description, bounds, weights, self.offer)
         for row in receiver.bootstrap_infos:
             row[_WEIGHTS] = weights
         return tell_prefill(receiver, encode_hello(hello))

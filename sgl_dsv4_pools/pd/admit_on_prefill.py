@@ -31,6 +31,7 @@ from sgl_dsv4_pools.protocol.description import (
     speculates_on_decode_only,
 )
 from sgl_dsv4_pools.protocol.messages import UNKNOWN_DECODE, Address, Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol.offers import Offer
 from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class DecodePeer(NamedTuple):
     bounds: Bounds = Bounds()
     wider_rings: bool = False  # it speculates and we do not
     weights: WeightDigests = MappingProxyType({})
+    offer: Offer | None = None
 
 
 class DecodePeers:
@@ -93,6 +95,9 @@ class DecodePeers:
 
     def has_wider_rings(self, info: KVArgsRegisterInfo | TransferInfo) -> bool:
         return self._peers.get((info.endpoint, info.dst_port), DecodePeer()).wider_rings
+
+    def offer_of(self, address: Address) -> Offer | None:
+        return self._peers.get(address, DecodePeer()).offer
 
     def check_own_ids(
         self, room: int, pages: PageIds, state: StateIds | None, aux: int | None
@@ -191,7 +196,7 @@ class DecodePeers:
         ours, theirs = self._options.description, greeting.description
         wider_rings = speculates_on_decode_only(ours, theirs)
         refusal = mismatch(ours, theirs) or self._sizes_differ(info, wider_rings)
-        return DecodePeer(refusal, greeting.bounds, wider_rings, greeting.weights)
+        return DecodePeer(refusal, greeting.bounds, wider_rings, greeting.weights, greeting.offer)
 
     def _sizes_differ(self, info: KVArgsRegisterInfo, wider_rings: bool) -> str | None:
         # HiSparse receives c4 on the host, with a stride of its own that NIXL honours.

@@ -17,6 +17,7 @@ from sgl_dsv4_pools.protocol.canary import (
     DIRECT,
     GATHERED,
     HOST_PROOF,
+    MAPPED,
     MAX_TOKENS,
     Record,
     is_canary,
@@ -54,7 +55,7 @@ class Canaries:
         rank, paths = rank_of(scheduler.disagg_prefill_bootstrap_queue.kv_manager), [DIRECT]
         if rank.hands_off:
             last_page = int(items_of(scheduler, req, len(req.origin_input_ids), 0)["kv"][-1])
-            wanted = GATHERED if GATHERED in req.rid else DIRECT
+            wanted = next((path for path in (GATHERED, MAPPED) if path in req.rid), DIRECT)
             paths = rank.handoff.steer(req.bootstrap_room, last_page, wanted)
         self._note(scheduler, req, req.disagg_decode_prefix_len, paths)
 

@@ -2,25 +2,30 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from sglang.srt.disaggregation.base.conn import KVPoll
-from sglang.srt.disaggregation.transport.base import Copy
-from sglang.srt.mem_cache.utils import maybe_init_custom_mem_pool
-from sglang.srt.runtime_context import get_device
 
-from sgl_dsv4_pools.compat.connectors import Handle, Key, KVManager, PageIds, PeerBuffers, Transport
+from sgl_dsv4_pools.compat.connectors import (
+    Key,
+    KVArgsRegisterInfo,
+    KVManager,
+    PageIds,
+    PeerBuffers,
+)
+from sgl_dsv4_pools.config.features import MAPPED
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.pd.admit_on_prefill import DecodePeers
-from sgl_dsv4_pools.pd.options import Options, bounds_of
+from sgl_dsv4_pools.pd.liveness import Lifelines
+from sgl_dsv4_pools.pd.mapped import MappedPools
+from sgl_dsv4_pools.pd.options import Options, bounds_of, device_of, reachable_memory, regions_of
+from sgl_dsv4_pools.pd.send import relay
+from sgl_dsv4_pools.pd.send.costs import LinkCosts
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
-from sgl_dsv4_pools.pd.send.pipeline import Progress, Sender
-from sgl_dsv4_pools.pd.send.plan import CostModel, Entries, Ints, PagePairs, Writes
-from sgl_dsv4_pools.pd.send.staging import CudaStaging, Staging
-from sgl_dsv4_pools.protocol.canary import DIRECT, GATHERED
+from sgl_dsv4_pools.pd.send.pipeline import Link, Sender
+from sgl_dsv4_pools.pd.send.plan import CostModel, Entries, PagePairs
+from sgl_dsv4_pools.pd.send.staging import Staging
 from sgl_dsv4_pools.protocol.messages import Address
 
 _ANY_PAGE = 1 << 31
@@ -33,92 +38,57 @@ class EntryMatch(NamedTuple):
     page_bytes: Sequence[int]
 
 
-class TransportLink(NamedTuple):
-    """Each side's entries are addressed from the lowest of them.
-
-    Transports spend microseconds of Python on each `Copy`, and a `Copy` names one buffer
-    a side. They only add its offsets to that buffer's address, so offsets from the
-    lowest entry let one `Copy` carry the writes of all entries.
-    """
-
-    transport: Transport
-    remote: object
-    entries: Entries
-    source: Key
-    staging: Key
-    target: Key
-
-    def copy(self, writes: Writes, staged: bool = False) -> Copy:
-        source = self.staging if staged else self.source
-        return Copy(src=source, dst=self.target, ranges=writes.view(np.uint64))
-
-    def post(self, writes: Writes, staged: bool) -> list[Handle]:
-        return self.transport.write_all(self.remote, [self.copy(writes, staged)])
-
-    def has_ended(self, handle: Handle) -> bool:
-        return self.transport.has_ended(handle)  # type: ignore[attr-defined]
-
-    def progress(self, handle: Handle) -> Progress:
-        return Progress[self.transport.status(handle).status.name]
-
-
 class Handoff:
-    def __init__(self, prefill: KVManager, options: Options, decodes: DecodePeers) -> None:
+    def __init__(
+        self, prefill: KVManager, options: Options, decodes: DecodePeers, lifelines: Lifelines
+    ) -> None:
         self._prefill, self._options, self._decodes = prefill, options, decodes
+        self._lifelines = lifelines
         # By peer, then by our first entry.
-        self._links: dict[str, dict[Key, tuple[PeerBuffers, TransportLink | None]]] = {}
+        self._links: dict[str, dict[Key, tuple[PeerBuffers, Link | None]]] = {}
         self._last_chunk_queued: dict[int, float] = {}
-        self._staging_key: Key = None
         self._steered: dict[int, tuple[int, Sender]] = {}  # by room: its last page, and its sender
+        self.has_relay = False
+        self.mapped: MappedPools | None = None
 
-    def start(self, cost: CostModel) -> None:
-        self._num_pages = bounds_of(self._prefill.kv_args).kv_pages or 0
-        staging = self._make_staging() if self._options.staging_bytes and self._num_pages else None
-        self.sender = Sender(cost, HandoffMetrics(self._options.metric_labels), staging)
+    def start(self, first_costs: CostModel) -> None:
+        self.first_costs, self.has_relay = first_costs, relay.library() is not None
+        bounds, args = bounds_of(self._prefill.kv_args), self._prefill.kv_args
+        gathers = self.has_relay and self._options.staging_bytes and bounds.kv_pages
+        staging = self._make_staging() if gathers else None
+        self.sender = Sender(HandoffMetrics(self._options.metric_labels), staging)
+        if self.has_relay and MAPPED in self._options.features:
+            most_pages = max([bounds.kv_pages or 1, *bounds.state_items])
+            self.mapped = MappedPools(device_of(args), most_pages, self._options.maps_fabric)
+
+    def may_map(self, info: KVArgsRegisterInfo) -> bool:
+        offer = self._decodes.offer_of((info.endpoint, info.dst_port))
+        return bool(self.mapped and offer and self.mapped.accepts(offer))
 
     def link(
         self, peer: str, our_keys: Sequence[Key], match: Callable[[], EntryMatch | None]
-    ) -> TransportLink | None:
+    ) -> Link | None:
         """The link for the entries `our_keys`; None where only SGLang's own path will do."""
+        if not self.has_relay:
+            return None
         if peer not in self._links:
             self._decodes.note_present(self._address_of(peer))
         imported, links = self._prefill._peers[peer], self._links.setdefault(peer, {})
         known, link = links.get(our_keys[0], (None, None))
         if known is not imported:  # a peer that registers again has new addresses
             matched = match()
-            link = self._make_link(imported, our_keys, matched) if matched else None
+            link = self._make_link(peer, imported, our_keys, matched) if matched else None
             links[our_keys[0]] = (imported, link)
         return link
-
-    def checked_pages(
-        self, source: PageIds, target: PageIds, target_pages: int | None
-    ) -> PagePairs:
-        """An id out of range would fault the GPU or land in a neighbouring entry."""
-        pages = PagePairs(np.asarray(source, np.int64), np.asarray(target, np.int64))
-        if len(pages.source) != len(pages.target) or len(pages.source) > self._num_pages:
-            raise ValueError(
-                f"prefill sends {len(pages.source)} of its {self._num_pages} pages "
-                f"where decode expects {len(pages.target)}"
-            )
-        for side, ids, held in (
-            ("prefill", pages.source, self._num_pages),
-            ("decode", pages.target, target_pages or _ANY_PAGE),
-        ):
-            if ids.view(np.uint64).max(initial=0) >= held:  # a negative id reads as a huge one
-                raise ValueError(f"{side} page ids {ids.min()} to {ids.max()} lie outside its pool")
-        return pages
 
     def steer(self, room: int, last_page: int, path: str) -> list[str]:
         """Send a canary's last chunk by `path`. The list gets the paths that it really takes."""
         taken: list[str] = []
 
-        def note(direct: int, gathered: int) -> None:
-            taken.extend([DIRECT] * bool(direct) + [GATHERED] * bool(gathered))
+        def note(bytes_by_path: Mapping[str, int]) -> None:
+            taken.extend(path for path, size in bytes_by_path.items() if size)
 
-        self._steered[room] = (
-            last_page,
-            self.sender._replace(gathers=path == GATHERED, on_sent=note),
-        )
+        self._steered[room] = (last_page, self.sender._replace(path=path, on_sent=note))
         return taken
 
     def sender_of(self, source: PageIds) -> Sender:
@@ -141,12 +111,17 @@ class Handoff:
         self._steered.pop(room, None)
 
     def check(self) -> None:
-        """Take back the slots whose writes have ended, and drop the links of peers that left."""
+        """Take back staging whose writes have ended, learn, and drop what peers that left had."""
         if self.sender.staging:
-            self.sender.staging.slots.review()
-        for peer in list(self._links):
+            self.sender.staging.turns.review()
+        if self.mapped:
+            self.mapped.drop_exited(self._lifelines, self._decodes.is_present)
+        for peer, links in list(self._links.items()):
             if not self._decodes.is_present(self._address_of(peer)):
                 del self._links[peer]
+            for _, link in list(links.values()):
+                if link:
+                    link.costs.refit()
 
     def _address_of(self, peer: str) -> Address:
         info = self._prefill.decode_kv_args_table[peer]
@@ -155,32 +130,44 @@ class Handoff:
     def _make_staging(self) -> Staging:
         args, size = self._prefill.kv_args, self._options.staging_bytes
         regions = list(map(Region, args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens))
-        staging: Staging
-        if get_device().device == "cuda":
-            # Mooncake's NVLink transport reaches only memory from its own allocator.
-            _, self._pool, _ = maybe_init_custom_mem_pool("cuda")
-            with torch.cuda.use_mem_pool(self._pool) if self._pool else nullcontext():
-                staging = CudaStaging(regions, size, torch.device("cuda", args.gpu_id))
-        else:
-            staging = Staging(regions, size, torch.device("cpu"))
-        address = staging.buffer.data_ptr()
-        self._prefill._register_staging_memory(address, size)
-        self._staging_key = self._prefill._staging_keys[address]
+        with reachable_memory():
+            staging = Staging(regions, size, device_of(args))
+        self._prefill._register_staging_memory(staging.buffer.data_ptr(), size)
         return staging
 
     def _make_link(
-        self, peer: PeerBuffers, keys: Sequence[Key], match: EntryMatch
-    ) -> TransportLink:
+        self, peer: str, buffers: PeerBuffers, keys: Sequence[Key], match: EntryMatch
+    ) -> Link:
         prefill, args = self._prefill, self._prefill.kv_args
         addresses = dict(prefill._local_keys.pair(args.kv_data_ptrs, [], args.state_data_ptrs))
-        source, ours = _from_lowest(keys, addresses)
-        target, theirs = _from_lowest(match.their_keys, peer.remote.bases)
-        entries = Entries(ours, theirs, np.array(match.page_bytes, np.int64))
-        return TransportLink(
-            prefill.transport, peer.remote, entries, source, self._staging_key, target
+        sources = [addresses[key] for key in keys]
+        targets = [buffers.remote.bases[key] for key in match.their_keys]
+        entries = Entries(*(np.array(x, np.int64) for x in (sources, targets, match.page_bytes)))
+        held = min(r.length_bytes // r.item_bytes for r in regions_of(args) if r.address in sources)
+        wire = prefill.transport.wire(buffers.remote, keys[0], match.their_keys[0])  # type: ignore[attr-defined]
+        link, address = (
+            Link(wire, entries, LinkCosts(self.first_costs), held),
+            self._address_of(peer),
         )
+        if self.mapped and (offer := self._decodes.offer_of(address)):
+            return link._replace(copy=self.mapped.copier_for(address, offer, entries) or link.copy)
+        return link
 
 
-def _from_lowest(keys: Sequence[Key], addresses: Mapping[Key, int]) -> tuple[Key, Ints]:
-    lowest = min(keys, key=addresses.__getitem__)
-    return lowest, np.array([addresses[key] - addresses[lowest] for key in keys], np.int64)
+def checked_pages(
+    link: Link, source: PageIds, target: PageIds, target_pages: int | None = None
+) -> PagePairs:
+    """An id out of range would fault the GPU or land in a neighbouring entry."""
+    pages = PagePairs(np.asarray(source, np.int64), np.asarray(target, np.int64))
+    if len(pages.source) != len(pages.target) or len(pages.source) > link.held_pages:
+        raise ValueError(
+            f"prefill sends {len(pages.source)} of its {link.held_pages} pages "
+            f"where decode expects {len(pages.target)}"
+        )
+    for side, ids, held in (
+        ("prefill", pages.source, link.held_pages),
+        ("decode", pages.target, target_pages or _ANY_PAGE),
+    ):
+        if ids.view(np.uint64).max(initial=0) >= held:  # a negative id reads as a huge one
+            raise ValueError(f"{side} page ids {ids.min()} to {ids.max()} lie outside its pool")
+    return pages

@@ -7,14 +7,15 @@ from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.environ import envs
 
 from sgl_dsv4_pools.compat.connectors import KVManager, PageIds, StateIds
-from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
+from sgl_dsv4_pools.config.features import HANDOFF, MAPPED, PAIRING
 from sgl_dsv4_pools.pd.admit_on_decode import PrefillPeers, Receivers
 from sgl_dsv4_pools.pd.admit_on_prefill import DecodePeers
 from sgl_dsv4_pools.pd.conclude import DeadPeers
 from sgl_dsv4_pools.pd.handoff import Handoff
 from sgl_dsv4_pools.pd.liveness import Lifelines
+from sgl_dsv4_pools.pd.mapped import offer_pools
 from sgl_dsv4_pools.pd.mtp import DraftWindows
-from sgl_dsv4_pools.pd.options import Options
+from sgl_dsv4_pools.pd.options import Options, device_of, reachable_memory, regions_of
 from sgl_dsv4_pools.pd.release import HeldPages, OpenWrites
 from sgl_dsv4_pools.pd.send.plan import CostModel
 from sgl_dsv4_pools.pd.watch import watch
@@ -41,7 +42,7 @@ class PDRank:
             )
         # On prefill.
         self.decodes = DecodePeers(manager, options, self._lifelines)
-        self.handoff = Handoff(manager, options, self.decodes)
+        self.handoff = Handoff(manager, options, self.decodes, self._lifelines)
         self.open_writes = OpenWrites(manager, self.proves)
         # On decode.
         self.prefills, self.receivers = PrefillPeers(manager, options), Receivers()
@@ -58,6 +59,12 @@ class PDRank:
     def start(self, cost: CostModel) -> None:
         if self.hands_off and self.is_prefill:
             self.handoff.start(cost)
+        if MAPPED in self._options.features and not self.is_prefill:
+            args, fabric = self._manager.kv_args, self._options.maps_fabric
+            with reachable_memory():
+                self._probe, self.prefills.offer = offer_pools(
+                    regions_of(args), device_of(args), fabric
+                )
         if self.pairs or self.is_prefill:
             last = (self._lifelines.close_unused, self.trouble.check)
             watch(

@@ -100,6 +100,10 @@ class Hooks:
 
             trouble = trouble_of(tuple(rank_labels().items()))
             yield from Checksums(scheduler, self._settings.checksum_share or 1, trouble).hooks()
+        elif feature == features.EARLY_SEND:
+            from sgl_dsv4_pools.pd.early import EarlySend
+
+            yield from EarlySend().hooks()
         elif feature == features.WINDOW_FIT:
             from sgl_dsv4_pools.pools.windows import add_chunk
 
@@ -139,6 +143,7 @@ class Hooks:
             rank_labels(),
             _stop_server,
             lambda: self.weights,
+            self._settings.map_fabric,
         )
 
     def _add_description(self, reply: Any, *_: object, **__: object) -> None:

@@ -187,5 +187,6 @@ def _this_server() -> ServerKind:
         checksum=getattr(disagg, "disaggregation_enable_kv_checksum", False),
         dp_size=get_parallel().dp_size * get_parallel().attn_dp_size,
         pp_size=get_parallel().pp_size,
+        on_gpu=device == "cuda",
         untested_platform=platform,
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 PREFIX = "dsv4-pools-canary-"
-DIRECT, GATHERED, HOST, DELTA = "zero-copy", "gathered", "host", "delta"
+DIRECT, GATHERED, MAPPED, HOST, DELTA = "zero-copy", "gathered", "mapped", "host", "delta"
 MAX_TOKENS = 4096
 HOST_PROOF = "_dsv4_pools_host_proof"  # on a request: the entries that came back changed
 Digests = dict[str, int]  # by entry, as "c4/12"

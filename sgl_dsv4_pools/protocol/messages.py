@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.protocol.description import Description, HandshakeError, parse_message, shown
+from sgl_dsv4_pools.protocol.offers import Offer, decode_offer, encode_offer
 from sgl_dsv4_pools.protocol.weights import WeightDigests
 
 TAG = b"DSV4_POOLS"
@@ -35,6 +36,7 @@ class Hello(NamedTuple):
     description: Description
     bounds: Bounds
     weights: WeightDigests = MappingProxyType({})  # empty where they are not to be checked
+    offer: Offer | None = None
 
 
 class Refusal(NamedTuple):
@@ -47,9 +49,10 @@ class Refusal(NamedTuple):
 
 def encode_hello(hello: Hello) -> list[bytes]:
     bounds = json.dumps(hello.bounds._asdict()).encode()
-    # A frame of their own, which older releases pass over.
-    weights = [json.dumps(dict(hello.weights)).encode()] if hello.weights else []
-    return [TAG, _HELLO, _address_frame(hello.sender), hello.description.encode(), bounds, *weights]
+    # Frames of their own, which older releases pass over.
+    more = [json.dumps(dict(hello.weights)).encode()] if hello.weights or hello.offer else []
+    more += [encode_offer(hello.offer)] if hello.offer else []
+    return [TAG, _HELLO, _address_frame(hello.sender), hello.description.encode(), bounds, *more]
 
 
 def encode_refusal(refusal: Refusal) -> list[bytes]:
@@ -71,7 +74,9 @@ def decode(frames: Sequence[bytes]) -> Hello | Refusal:
     try:
         description, bounds = Description.decode(bodies[0]), _bounds(parse_message(bodies[1]))
         weights = parse_message(frames[5]) if len(frames) > 5 else {}
-        return Hello(sender, description, bounds, {name: _count(n) for name, n in weights.items()})
+        digests = {name: _count(digest) for name, digest in weights.items()}
+        offer = decode_offer(frames[6]) if len(frames) > 6 else None
+        return Hello(sender, description, bounds, digests, offer)
     except HandshakeError as error:
         return Refusal(sender, None, f"prefill cannot pair with this decode: {error}.")
 

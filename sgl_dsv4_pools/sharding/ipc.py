@@ -1,17 +1,14 @@
 """The peers' GPU memory, mapped into this process by CUDA IPC."""
 
-import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from sgl_dsv4_pools.kernels import barrier
+from sgl_dsv4_pools.kernels import barrier, ipc
+from sgl_dsv4_pools.protocol.offers import IPC
 from sgl_dsv4_pools.sharding.group import PeerError, ShardGroup
-
-_HANDLE_BYTES = 64
-_LAZY_PEER_ACCESS = 1
 
 
 class NoPeerAccess(RuntimeError):
@@ -25,7 +22,7 @@ class PeerMemory:
         self, group: ShardGroup, device: torch.device, tensors: Sequence[torch.Tensor]
     ) -> None:
         self._group = group
-        self._mapped: list[Any] = []
+        self._mapped: list[ipc.Mapping] = []
         self._state = torch.zeros(barrier.FLAGS + group.shards.world, dtype=torch.int64).to(device)
         self.fault_address = self._state[barrier.FAULT].data_ptr()
         tensors = [*tensors, self._state]
@@ -40,7 +37,7 @@ class PeerMemory:
     def copy(self, target: torch.Tensor, address: int) -> None:
         if target.nbytes:
             stream = torch.cuda.current_stream(target.device).cuda_stream
-            _call("cuMemcpyAsync", target.data_ptr(), address, target.nbytes, stream)
+            ipc.call("cuMemcpyAsync", target.data_ptr(), address, target.nbytes, stream)
 
     def check(self) -> None:
         fault, limit_s = int(self._state[barrier.FAULT]), self._group.timeout_s
@@ -74,10 +71,9 @@ class PeerMemory:
         handles: dict[int, str] = {}
         offer = []
         for tensor in tensors:
-            base = int(_call("cuMemGetAddressRange", tensor.data_ptr())[0])
+            base, _ = ipc.allocation_at(tensor.data_ptr())
             if base not in handles:
-                (handle,) = _call("cuIpcGetMemHandle", base)
-                handles[base] = ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()
+                handles[base] = ipc.export(IPC, base).hex()
             offer.append((handles[base], tensor.data_ptr() - base))
         return offer
 
@@ -90,25 +86,9 @@ class PeerMemory:
                 self.addresses.append([bases[name] + offset for name, offset in offer])
 
     def _map(self, name: str) -> int:
-        handle = _driver().CUipcMemHandle()
-        data = bytes.fromhex(name).ljust(_HANDLE_BYTES)
-        ctypes.memmove(handle.getPtr(), data, _HANDLE_BYTES)
-        self._mapped += _call("cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS)
-        return int(self._mapped[-1])
+        self._mapped.append(ipc.Mapping(IPC, bytes.fromhex(name), 0))
+        return self._mapped[-1].address
 
     def _unmap(self) -> None:
         while self._mapped:
-            _driver().cuIpcCloseMemHandle(self._mapped.pop())
-
-
-def _driver() -> Any:
-    from cuda.bindings import driver
-
-    return driver
-
-
-def _call(name: str, *arguments: Any) -> list[Any]:
-    status, *results = getattr(_driver(), name)(*arguments)
-    if status:
-        raise RuntimeError(f"{name} gave {status.name}")
-    return results
+            self._mapped.pop().close()

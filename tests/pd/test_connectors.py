@@ -22,6 +22,22 @@ def test_scattered_chunks_arrive_with_mtp(cluster):
         assert hand_over([prefill], [decode], request) == [True]
     assert prefill.call("gathered_bytes") > 0
 
+    # However many batches there are, one call that has given up the GIL moves them all.
+    prefill.call("note_relay_calls")
+    calls = []
+    for pages in (30, 150):
+        assert hand_over([prefill], [decode], cluster.request(pages, 5, 1)) == [True]
+        calls.append(prefill.call("relay_calls"))
+    assert len(calls[0]) == len(calls[1]) <= 4
+    assert calls[1][0] >= 3 * calls[0][0]
+
+    if cluster.spec.backend == "mooncake":
+        prefill.call("misjudge_mooncakes_requests")
+        assert hand_over([prefill], [decode], cluster.request()) == [True]
+        assert "only through Python" in prefill.log
+    prefill.call("post_through_python")
+    assert hand_over([prefill], [decode], cluster.request()) == [True]
+
     # The check can fail: this decode believes that other pages were sent.
     on_all([prefill, decode], "open", request := cluster.request())
     prefill.call("send", request)
@@ -62,7 +78,7 @@ def test_2000_concurrent_handoffs_through_4_mib_lose_no_byte_and_no_slot(cluster
                 None
             ] * 2
         assert decode.call("verify", its_requests)
-    assert prefill.call("free_slots") == 2
+    assert prefill.call("staging_is_free")
     assert prefill.call("gathered_bytes") > 100e6
 
 

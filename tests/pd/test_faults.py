@@ -89,7 +89,7 @@ def test_an_aborted_requests_pages_are_held_until_its_write_has_landed(cluster, 
     prefill.call("resume_write")
     assert eventually(may_reuse_pages(decode, request))
     assert_still_serving(cluster, prefill, decode)
-    assert prefill.call("free_slots") == 2
+    assert prefill.call("staging_is_free")
 
 
 @pytest.mark.parametrize("plugin", [True, False], ids=["ours", "stock"])
@@ -125,17 +125,17 @@ def test_a_write_that_goes_on_after_its_failure_keeps_its_pages_and_its_slot(clu
         assert eventually(has_failed(decode, request), within_s=20)
         assert not eventually(may_reuse_pages(decode, request), within_s=12)
         assert decode.call("held_pages") == 60
-        assert prefill.call("free_slots") < 2
+        assert not prefill.call("staging_is_free")
     assert eventually(may_reuse_pages(decode, request), within_s=90)
     assert decode.call("stays_clear", 2)
-    assert (decode.call("held_pages"), prefill.call("free_slots")) == (0, 2)
+    assert (decode.call("held_pages"), prefill.call("staging_is_free")) == (0, True)
 
 
 def test_a_frozen_prefill_keeps_the_pages_past_every_timeout(cluster):
     timeouts = ("DEFERRED_DECODE_KV_RELEASE_TIMEOUT", "WAITING_TIMEOUT")
     variables = {f"SGLANG_DISAGGREGATION_{name}": "2" for name in timeouts}
     prefill, decode = cluster.prefill(), cluster.decode(plugin=True, variables=variables)
-    prefill.call("free_slots")  # it has started
+    prefill.call("staging_is_free")  # it has started
     request = stalled_mid_write(cluster, prefill, decode)
     prefill.send_signal(signal.SIGSTOP)
     decode.call("abort", request.room)
@@ -196,7 +196,7 @@ def test_junk_messages_and_page_ids_out_of_range_harm_no_other_request(cluster, 
 
 @pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
 def test_a_refused_prefill_costs_the_scheduler_no_further_http_call(cluster):
-    cluster.prefill(variables={"SGLANG_DSV4_COMPRESS_STATE_DTYPE": "bf16"}).call("free_slots")
+    cluster.prefill(variables={"SGLANG_DSV4_COMPRESS_STATE_DTYPE": "bf16"}).call("staging_is_free")
     decode = cluster.decode(plugin=True)
     first, *later = (decode.call("http_calls_to_refuse", cluster.request()) for _ in range(4))
     assert first[0] > 0

@@ -16,6 +16,7 @@ from sgl_dsv4_pools.protocol import messages
 from sgl_dsv4_pools.protocol.checks import out_of_bounds
 from sgl_dsv4_pools.protocol.description import Description, HandshakeError, mismatch
 from sgl_dsv4_pools.protocol.messages import Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol.offers import IPC, Allocation, Offer
 from sgl_dsv4_pools.protocol.ranks import Topology
 
 PLAIN = Description.of(Layout(SMALL), backend="nixl")
@@ -157,3 +158,11 @@ def test_every_sender_has_a_transfer_rank_of_its_own(tp_size, cp_size, pp_size, 
 def test_a_stage_without_a_component_has_no_bound_for_it():
     assert out_of_bounds("prefill", Bounds(9, (4, 0), 2), [8], [[3], [77]], 1) is None
     assert "state page 4" in out_of_bounds("prefill", Bounds(9, (4, 0), 2), [8], [[4], []], 1)
+
+
+def test_an_offer_arrives_whole_and_a_damaged_one_is_passed_over():
+    offer = Offer(IPC, bytes(16), bytes(range(16)), 4096, (Allocation(4096, 512, b"h" * 64),))
+    *frames, last = messages.encode_hello(HELLO._replace(offer=offer))
+    assert messages.decode([*frames, last]).offer == offer
+    for damaged in (b"", last[:-1], last[:-80], b"\x09" + last[1:], last + last[-80:] * 4096):
+        assert messages.decode([*frames, damaged]).offer is None

@@ -5,9 +5,11 @@ import socket
 import struct
 import threading
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import requests
 import torch
 from prometheus_client import REGISTRY
@@ -19,6 +21,9 @@ from sgl_dsv4_pools.bench import endpoint
 from sgl_dsv4_pools.bench.endpoint import Decode, Prefill
 from sgl_dsv4_pools.pd import admit_on_decode
 from sgl_dsv4_pools.pd.liveness import Life
+from sgl_dsv4_pools.pd.send import pipeline, relay
+from sgl_dsv4_pools.pd.send.costs import LinkCosts
+from support import host_ipc
 from support.page_strategies import ALWAYS_GATHER
 
 SIOCSIFFLAGS = 0x8914
@@ -30,7 +35,11 @@ class Probed:
         threading.excepthook = lambda event: self.dead_threads.append(repr(event.exc_value))
         if "TEST_SM120" in spec.variables:
             deepseek_v4_memory_pool.get_platform = lambda: SimpleNamespace(is_sm120=True)
-        super().__init__(spec)
+        stands_in = spec.mapped and spec.device == "cpu"
+        if stands_in:
+            host_ipc.install()
+        with host_ipc.SharedTensors() if stands_in and self.role == "decode" else nullcontext():
+            super().__init__(spec)
 
     def _build_buffers(self):
         super()._build_buffers()
@@ -85,6 +94,13 @@ class ProbedDecode(Probed, Decode):
         encode = admit_on_decode.encode_hello
         admit_on_decode.encode_hello = lambda hello: [*encode(hello)[:3], body]
 
+    def change_offer(self, changes):
+        prefills = self.manager.dsv4_pools.prefills
+        if changes.pop("handles", None):
+            handles = (a._replace(handle=b"/nowhere") for a in prefills.offer.allocations)
+            changes["allocations"] = tuple(handles)
+        prefills.offer = prefills.offer._replace(**changes)
+
     def tell_prefill(self, room, frames):
         admit_on_decode.tell_prefill(self.in_flight[room], frames)
 
@@ -124,8 +140,42 @@ class EagerPrefill(Probed, Prefill):
     def __init__(self, spec):
         super().__init__(spec)
         if spec.plugin:
-            handoff = self.manager.dsv4_pools.handoff
-            handoff.sender = handoff.sender._replace(cost=ALWAYS_GATHER)
+            self.manager.dsv4_pools.handoff.first_costs = ALWAYS_GATHER
+            LinkCosts.observe = lambda *_: None
+
+    def mapped_bytes(self):
+        labels = {"rank": "0", "path": "mapped"}
+        return REGISTRY.get_sample_value("sglang:dsv4_pools_handoff_bytes_total", labels)
+
+    def pools_mapped(self):
+        pools = self.manager.dsv4_pools.handoff.mapped._pools
+        return sum(bool(pool.mappings) for pool in list(pools.values()))
+
+    def post_through_python(self):
+        """As on a release of the transport whose insides we do not know."""
+        transport = self.manager.transport
+        if self.spec.backend == "nixl":
+            transport.actor = transport.python_actor()
+        else:
+            transport.seen.relay_posts = False
+
+    def misjudge_mooncakes_requests(self):
+        self.manager.transport.seen._tail = np.zeros(8, np.int64)
+        self.manager.dsv4_pools.handoff._links.clear()
+
+    def note_relay_calls(self):
+        self.calls, run = [], relay.run
+
+        def noting(steps, *args, **kwargs):
+            self.calls.append(len(steps))
+            return run(steps, *args, **kwargs)
+
+        relay.run = noting
+
+    def relay_calls(self):
+        """The steps of each."""
+        calls, self.calls[:] = self.calls.copy(), []
+        return calls
 
     def gathered_bytes(self):
         labels = {"rank": "0", "path": "gathered"}
@@ -147,19 +197,20 @@ class EagerPrefill(Probed, Prefill):
             decodes._call_roll(time.monotonic())
 
     def note_batches(self):
-        self.batch_bytes, write = [], self.manager.transport.write_all
+        self.batch_bytes, job_of = [], pipeline.job_of
 
-        def noting(remote, copies):
-            self.batch_bytes.append(sum(int(copy.ranges[:, 2].sum()) for copy in copies))
-            return write(remote, copies)
+        def noting(*args, **kwargs):
+            job = job_of(*args, **kwargs)
+            self.batch_bytes += [int(job.writes[span, 2].sum()) for span in job.spans()]
+            return job
 
-        self.manager.transport.write_all = noting
+        pipeline.job_of = noting
 
     def batches(self):
         return self.batch_bytes
 
-    def free_slots(self):
-        return self.manager.dsv4_pools.handoff.sender.staging.slots.num_free
+    def staging_is_free(self):
+        return self.manager.dsv4_pools.handoff.sender.staging.turns.is_free
 
     def send_all(self, requests):
         for request in requests:
@@ -175,15 +226,14 @@ class EagerPrefill(Probed, Prefill):
 
     def stall_next_write(self):
         self.stalled, self.resume = threading.Event(), threading.Event()
+        run = relay.run
 
-        write = self.manager.transport.write_all
-
-        def stall(*args):
+        def stall(*args, **kwargs):
             self.stalled.set()
             self.resume.wait()
-            return write(*args)
+            return run(*args, **kwargs)
 
-        self.manager.transport.write_all = stall
+        relay.run = stall
 
     def wait_until_stalled(self):
         return self.stalled.wait(60)
@@ -194,13 +244,9 @@ class EagerPrefill(Probed, Prefill):
     def give_up_next_write(self):
         """As after an error that leaves the write running."""
         transport = self.manager.transport
-        status, failed = transport.status, []
-
-        def fail_the_first(handle):
-            failed[:] = failed or [handle]
-            return Result(Status.FAILED, "cable pulled") if handle in failed else status(handle)
-
-        transport.status = fail_the_first
+        transport.actor = transport.python_actor()._replace(
+            poll=relay.in_python(lambda _: relay.Outcome.FAILED)
+        )
 
     def fail_next_write(self):
         transport = self.manager.transport

@@ -4,11 +4,11 @@ from hypothesis import strategies as st
 from sgl_dsv4_pools.pd.send.plan import CostModel, PagePairs
 
 POOL_PAGES = 48
-ALWAYS_GATHER = CostModel(write_us=1e6, batch_us=0, pack_us_per_mb=0)
+ALWAYS_GATHER = CostModel(write_us=1e6, gather_us=0, pack_us_per_mb=0)
 costs = st.builds(
     CostModel,
     write_us=st.sampled_from([0, 1, 10, 1000]),
-    batch_us=st.sampled_from([0, 1, 50]),
+    gather_us=st.sampled_from([0, 1, 50]),
     pack_us_per_mb=st.sampled_from([0, 1e4, 1e5]),
 )
 

@@ -2,13 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 from sglang.srt.disaggregation.transport.base import Status
 from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
     get_mooncake_transfer_engine,
@@ -18,16 +17,18 @@ from sglang.srt.runtime_context import get_device
 from sgl_dsv4_pools.compat.connectors import (
     KVArgsRegisterInfo,
     MooncakeTransferInfo,
-    PageIds,
     StateIds,
 )
-from sgl_dsv4_pools.pd.backends.mooncake_writes import Transport, engine_of, uses_tcp
-from sgl_dsv4_pools.pd.handoff import EntryMatch, TransportLink
+from sgl_dsv4_pools.pd.backends.mooncake_engine import engine_of, uses_tcp
+from sgl_dsv4_pools.pd.backends.mooncake_writes import Transport
+from sgl_dsv4_pools.pd.handoff import EntryMatch, checked_pages
 from sgl_dsv4_pools.pd.mtp import widened_state
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.rank import PDRank
 from sgl_dsv4_pools.pd.release import OpenWrites
-from sgl_dsv4_pools.pd.send.plan import NO_PAGES, CostModel, PagePairs, direct_writes
+from sgl_dsv4_pools.pd.send.costs import Choice
+from sgl_dsv4_pools.pd.send.pipeline import Link, send_state
+from sgl_dsv4_pools.pd.send.plan import NO_PAGES, CostModel, PagePairs
 
 if TYPE_CHECKING:
     from sgl_dsv4_pools.compat.connectors import MooncakeKVManager
@@ -36,9 +37,9 @@ else:
 
 logger = logging.getLogger(__name__)
 
-_GPU_COST = CostModel(write_us=11.0, batch_us=120.0, pack_us_per_mb=0.6)
-_GPU_TCP_COST = CostModel(write_us=30.0, batch_us=300.0, pack_us_per_mb=0.6)
-_CPU_COST = CostModel(write_us=30.0, batch_us=300.0, pack_us_per_mb=150.0)
+_GPU_COST = CostModel(write_us=11.0, gather_us=120.0, pack_us_per_mb=2.0)
+_GPU_TCP_COST = CostModel(write_us=30.0, gather_us=300.0, pack_us_per_mb=2.0, wire_us_per_mb=500.0)
+_CPU_COST = CostModel(write_us=30.0, gather_us=300.0, pack_us_per_mb=150.0, wire_us_per_mb=700.0)
 # Writes that Mooncake's TCP transport queues for one peer. Past that it fails the batch.
 _TCP_QUEUE_WRITES = 1024
 _FAILED = -1
@@ -84,55 +85,44 @@ class Manager(MooncakeKVManager):
         peer, is_kv = mooncake_session_id, call.get("state_type") is None
         stock_send = partial(super()._send_kvcache_generic, peer, **call)
         source, target = call["prefill_data_indices"], call["dst_data_indices"]
-        if (
-            not (self.dsv4_pools.hands_off and call["src_keys"] and len(source))
-            or call.get("dst_device_data_indices") is not None  # HiSparse
-            or (self._posts_entry_by_entry and not is_kv)
-        ):
+        is_ours = self.dsv4_pools.hands_off and call["src_keys"] and len(source)
+        if not is_ours or call.get("dst_device_data_indices") is not None:  # HiSparse
             return stock_send()
-        handoff = self.dsv4_pools.handoff
-        link = handoff.link(peer, call["src_keys"], partial(self._match, peer, call))
-        if link is None:
+        match = partial(self._match, peer, call)
+        if not (link := self.dsv4_pools.handoff.link(peer, call["src_keys"], match)):
             return stock_send()
-        if len(source) != len(target):
-            logger.error("dsv4-pools: %s expects %d pages, not %d", peer, len(target), len(source))
-            return _FAILED
-        limit = self.max_transfer_batch_indices  # SGLang's bound on the pages in one batch
-        step, send = (
-            limit if limit > 0 else len(source),
-            self._send_kv if is_kv else self._send_state,
-        )
-        parts = (slice(first, first + step) for first in range(0, len(source), step))
-        failed = any(send(peer, link, source[part], target[part], stock_send) for part in parts)
-        return _FAILED if failed else 0
-
-    def _send_kv(
-        self, peer: str, link: TransportLink, source: PageIds, target: PageIds, stock_send: _Send
-    ) -> int:
-        handoff = self.dsv4_pools.handoff
-        sender = handoff.sender_of(source)
+        send = self._send_kv if is_kv else self._send_state
         try:
-            plan = sender.plan(link, handoff.checked_pages(source, target, None))
-        except ValueError as error:  # raising would end this transfer thread for good
-            logger.error("dsv4-pools: not sending to %s: %s", peer, error)
+            pages = checked_pages(link, source, target)
+            limit = self.max_transfer_batch_indices  # SGLang's bound on the pages in one batch
+            step = limit if limit > 0 else len(source)
+            for first in range(0, len(source), step):
+                send(link, PagePairs(*(ids[first : first + step] for ids in pages)), stock_send)
+        except (ValueError, RuntimeError) as error:  # it would end this transfer thread for good
+            logger.error("dsv4-pools: could not send to %s: %s", peer, error)
             return _FAILED
-        if self._posts_entry_by_entry and len(plan.direct.source):
-            if stock_send(prefill_data_indices=plan.direct[0], dst_data_indices=plan.direct[1]):
-                return _FAILED
-            sender.count_direct(link, plan.direct)
-            plan = plan._replace(direct=NO_PAGES)
-        result = self.transport.status_all(sender.send(link, plan))
-        if result.status is Status.DONE:
-            return 0
-        logger.error("dsv4-pools: a write to %s failed: %s", peer, result.reason)
-        return _FAILED
+        return 0
 
-    def _send_state(
-        self, peer: str, link: TransportLink, source: PageIds, target: PageIds, _: _Send
-    ) -> int:
-        pages = PagePairs(np.asarray(source, np.int64), np.asarray(target, np.int64))
-        copy = link.copy(direct_writes(pages, link.entries))
-        return self._transfer_copies(peer, [copy]) if pages.target.min() >= 0 else _FAILED
+    def _send_kv(self, link: Link, pages: PagePairs, stock_send: _Send) -> None:
+        sender = self.dsv4_pools.handoff.sender_of(pages.source)
+        if sender.copy(link, pages):
+            return
+        choice = sender.choose(link, pages)
+        if self._posts_entry_by_entry and len((direct := choice.plan.direct).source):
+            _through_sglang(direct, stock_send)
+            sender.count_direct(link, direct)
+            choice = Choice(choice.plan._replace(direct=NO_PAGES))
+        self._require_done(sender.send(link, choice))
+
+    def _send_state(self, link: Link, pages: PagePairs, stock_send: _Send) -> None:
+        if not self._posts_entry_by_entry:
+            self._require_done(send_state(link, pages))
+        elif not link.copy(pages):
+            _through_sglang(pages, stock_send)
+
+    def _require_done(self, handles: Sequence[object]) -> None:
+        if (result := self.transport.status_all(handles)).status is not Status.DONE:
+            raise RuntimeError(result.reason)
 
     def maybe_send_extra(self, req: MooncakeTransferInfo, ours: StateIds, *rest: object) -> int:
         if not self.dsv4_pools.decodes.has_wider_rings(req):
@@ -173,3 +163,8 @@ class Manager(MooncakeKVManager):
         if not their_sizes or [their_sizes[at] for at in theirs] != list(sizes):
             return None
         return EntryMatch([call["dst_keys"][at] for at in theirs], sizes)
+
+
+def _through_sglang(pages: PagePairs, stock_send: _Send) -> None:
+    if stock_send(prefill_data_indices=pages.source, dst_data_indices=pages.target):
+        raise RuntimeError("a write failed")

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from sglang.srt.disaggregation.nixl.conn import _NixlPostError, _require_posted
+from sglang.srt.disaggregation.nixl.conn import _NixlPostError
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_device
 
 from sgl_dsv4_pools.compat.connectors import Handle, NixlRegisterInfo, PageIds, StateIds
 from sgl_dsv4_pools.pd.backends.nixl_writes import Transport
-from sgl_dsv4_pools.pd.handoff import EntryMatch
+from sgl_dsv4_pools.pd.handoff import EntryMatch, checked_pages
 from sgl_dsv4_pools.pd.mtp import widened_state
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.rank import PDRank
-from sgl_dsv4_pools.pd.send.pipeline import Progress
+from sgl_dsv4_pools.pd.send.pipeline import send_state
 from sgl_dsv4_pools.pd.send.plan import CostModel
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 else:
     from sglang.srt.disaggregation.nixl.conn import NixlKVManager
 
-_GPU_COST = CostModel(write_us=5.0, batch_us=150.0, pack_us_per_mb=0.6)
-_CPU_COST = CostModel(write_us=1.0, batch_us=200.0, pack_us_per_mb=150.0)
+_GPU_COST = CostModel(write_us=5.0, gather_us=150.0, pack_us_per_mb=2.0)
+_CPU_COST = CostModel(write_us=1.0, gather_us=200.0, pack_us_per_mb=150.0, wire_us_per_mb=400.0)
 # UCX posts a batch from one thread unless it has 1,024 writes. Over CUDA IPC a write
 # takes 8 to 17 us to post, and with the gather every batch is shorter than that.
 _WRITES_A_THREAD = 8
@@ -56,7 +56,8 @@ class Manager(NixlKVManager):
             self.transport = Transport(self.transport._agent, self._is_gone)
 
     def _prepare_state_xfer(self, peer_info: NixlRegisterInfo) -> None:
-        if not self.dsv4_pools.decodes.has_wider_rings(peer_info):
+        rank = self.dsv4_pools
+        if not (rank.decodes.has_wider_rings(peer_info) or rank.handoff.may_map(peer_info)):
             super()._prepare_state_xfer(peer_info)
 
     def _build_transfer_dst_indices(
@@ -82,21 +83,19 @@ class Manager(NixlKVManager):
         link = self.dsv4_pools.hands_off and handoff.link(peer, self._local_keys.kv, match)
         if not link:
             return super().send_kvcache(peer, source, target)
-        pages = handoff.checked_pages(source, target, self.decode_kv_args_table[peer].dst_num_slots)
+        pages = checked_pages(link, source, target, self.decode_kv_args_table[peer].dst_num_slots)
         sender = handoff.sender_of(source)
-        try:
-            handles: list[Any] = sender.send(link, sender.plan(link, pages))
-        except Exception as error:  # this kind tells SGLang that writes may be out
-            raise _NixlPostError(f"the handoff failed: {error}") from error
-        # Raising tells decode that its pages are free, which is true only if no write
-        # started and did not finish. Otherwise the worker gets the handles to judge.
-        if all(h.xfer is None or link.progress(h) is Progress.DONE for h in handles):
-            _require_posted(
-                [handle for handle in handles if handle.xfer is None],
-                create_msg="NIXL could not create the KV transfer",
-                post_msg="NIXL could not post the KV transfer",
-            )
-        return handles
+        return [] if sender.copy(link, pages) else [*sender.send(link, sender.choose(link, pages))]
+
+    def _send_kvcache_generic(self, peer_name: str, **call: Any) -> list[Handle]:  # type: ignore[override]
+        """Also each state component for which SGLang has prepared nothing."""
+        rank, info = self.dsv4_pools, self.decode_kv_args_table[peer_name]
+        is_ours = call.get("state_type") and call["src_keys"] and rank.handoff.may_map(info)
+        match = partial(self._match_state, call)
+        if not (link := is_ours and rank.handoff.link(peer_name, call["src_keys"], match)):
+            return super()._send_kvcache_generic(peer_name, **call)
+        pages = checked_pages(link, call["prefill_data_indices"], call["dst_data_indices"])
+        return [*send_state(link, pages)]
 
     def maybe_send_extra(  # type: ignore[override]
         self,
@@ -112,6 +111,8 @@ class Manager(NixlKVManager):
         return super().maybe_send_extra(peer, ours, pointers, theirs, *rest, **more)
 
     def _await_handles(self, handles: list[Handle], *, failure_seen: bool) -> tuple[bool, bool]:
+        if not failure_seen and self.dsv4_pools.handoff.has_relay:
+            self.transport.wait(handles)
         settled, failed = super()._await_handles(handles, failure_seen=failure_seen)
         if settled or not self.dsv4_pools.proves:
             return settled, failed
@@ -136,3 +137,13 @@ class Manager(NixlKVManager):
         if [info.dst_kv_item_lens[at] for at in theirs] != sizes:
             return None
         return EntryMatch([self._peers[peer].keys.kv[at] for at in theirs], sizes)
+
+    def _match_state(self, call: dict[str, Any]) -> EntryMatch | None:
+        sizes, their_sizes = call["item_lens"], call.get("dst_item_lens") or []
+        if call.get("src_layer_ids") or call.get("dst_layer_ids") or not their_sizes:
+            return None
+        places = list(range(len(their_sizes)))
+        _, theirs, _ = self.get_mla_kv_ptrs_with_pp(sizes, places, call["state_type"])
+        if [their_sizes[at] for at in theirs] != list(sizes):
+            return None
+        return EntryMatch([call["dst_keys"][at] for at in theirs], sizes)

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from sgl_dsv4_pools.protocol.canary import DIRECT, GATHERED, MAPPED
+
+_PATH_LABELS = {DIRECT: "direct", GATHERED: "gathered", MAPPED: "mapped"}
 _PREFIX = "sglang:dsv4_pools_"
 _SECONDS_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 15, 60)
 
@@ -17,18 +20,17 @@ class HandoffMetrics:
         def series(name: str, **extra: str) -> Any:
             return families[name].labels(**labels, **extra)
 
-        self._direct_bytes = series("bytes", path="direct")
-        self._gathered_bytes = series("bytes", path="gathered")
+        self._bytes = {path: series("bytes", path=label) for path, label in _PATH_LABELS.items()}
         self._writes = series("writes")
         self._waits_served = series("waits", outcome="served")
         self._waits_timed_out = series("waits", outcome="zero_copy")
         self._wait_seconds = series("wait_seconds")
         self._handoff_seconds = series("seconds")
 
-    def count_chunk(self, num_writes: int, direct_bytes: int, gathered_bytes: int) -> None:
+    def count_chunk(self, num_writes: int, bytes_by_path: Mapping[str, int]) -> None:
         self._writes.inc(num_writes)
-        self._direct_bytes.inc(direct_bytes)
-        self._gathered_bytes.inc(gathered_bytes)
+        for path, size in bytes_by_path.items():
+            self._bytes[path].inc(size)
 
     def count_staging_wait(self, seconds: float, timed_out: bool) -> None:
         (self._waits_timed_out if timed_out else self._waits_served).inc()

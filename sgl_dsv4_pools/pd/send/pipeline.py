@@ -1,197 +1,174 @@
-"""Sending one chunk of KV pages: long runs zero-copy, the rest through staging."""
+"""Sending one chunk of pages: by one kernel into a mapped pool, or else long runs zero-copy and
+the rest through staging."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from enum import Enum, auto
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from sgl_dsv4_pools.pd.send import plan as planning
+from sgl_dsv4_pools.pd.send import relay
+from sgl_dsv4_pools.pd.send.costs import Choice, LinkCosts
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
-from sgl_dsv4_pools.pd.send.plan import (
-    CostModel,
-    Entries,
-    PagePairs,
-    StagedBatch,
-    WritePlan,
-    Writes,
-)
-from sgl_dsv4_pools.pd.send.staging import NUM_SLOTS, Staging
-
-MAX_STAGING_WAIT_S = 0.05
-# Even the shortest sleep outlasts a batch on NVLink, so poll without one at first.
-_SPIN_S = 100e-6
+from sgl_dsv4_pools.pd.send.plan import NO_PAGES, Entries, PagePairs, WritePlan, Writes
+from sgl_dsv4_pools.pd.send.staging import Staging
+from sgl_dsv4_pools.pd.send.turns import MAX_WAIT_S
+from sgl_dsv4_pools.protocol.canary import DIRECT, GATHERED, MAPPED
 
 
-class Progress(Enum):
-    PENDING = auto()
-    DONE = auto()
-    FAILED = auto()
+class Job(NamedTuple):
+    """Steps for the relay. Each has its own span of `writes`, in order."""
+
+    steps: relay.Steps
+    writes: Writes
+    pack: relay.Actor
+    waits: bool  # else it may return once all is posted
+
+    def spans(self) -> list[slice]:
+        ends = accumulate(self.steps["num_writes"].tolist(), initial=0)
+        return [slice(*span) for span in pairwise(ends)]
+
+    def writes_of(self, step: Any) -> Writes:
+        first = (step["writes"] - self.writes.ctypes.data) // self.writes.strides[0]
+        return self.writes[first : first + step["num_writes"]]
 
 
-class Link(Protocol):
-    """The way to one decode rank."""
+class Wire(Protocol):
+    """A backend's way to one decode rank."""
 
     @property
-    def entries(self) -> Entries: ...
+    def max_writes(self) -> int | None:
+        """In a step. With a limit, one step at a time is on the wire."""
 
-    def post(self, writes: Writes, staged: bool) -> Sequence[object]:
-        """Start `writes`, which read from staging or from the entries. Returns their handles."""
+    def run(self, job: Job) -> Sequence[object]:
+        """Returns the handles of what it posted. It stops at a failure, and one of them then
+        shows that. It raises only before any write has started.
+        """
 
-    def progress(self, handle: object) -> Progress: ...
+    def is_done(self, handle: object) -> bool: ...
 
     def has_ended(self, handle: object) -> bool:
         """Whether it can touch no more memory. One that has failed may still be running."""
 
 
+class Link(NamedTuple):
+    """From our KV entries, or those of one state component, to a decode rank's."""
+
+    wire: Wire
+    entries: Entries
+    costs: LinkCosts
+    held_pages: int  # by each of our entries
+    # Copies the pages and returns True, unless the peer's pool is not mapped.
+    copy: Callable[[PagePairs], bool] = lambda pages: False
+
+
 class Sender(NamedTuple):
     """What the transfer threads of one rank share."""
 
-    cost: CostModel
     metrics: HandoffMetrics
     staging: Staging | None = None
-    # For a canary: whether to gather, whatever it costs, and who is told the bytes of each path.
-    gathers: bool | None = None
-    on_sent: Callable[[int, int], None] = lambda direct, gathered: None
+    # For a canary: the path to take, whatever it costs, and who is told the bytes of each path.
+    path: str | None = None
+    on_sent: Callable[[Mapping[str, int]], None] = lambda bytes_by_path: None
 
-    def plan(self, link: Link, pages: PagePairs) -> WritePlan:
-        slot_bytes = self.staging.slot_bytes if self.staging else 0
-        if self.gathers is not None:
-            sides = (
-                (planning.NO_PAGES, pages)
-                if self.gathers and slot_bytes
-                else (pages, planning.NO_PAGES)
-            )
-            return WritePlan(*sides, saving_us=MAX_STAGING_WAIT_S * 1e6)
-        return planning.plan_pages(pages, link.entries.page_bytes, slot_bytes, self.cost)
+    def copy(self, link: Link, pages: PagePairs) -> bool:
+        """Whether the pages now lie in the peer's pool."""
+        if is_copied := self.path in (None, MAPPED) and link.copy(pages):
+            self._count(link, 1, {MAPPED: pages})
+        return is_copied
 
-    def send(self, link: Link, plan: WritePlan) -> list[object]:
-        """Post the plan's writes, and return their handles.
+    def choose(self, link: Link, pages: PagePairs) -> Choice:
+        if not self.staging or self.path == DIRECT:
+            return Choice(WritePlan(pages, NO_PAGES, 0.0))
+        if self.path == GATHERED:
+            return Choice(WritePlan(NO_PAGES, pages, MAX_WAIT_S * 1e6))
+        return link.costs.choose(pages, link.entries.page_bytes)
 
-        Writes from staging are done on return; zero-copy ones may still be pending. After a
-        failure or an exception nothing more is posted or awaited, and any write may be running.
+    def send(self, link: Link, choice: Choice) -> Sequence[object]:
+        """Post the writes, and return their handles.
+
+        Those of a chunk that left no choice may still be pending. After a failure nothing more
+        is posted or awaited, and any write may be running.
         """
-        chunk = _Chunk(self, link)
-        if len(plan.direct.source):
-            chunk.is_done(chunk.post(planning.direct_writes(plan.direct, link.entries)))
-        if self.staging and len(plan.gathered.source):
-            _Pipeline(chunk, self.staging, plan).run()
-        if not chunk.failed:
-            page_bytes = int(link.entries.page_bytes.sum())
-            gathered = len(plan.gathered.source) * page_bytes - chunk.unstaged_bytes
-            direct = len(plan.direct.source) * page_bytes + chunk.unstaged_bytes
-            self.metrics.count_chunk(chunk.num_writes, direct, gathered)
-            self.on_sent(direct, gathered)
-        return chunk.handles
+        plan = choice.plan
+        staging = self.staging if len(plan.gathered.source) else None
+        if staging and not self._take_turn(staging, plan):
+            both = map(np.concatenate, zip(plan.direct, plan.gathered, strict=True))
+            return self.send(link, Choice(WritePlan(PagePairs(*both), NO_PAGES, 0.0)))
+        began, handles = time.perf_counter(), ()
+        try:
+            job = job_of(plan, link, staging, waits=bool(staging or choice.work))
+            handles = link.wire.run(job)  # type: ignore[assignment]
+        finally:
+            is_done = all(map(link.wire.is_done, handles))
+            if staging:
+                _end_turn(staging, link.wire, handles, is_done)
+        if is_done or not job.waits:
+            link.costs.observe(choice, (time.perf_counter() - began) * 1e6)
+            self._count(link, len(job.writes), {DIRECT: plan.direct, GATHERED: plan.gathered})
+        return handles
 
     def count_direct(self, link: Link, pages: PagePairs) -> None:
         """Report pages that SGLang's own path sent for us."""
-        writes = planning.direct_writes(pages, link.entries)
-        self.metrics.count_chunk(len(writes), int(writes[:, 2].sum()), 0)
-        self.on_sent(int(writes[:, 2].sum()), 0)
+        writes = planning.count_writes(WritePlan(pages, NO_PAGES, 0), len(link.entries.sources))
+        self._count(link, writes, {DIRECT: pages})
 
-
-class _Chunk:
-    """The writes posted for one chunk so far."""
-
-    def __init__(self, sender: Sender, link: Link) -> None:
-        self.sender, self.link = sender, link
-        self.handles: list[object] = []
-        self.failed = False
-        self.num_writes = self.unstaged_bytes = 0
-
-    def post(self, writes: Writes, staged: bool = False) -> list[object]:
-        handles = list(self.link.post(writes, staged))
-        self.handles += handles
-        self.num_writes += len(writes)
-        return handles
-
-    def is_done(self, handles: list[object]) -> bool:
-        """Also notes a failure."""
-        done = True
-        for handle in handles:
-            progress = self.link.progress(handle)
-            self.failed |= progress is Progress.FAILED
-            done &= progress is Progress.DONE
-        return done
-
-
-class _Pipeline:
-    """Moves a chunk's batches through staging, packing one while another is on the wire."""
-
-    def __init__(self, chunk: _Chunk, staging: Staging, plan: WritePlan) -> None:
-        self._chunk, self._staging, self._pages = chunk, staging, plan.gathered
-        self._waiting = deque(
-            planning.staged_batches(plan.gathered, chunk.link.entries, staging.slot_bytes)
-        )
-        self._packing: deque[tuple[int, StagedBatch]] = deque()
-        self._on_wire: deque[tuple[int, list[object]]] = deque()
+    def _take_turn(self, staging: Staging, plan: WritePlan) -> bool:
+        if staging.turns.take():
+            return True
+        began = time.monotonic()
         # Waiting longer than the gather saves would lose to zero-copy.
-        self._patience_s = min(plan.saving_us / 1e6, MAX_STAGING_WAIT_S)
+        served = staging.turns.take(plan.saving_us / 1e6)
+        self.metrics.count_staging_wait(time.monotonic() - began, not served)
+        return served
 
-    def run(self) -> None:
-        try:
-            while not self._chunk.failed and (self._waiting or self._packing or self._on_wire):
-                self._start_packs()
-                if self._packing:
-                    self._post_oldest_pack()
-                elif self._on_wire:
-                    self._await_oldest_write()
-                while self._on_wire and self._chunk.is_done(self._on_wire[0][1]):
-                    self._staging.slots.give_back(self._on_wire.popleft()[0])
-        finally:
-            self._return_slots()
+    def _count(self, link: Link, writes: int, pages: Mapping[str, PagePairs]) -> None:
+        page_bytes = int(link.entries.page_bytes.sum())
+        sent = {path: len(some.source) * page_bytes for path, some in pages.items()}
+        self.metrics.count_chunk(writes, sent)
+        self.on_sent(sent)
 
-    def _start_packs(self) -> None:
-        while self._waiting and (held := len(self._packing) + len(self._on_wire)) < NUM_SLOTS:
-            slot = self._staging.slots.take()
-            if slot is None and held:
-                return
-            if slot is None and (slot := self._wait_for_slot()) is None:
-                self._post_unstaged(self._waiting.popleft())
-                return
-            batch = self._waiting.popleft()
-            self._packing.append((slot, batch))
-            self._staging.start_pack(slot, self._pages.source, batch.rows)
 
-    def _post_unstaged(self, batch: StagedBatch) -> None:
-        writes = planning.unstaged_writes(self._pages, self._chunk.link.entries, batch.rows)
-        self._chunk.unstaged_bytes += int(writes[:, 2].sum())
-        self._chunk.is_done(self._chunk.post(writes))
+def send_state(link: Link, pages: PagePairs) -> Sequence[object]:
+    """It is a page or two, so there is nothing to gather."""
+    if link.copy(pages):
+        return []
+    return link.wire.run(job_of(WritePlan(pages, NO_PAGES, 0.0), link, None, waits=False))
 
-    def _wait_for_slot(self) -> int | None:
-        if self._patience_s <= 0:
-            return None
-        started = time.monotonic()
-        slot = self._staging.slots.take(self._patience_s)
-        self._chunk.sender.metrics.count_staging_wait(time.monotonic() - started, slot is None)
-        if slot is None:
-            self._patience_s = 0.0
-        return slot
 
-    def _post_oldest_pack(self) -> None:
-        slot, batch = self._packing[0]
-        self._staging.finish_pack(slot)
-        batch.writes[:, 0] += slot * self._staging.slot_bytes
-        # Counted as on the wire first: a post that raises may have started its write.
-        self._packing.popleft()
-        handles: list[object] = []
-        self._on_wire.append((slot, handles))
-        handles += self._chunk.post(batch.writes, staged=True)
+def job_of(plan: WritePlan, link: Link, staging: Staging | None, waits: bool) -> Job:
+    writes, pack = planning.direct_writes(plan.direct, link.entries), relay.NO_ACTOR
+    most = link.wire.max_writes or 1 << 62
+    # For each step: its fields from `after` to `event`, and its first write.
+    rows = [(-1, 0, 0, 0, 0, first) for first in range(0, len(writes), most)]
+    if staging:
+        staged = planning.staged_batches(
+            plan.gathered, link.entries, staging.slots, staging.slot_bytes
+        )
+        last_readers, offset = [-1, -1], len(writes)
+        batches = zip(pairwise(staged.first_rows), pairwise(staged.first_writes), strict=True)
+        for number, ((row, row_stop), (first, stop)) in enumerate(batches):
+            slot = number % 2
+            packing = (row, row_stop - row, staging.slots[slot], slot)
+            rows.append((last_readers[slot], *packing, offset + first))
+            rows += [(-1, 0, 0, 0, 0, offset + more) for more in range(first + most, stop, most)]
+            last_readers[slot] = len(rows) - 1
+        writes = np.concatenate((writes, staged.writes)) if offset else staged.writes
+        pack = staging.copier.actor(staging.table, plan.gathered.source)
+    address, stops = writes.ctypes.data, [*(row[-1] for row in rows[1:]), len(writes)]
+    steps = [
+        (0, 0, *packing, address + first * writes.strides[0], stop - first, 0)
+        for (*packing, first), stop in zip(rows, stops, strict=False)
+    ]
+    return Job(np.array(steps, relay.STEP), writes, pack, waits)
 
-    def _await_oldest_write(self) -> None:
-        chunk, spin_until = self._chunk, time.monotonic() + _SPIN_S
-        while not chunk.is_done(self._on_wire[0][1]) and not chunk.failed:
-            if time.monotonic() > spin_until:
-                time.sleep(0)
 
-    def _return_slots(self) -> None:
-        slots, chunk = self._staging.slots, self._chunk
-        for slot, _ in self._packing:  # packs share a stream, so the next one follows this one
-            slots.give_back(slot)
-        for slot, handles in self._on_wire:
-            if handles and chunk.is_done(handles):
-                slots.give_back(slot)
-            else:
-                slots.hold(slot, [partial(chunk.link.has_ended, handle) for handle in handles])
+def _end_turn(staging: Staging, wire: Wire, handles: Sequence[object], is_done: bool) -> None:
+    if is_done:
+        staging.turns.give_back()
+    else:
+        staging.copier.wait()
+        staging.turns.hold([partial(wire.has_ended, handle) for handle in handles])

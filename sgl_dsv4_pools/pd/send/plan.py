@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,16 +11,17 @@ import numpy as np
 import numpy.typing as npt
 
 Ints = npt.NDArray[np.int64]
-Writes = npt.NDArray[np.int64]  # [n, 3]: source offset, destination offset, length, in bytes
+Writes = npt.NDArray[np.int64]  # [n, 3]: source address, target address, bytes
 
 
-@dataclass(frozen=True)
-class CostModel:
-    """What a backend and device charge, in microseconds, beyond moving the bytes."""
+class CostModel(NamedTuple):
+    """What a link charges for a chunk, in microseconds."""
 
-    write_us: float  # one more write in a batch
-    batch_us: float  # one more round of pack, post and wait
-    pack_us_per_mb: float
+    write_us: float
+    gather_us: float  # if it gathers at all
+    pack_us_per_mb: float  # beyond moving the bytes
+    wire_us_per_mb: float = 5.0
+    chunk_us: float = 200.0
 
 
 class PagePairs(NamedTuple):
@@ -37,38 +38,39 @@ class WritePlan(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """Where each entry's page 0 lies on either side, and its bytes a page."""
+    """The address of each entry's page 0 on either side, and its bytes a page."""
 
-    source_offsets: Ints
-    target_offsets: Ints
+    sources: Ints
+    targets: Ints
     page_bytes: Ints
 
 
-class StagedBatch(NamedTuple):
-    """One slot's worth of the gathered stream. Its writes read from the start of the slot."""
+class Staged(NamedTuple):
+    """The gathered stream in batches, a slot's worth each. Both lists end with the total."""
 
-    rows: range
+    first_rows: list[int]
+    first_writes: list[int]
     writes: Writes
 
 
 NO_PAGES = PagePairs(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
-def plan_pages(pages: PagePairs, page_bytes: Ints, slot_bytes: int, cost: CostModel) -> WritePlan:
+def plan_pages(pages: PagePairs, page_bytes: Ints, cost: CostModel) -> WritePlan:
     """Gather the runs whose writes cost more than packing them would.
 
     A run is contiguous on both sides and costs one write an entry. Packing joins runs
     only where they are neighbours on decode, so a lone run is never gathered.
     """
     all_direct = WritePlan(pages, NO_PAGES, 0.0)
-    if not slot_bytes or len(pages.source) < 2:
+    if len(pages.source) < 2:
         return all_direct
     target_breaks = _breaks(pages.target)
     starts = (_breaks(pages.source) | target_breaks).nonzero()[0]
     run_us = cost.write_us * len(page_bytes)
-    if (len(starts) - 1) * run_us <= cost.batch_us:
+    if (len(starts) - 1) * run_us <= cost.gather_us:
         return all_direct
-    page_us = int(page_bytes.sum()) * (cost.pack_us_per_mb / 1e6 + cost.batch_us / slot_bytes)
+    page_us = int(page_bytes.sum()) * cost.pack_us_per_mb / 1e6
     lengths = _lengths(starts, len(pages.source))
     joins_previous = np.zeros(len(starts) + 1, bool)
     joins_previous[:-1] = ~target_breaks[starts]
@@ -81,7 +83,7 @@ def plan_pages(pages: PagePairs, page_bytes: Ints, slot_bytes: int, cost: CostMo
     group = (~continues).cumsum() - 1
     group_saving_us = np.bincount(group, weights=continues * run_us - lengths * page_us)
     pays = group_saving_us > 0
-    saving_us = float(group_saving_us[pays].sum()) - cost.batch_us
+    saving_us = float(group_saving_us[pays].sum()) - cost.gather_us
     if saving_us <= 0:
         return all_direct
     if pays.all():
@@ -99,14 +101,22 @@ def direct_writes(pages: PagePairs, entries: Entries) -> Writes:
     starts = _run_starts(pages)
     size = entries.page_bytes[:, None]
     writes = np.empty((len(size), len(starts), 3), np.int64)
-    writes[..., 0] = entries.source_offsets[:, None] + pages.source[starts] * size
-    writes[..., 1] = entries.target_offsets[:, None] + pages.target[starts] * size
+    writes[..., 0] = entries.sources[:, None] + pages.source[starts] * size
+    writes[..., 1] = entries.targets[:, None] + pages.target[starts] * size
     writes[..., 2] = _lengths(starts, len(pages.source)) * size
     return writes.reshape(-1, 3)
 
 
-def staged_batches(pages: PagePairs, entries: Entries, slot_bytes: int) -> list[StagedBatch]:
-    """The gathered stream (see `kernels.gather`) cut into slots, with each slot's writes.
+def count_writes(plan: WritePlan, num_entries: int) -> int:
+    """But for the few that a slot's end adds."""
+    runs = len(_run_starts(plan.direct)) + np.count_nonzero(_breaks(plan.gathered.target))
+    return int(runs) * num_entries
+
+
+def staged_batches(
+    pages: PagePairs, entries: Entries, slots: Sequence[int], slot_bytes: int
+) -> Staged:
+    """The gathered stream (see `kernels.gather`), cut to take turns at the addresses `slots`.
 
     Entries go whole and in order, and only the one that crosses a slot's end is split.
     So a bounded buffer adds at most one write a batch to what an unbounded one needs.
@@ -124,28 +134,12 @@ def staged_batches(pages: PagePairs, entries: Entries, slot_bytes: int) -> list[
 
     writes = np.empty((len(rows), 3), np.int64)
     writes[:, 0] = np.array(entry_starts)[entry] + page * size[entry]
-    writes[:, 1] = entries.target_offsets[entry] + pages.target[page] * size[entry]
+    writes[:, 1] = entries.targets[entry] + pages.target[page] * size[entry]
     writes[:, 2] = _lengths(writes[:, 0], entry_starts[-1])
     bounds = rows.searchsorted(cuts)
-    writes[:, 0] -= writes[bounds[:-1], 0].repeat(bounds[1:] - bounds[:-1])
-    at = bounds.tolist()
-    return [
-        StagedBatch(range(cuts[i], cuts[i + 1]), writes[at[i] : at[i + 1]])
-        for i in range(len(at) - 1)
-    ]
-
-
-def unstaged_writes(pages: PagePairs, entries: Entries, rows: range) -> Writes:
-    """A batch's bytes as zero-copy writes, for when no slot is to be had."""
-    entry, page = np.divmod(np.arange(rows.start, rows.stop), len(pages.source))
-    opens_run = (_breaks(pages.source) | _breaks(pages.target))[page]
-    opens_run[0] = True
-    starts = opens_run.nonzero()[0]
-    entry, page = entry[starts], page[starts]
-    size = entries.page_bytes[entry]
-    source = entries.source_offsets[entry] + pages.source[page] * size
-    target = entries.target_offsets[entry] + pages.target[page] * size
-    return np.stack((source, target, _lengths(starts, len(rows)) * size), axis=1)
+    shifts = np.resize(slots, len(bounds) - 1) - writes[bounds[:-1], 0]
+    writes[:, 0] += shifts.repeat(bounds[1:] - bounds[:-1])
+    return Staged(cuts, bounds.tolist(), writes)
 
 
 def _batch_cuts(entry_starts: list[int], size: list[int], count: int, slot: int) -> list[int]:

@@ -1,5 +1,6 @@
-"""The pipeline over a transport that is as late as SGLang's contract allows."""
+"""The pipeline and its compiled loop, over a wire that is as late as SGLang's contract allows."""
 
+import ctypes
 import math
 
 import numpy as np
@@ -8,74 +9,80 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import REGISTRY
-from sglang.srt.disaggregation.transport.base import Copy, Result, Status, Transport
+from sglang.srt.disaggregation.transport.base import Copy
 from support.page_strategies import ALWAYS_GATHER, POOL_PAGES, costs, page_pairs
 
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.pd.backends.mooncake_writes import bounded_batches
-from sgl_dsv4_pools.pd.handoff import TransportLink
+from sgl_dsv4_pools.pd.send import relay
+from sgl_dsv4_pools.pd.send.costs import LinkCosts
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
-from sgl_dsv4_pools.pd.send.pipeline import Sender
+from sgl_dsv4_pools.pd.send.pipeline import Link, Sender
 from sgl_dsv4_pools.pd.send.plan import Entries, PagePairs
-from sgl_dsv4_pools.pd.send.staging import NUM_SLOTS, Staging
+from sgl_dsv4_pools.pd.send.relay import Outcome
+from sgl_dsv4_pools.pd.send.staging import Staging
 
 SCATTERED = PagePairs(np.arange(20) * 2, np.arange(20))
 
 
-class LateTransport(Transport):
+class LateWire:
     """Reads a write's source only as it completes, so a slot reused too soon shows."""
 
-    register = deregister = close = None
+    def __init__(self, polls, failing_write, max_writes):
+        self.polls, self.failing_write, self.max_writes = polls, failing_write, max_writes
+        self.handles, self.is_still_writing, self.most_on_wire = [], True, 0
 
-    def __init__(self, memory, polls, failing_write):
-        self.memory, self.polls, self.failing_write = memory, polls, failing_write
-        self.handles, self.is_still_writing = [], True
+    def run(self, job):
+        first = len(self.handles)
 
-    def write(self, remote, src, dst, ranges):
-        self.handles.append({"copy": (src, dst, ranges.tolist()), "polls": self.polls})
-        if len(self.handles) == self.failing_write:
-            self.handles[-1]["result"] = Result(Status.FAILED, "cable pulled")
-        return self.handles[-1]
+        def post(step):
+            step["batch"] = len(self.handles)
+            self.handles.append({"rows": job.writes_of(step).tolist(), "polls": self.polls})
+            on_wire = sum(not self.is_done(handle) for handle in self.handles[first:])
+            self.most_on_wire = max(self.most_on_wire, on_wire)
+            return Outcome.DONE
+
+        def poll(step):
+            handle = self.handles[step["batch"]]
+            handle["polls"] -= 1
+            if step["batch"] + 1 == self.failing_write:
+                return Outcome.FAILED
+            if handle["polls"] >= 0:
+                return Outcome.PENDING
+            for source, target, size in handle["rows"]:
+                ctypes.memmove(target, source, size)
+            handle["done"] = True
+            return Outcome.DONE
+
+        actor = relay.Actor(relay.in_python(post), relay.in_python(poll))
+        relay.run(job.steps, job.pack, actor, math.inf, bool(self.max_writes))
+        return self.handles[first:]
+
+    def is_done(self, handle):
+        return "done" in handle
 
     def has_ended(self, handle):
-        return self.status(handle).status is Status.DONE or not self.is_still_writing
-
-    def status(self, handle):
-        handle["polls"] -= 1
-        if handle["polls"] >= 0:
-            return Result(Status.PENDING)
-        if "result" not in handle:
-            src, dst, ranges = handle["copy"]
-            for source, target, size in ranges:
-                self.memory[dst][target : target + size] = self.memory[src][source : source + size]
-            handle["result"] = Result(Status.DONE)
-        return handle["result"]
+        return self.is_done(handle) or not self.is_still_writing
 
 
 class Rig:
-    def __init__(self, sizes, slot_bytes, cost=ALWAYS_GATHER, polls=3, failing_write=None):
-        starts = np.cumsum([0, *sizes]) * POOL_PAGES
-        source = np.random.default_rng(0).integers(1, 256, starts[-1], np.uint8)
-        target = np.zeros_like(source)
-        self.sources, self.targets = (
-            [part.reshape(POOL_PAGES, -1) for part in np.split(side, starts[1:-1])]
-            for side in (source, target)
-        )
+    def __init__(
+        self, sizes, slot_bytes, cost=ALWAYS_GATHER, polls=3, failing_write=None, max_writes=None
+    ):
+        rng = np.random.default_rng(0)
+        self.sources = [rng.integers(1, 256, (POOL_PAGES, size), np.uint8) for size in sizes]
+        self.targets = list(map(np.zeros_like, self.sources))
         regions = [Region(rows.ctypes.data, rows.nbytes, rows.shape[1]) for rows in self.sources]
-        self.staging = Staging(regions, slot_bytes * NUM_SLOTS, torch.device("cpu"))
-        memory = {"from": source, "to": target, "staging": self.staging.buffer.numpy()}
-        self.transport = LateTransport(memory, polls, failing_write)
-        entries = Entries(starts[:-1], starts[:-1], np.array(sizes))
-        self.link = TransportLink(self.transport, None, entries, "from", "staging", "to")
-        metrics = HandoffMetrics({"rank": "test"})
-        self.sender = Sender(cost, metrics, self.staging)
+        self.staging = Staging(regions, 2 * slot_bytes, torch.device("cpu"))
+        self.wire = LateWire(polls, failing_write, max_writes)
+        starts = ([rows.ctypes.data for rows in side] for side in (self.sources, self.targets))
+        entries = Entries(*map(np.array, starts), np.array(sizes))
+        self.link = Link(self.wire, entries, LinkCosts(cost), POOL_PAGES)
+        self.sender = Sender(HandoffMetrics({"rank": "test"}), self.staging)
 
     def send(self, pages):
-        plan = self.sender.plan(self.link, pages)
-        handles = self.sender.send(self.link, plan)
-        while (status := self.transport.status_all(handles).status) is Status.PENDING:
-            pass
-        return status
+        handles = self.sender.send(self.link, self.sender.choose(self.link, pages))
+        return all(map(self.wire.is_done, handles))
 
     def holds_exactly(self, pages):
         for source, target in zip(self.sources, self.targets, strict=True):
@@ -95,67 +102,72 @@ def metric(name, **labels):
     sizes=st.lists(st.sampled_from([16, 48, 160]), min_size=1, max_size=5),
     slot_bytes=st.integers(160, 4000),
     cost=costs,
-    polls=st.integers(0, 4),
-    busy_slots=st.integers(0, NUM_SLOTS),
+    polls=st.integers(0, 6),
+    max_writes=st.none() | st.integers(1, 9),
+    staging_is_busy=st.booleans(),
 )
-def test_any_plan_moves_exactly_the_asked_bytes(pages, sizes, slot_bytes, cost, polls, busy_slots):
-    rig = Rig(sizes, slot_bytes, cost, polls)
-    for _ in range(busy_slots):
-        rig.staging.slots.take()
-    assert rig.send(pages) is Status.DONE
+def test_any_plan_moves_exactly_the_asked_bytes(
+    pages, sizes, slot_bytes, cost, polls, max_writes, staging_is_busy
+):
+    rig = Rig(sizes, slot_bytes, cost, polls, max_writes=max_writes)
+    if staging_is_busy:
+        rig.staging.turns.take()
+    assert rig.send(pages)
     assert rig.holds_exactly(pages)
-    written = sum(size for handle in rig.transport.handles for *_, size in handle["copy"][2])
+    written = sum(size for handle in rig.wire.handles for *_, size in handle["rows"])
     assert written == len(pages.source) * sum(sizes)
-    assert rig.staging.slots.num_free == NUM_SLOTS - busy_slots
+    assert rig.staging.turns.is_free is not staging_is_busy
+    if max_writes:
+        assert max(len(handle["rows"]) for handle in rig.wire.handles) <= max_writes
+        assert rig.wire.most_on_wire == 1
 
 
-def test_the_next_batch_is_packed_while_the_last_is_on_the_wire():
-    rig, on_wire = Rig([160, 48], 480, polls=10), []
-    pack = rig.staging.start_pack
-
-    def noting_pack(*args):
-        on_wire.append(sum("result" not in handle for handle in rig.transport.handles))
-        pack(*args)
-
-    rig.staging.start_pack = noting_pack
-    assert rig.send(SCATTERED) is Status.DONE
-    assert max(on_wire) == 1
+def test_the_next_batch_is_posted_while_the_last_is_on_the_wire():
+    rig = Rig([160, 48], 480, polls=10)
+    assert rig.send(SCATTERED)
+    assert rig.wire.most_on_wire == 2
 
 
 def test_busy_staging_costs_one_short_wait_and_then_goes_zero_copy():
     rig = Rig([160, 48], 480)
-    assert [rig.staging.slots.take() for _ in range(NUM_SLOTS)] == [0, 1]
+    assert rig.staging.turns.take()
     waits, direct = (
         metric("staging_waits", outcome="zero_copy"),
         metric("handoff_bytes", path="direct"),
     )
-    assert rig.send(SCATTERED) is Status.DONE
+    assert rig.send(SCATTERED)
     assert rig.holds_exactly(SCATTERED)
     assert metric("staging_waits", outcome="zero_copy") == waits + 1
     assert metric("handoff_bytes", path="direct") == direct + 20 * 208
 
 
 @pytest.mark.parametrize("polls", [0, 3])
-def test_a_failed_write_stops_the_chunk_and_keeps_its_slot_until_it_has_ended(polls):
+def test_a_failed_write_stops_the_chunk_and_keeps_the_staging_until_it_has_ended(polls):
     rig = Rig([160, 48], 480, polls=polls, failing_write=3)
-    assert rig.send(SCATTERED) is Status.FAILED
-    assert len(rig.transport.handles) <= 4
+    assert not rig.send(SCATTERED)
+    assert len(rig.wire.handles) <= 4
     for _ in range(10):
-        rig.staging.slots.review()
-    assert rig.staging.slots.num_free == NUM_SLOTS - 1
-    assert rig.send(SCATTERED) is Status.DONE
+        rig.staging.turns.review()
+    assert not rig.staging.turns.is_free
+    assert rig.send(SCATTERED)
     assert rig.holds_exactly(SCATTERED)
-    rig.transport.is_still_writing = False
-    rig.staging.slots.review()
-    assert rig.staging.slots.num_free == NUM_SLOTS
+    rig.wire.is_still_writing = False
+    rig.staging.turns.review()
+    assert rig.staging.turns.is_free
 
 
-def test_a_pack_that_raises_leaks_no_slot_and_waits_for_no_write():
-    rig = Rig([160], 480, polls=math.inf)
-    with pytest.raises(IndexError):  # the last page goes zero-copy first
-        rig.send(PagePairs(np.r_[SCATTERED.source + POOL_PAGES, 0], np.r_[SCATTERED.target, 40]))
-    assert ["result" in handle for handle in rig.transport.handles] == [False]
-    assert rig.staging.slots.num_free == NUM_SLOTS
+def test_a_wire_that_raises_before_any_write_frees_the_staging():
+    rig = Rig([160], 480)
+    rig.wire.run = lambda job: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        rig.send(SCATTERED)
+    assert rig.staging.turns.is_free
+
+
+def test_without_a_compiler_it_says_so(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert relay.library.__wrapped__() is None
+    assert "Install a C++ compiler" in caplog.text
 
 
 @given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 7))

@@ -1,0 +1,185 @@
+"""What a pair of servers adds to a single server's time to the first token, stock's and ours."""
+
+import http.client
+import json
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import count, cycle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sgl_dsv4_pools.bench.intervals import interval
+from sgl_dsv4_pools.bench.results import Case
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
+from sgl_dsv4_pools.testing.judge import Judge
+from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body, random_tokens
+from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.server import Server, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import Weightless
+
+CASES = ("cached", "throughput", "host", "cold")  # in this order: the last two evict
+DEFAULT_ROUNDS = 100
+_NEW_TOKENS, _TURN_TOKENS = 2 * PAGE, 5 * PAGE  # an aged pool's runs are about five pages long
+_WARM_ROUNDS, _LEAST_ROUNDS, _LOOK_EVERY = 2, 15, 5
+_CLIENTS, _LOAD_REQUESTS, _LOAD_ROUNDS = 4, 12, 3
+_CPU_COPIES = ("--hicache-io-backend=direct", "--hicache-mem-layout=layer_first")  # for stock
+
+Target = Server | Pair
+
+
+class Setup(NamedTuple):
+    judge: Judge
+    tokens: int  # of a cached prefix; a cold prompt has a sixteenth
+    cases: Sequence[str]
+    most_rounds: int
+    our_words: Sequence[str]
+    folder: Path
+    say: Callable[[str], None]
+
+    def words(self, role: str) -> list[str]:
+        """Prefill's GPU holds one prefix, so two that take turns come from its host tier."""
+        room = self.tokens + max(self.tokens // 16, 8 * PAGE) + 4 * PAGE
+        chunk = max(self.tokens // 32, 4 * PAGE)
+        words = [f"--context-length={room}", f"--chunked-prefill-size={chunk}"]
+        if role == "decode":
+            return [*words, f"--max-total-tokens={_CLIENTS * room}", "--swa-full-tokens-ratio=0.1"]
+        words += [f"--max-total-tokens={room}", f"--swa-full-tokens-ratio={5 * chunk / room:.2f}"]
+        if "host" in self.cases:
+            words += ["--enable-hierarchical-cache", "--hicache-ratio=4"]
+            words += _CPU_COPIES * isinstance(self.judge, Weightless)
+        return words
+
+
+def measure_ttft(backends: Sequence[str], setup: Setup) -> list[Case]:
+    cases = []
+    for backend in backends:
+        setup.say(f"Starting a single server, a stock pair and ours on {backend}")
+        with ExitStack() as cleanup:
+            bench = _Bench(cleanup, backend, setup)
+            cases += [bench.measure(name) for name in CASES if name in setup.cases]
+    return cases
+
+
+class _Bench:
+    def __init__(self, cleanup: ExitStack, backend: str, setup: Setup) -> None:
+        self._backend, self._setup, self._rng = backend, setup, random.Random(0)
+        self._threads = cleanup.enter_context(ThreadPoolExecutor(8))
+        folder, judge = setup.folder, setup.judge
+        single = cleanup.enter_context(Server("single", folder, setup.words("single"), judge))
+
+        def pair(prefix: str, more: Sequence[str]) -> Pair:
+            prefill, decode = ([*setup.words(role), *more] for role in ("prefill", "decode"))
+            return Pair(cleanup, folder, backend, prefill, decode, judge, prefix)
+
+        pairs = pair("stock-", ()), pair("", ["--enable-dsv4-pools", *setup.our_words])
+        wait_until_ready(single, *(server for p in pairs for server in (p.prefill, p.decode)))
+        self._targets: list[Target] = [single, *pairs]
+        self._prefix = random_tokens(setup.tokens, self._rng)
+        setup.say(f"Caching {setup.tokens:,} tokens, turn by turn")
+        self._on_all(self._cache_scattered)
+
+    def measure(self, case: str) -> Case:
+        tokens = self._setup.tokens
+        if case == "throughput":
+            return self._throughput()
+        if case == "cold":
+            cold = (random_tokens(tokens // 16, self._rng) for _ in count())
+            return self._added(f"cold-{tokens / 16384:g}k", cold, 0)
+        prefixes = [self._prefix]
+        if case == "host":
+            prefixes.append(random_tokens(tokens, self._rng))
+            self._on_all(lambda target: _first_token(target, [*prefixes[1], *prefixes[1][:9]]))
+        return self._added(f"{case}-{tokens >> 10}k", self._continued(prefixes), tokens - PAGE)
+
+    def _on_all(self, work: Callable[[Target], object]) -> None:
+        list(self._threads.map(work, self._targets))
+
+    def _cache_scattered(self, target: Target) -> None:
+        """Another prompt takes a page between any two turns."""
+        rng, tokens = random.Random(1), len(self._prefix)
+        for end in range(_TURN_TOKENS, tokens, _TURN_TOKENS) if isinstance(target, Pair) else ():
+            other = self._threads.submit(_first_token, target, random_tokens(PAGE + 1, rng))
+            _first_token(target, self._prefix[: end + 1])
+            other.result()
+        _first_token(target, [*self._prefix, *self._prefix[:9]])
+
+    def _continued(self, prefixes: Sequence[list[int]]) -> Iterator[list[int]]:
+        return (prefix + random_tokens(_NEW_TOKENS, self._rng) for prefix in cycle(prefixes))
+
+    def _added(self, name: str, prompts: Iterator[list[int]], cached: int) -> Case:
+        """Until the interval says whether ours adds less than stock, and less than half."""
+        rounds: list[list[float]] = []
+        as_planned = True
+        for number in range(-_WARM_ROUNDS, self._setup.most_rounds):
+            prompt, order = next(prompts), [(number + at) % 3 for at in range(3)]
+            results = {at: _first_token(self._targets[at], prompt) for at in order}
+            if number < 0:
+                continue
+            rounds.append([results[at][0] for at in range(3)])
+            as_planned &= all(hit >= cached for _, hit in results.values())
+            if len(rounds) >= _LEAST_ROUNDS and not len(rounds) % _LOOK_EVERY:
+                gaps = (interval(rounds, _beyond(share)) for share in (1, 0.5))
+                if all(low > 0 or high < 0 for low, high in gaps):
+                    break
+        name = f"{self._backend}/{name}"
+        stock, ours = (
+            "{:.1f} to {:.1f}".format(*interval(rounds, lambda r, at=at: _median_added(r, at)))  # type: ignore[misc]
+            for at in (1, 2)
+        )
+        self._setup.say(
+            f"  {name}: {len(rounds)} rounds. A single server takes "
+            f"{statistics.median(r[0] for r in rounds):.0f} ms. At 95%, stock adds {stock}, "
+            f"and ours {ours}"
+        )
+        return Case(name, "ms", _median_added(rounds, 1), _median_added(rounds, 2), as_planned)
+
+    def _throughput(self) -> Case:
+        rates: list[list[float]] = [[], []]
+        prompts = self._continued([self._prefix])
+        with ThreadPoolExecutor(_CLIENTS) as clients:
+            for number in range(_LOAD_ROUNDS):
+                load = [next(prompts) for _ in range(_LOAD_REQUESTS)]
+                for side in (number % 2, 1 - number % 2):
+                    began = time.perf_counter()
+                    list(clients.map(_first_token, [self._targets[1 + side]] * len(load), load))
+                    rates[side].append(len(load) / (time.perf_counter() - began))
+        stock, ours = map(statistics.median, rates)
+        return Case(f"{self._backend}/throughput", "requests/s", stock, ours, None)
+
+
+def _median_added(rounds: Sequence[Sequence[float]], at: int) -> float:
+    return statistics.median(times[at] - times[0] for times in rounds)
+
+
+def _beyond(share: float) -> Callable[[Sequence[Sequence[float]]], float]:
+    return lambda rounds: _median_added(rounds, 2) - share * _median_added(rounds, 1)
+
+
+def _first_token(target: Target, prompt: Sequence[int]) -> tuple[float, int]:
+    """The ms until it came, and the tokens that were cached. Returns once the servers are idle."""
+    body = generate_body(prompt, new_tokens=2) | {"stream": True}
+    if isinstance(target, Pair):
+        body, servers = target.in_new_room(body), [target.prefill, target.decode]
+    else:
+        servers = [target]
+    text, kind = json.dumps(body).encode(), {"Content-Type": "application/json"}
+    with ExitStack() as cleanup, ThreadPoolExecutor(2) as threads:
+
+        def events(server: Server) -> list[tuple[float, dict[str, Any]]]:
+            line = http.client.HTTPConnection("127.0.0.1", server.port, REQUEST_TIMEOUT_S)
+            try:
+                cleanup.enter_context(closing(line)).request("POST", "/generate", text, kind)
+                rows = [(time.perf_counter(), row) for row in line.getresponse() if row.strip()]
+            except (OSError, http.client.HTTPException) as error:
+                raise server.failure(f"dropped a request ({error})") from None
+            if not rows or any(b'"error"' in row or row[:5] != b"data:" for _, row in rows):
+                raise RunFailed(f"{server.name} failed a request: {rows[:1]!r:.500}")
+            return [(at, json.loads(row[5:])) for at, row in rows if b"{" in row]
+
+        began = time.perf_counter()
+        replies = list(threads.map(events, servers))
+    return (replies[-1][0][0] - began) * 1e3, replies[0][-1][1]["meta_info"]["cached_tokens"]

@@ -1,0 +1,77 @@
+"""GPU memory of one process, mapped into another."""
+
+import ctypes
+from contextlib import ExitStack
+from typing import Any
+
+from sgl_dsv4_pools.protocol.offers import HANDLE_BYTES, IPC
+
+_LAZY_PEER_ACCESS = 1
+
+
+def allocation_at(address: int) -> tuple[int, int]:
+    """Its start and size. A handle names a whole allocation, of which a tensor may be a part."""
+    start, size = call("cuMemGetAddressRange", address)
+    return int(start), int(size)
+
+
+def export(kind: int, start: int) -> bytes:
+    if kind == IPC:
+        (handle,) = call("cuIpcGetMemHandle", start)
+    else:
+        (memory,) = call("cuMemRetainAllocationHandle", start)
+        try:
+            (handle,) = call("cuMemExportToShareableHandle", memory, _fabric(), 0)
+        finally:
+            call("cuMemRelease", memory)
+    return ctypes.string_at(handle.getPtr(), HANDLE_BYTES)
+
+
+class Mapping:
+    """CUDA counts the openers of an IPC handle, so this shares a transport's own mapping."""
+
+    def __init__(self, kind: int, handle: bytes, size: int) -> None:
+        """Only a fabric handle needs its `size` given."""
+        opened = _driver().CUipcMemHandle() if kind == IPC else _driver().CUmemFabricHandle()
+        ctypes.memmove(opened.getPtr(), handle.ljust(HANDLE_BYTES), HANDLE_BYTES)
+        with ExitStack() as undo:
+            if kind == IPC:
+                self.address = int(call("cuIpcOpenMemHandle", opened, _LAZY_PEER_ACCESS)[0])
+                undo.callback(_driver().cuIpcCloseMemHandle, self.address)
+            else:
+                (memory,) = call("cuMemImportFromShareableHandle", opened.getPtr(), _fabric())
+                self.address = map_physical(undo, memory, size)
+            _, self.size = allocation_at(self.address)
+            self.close = undo.pop_all().close
+
+
+def map_physical(undo: ExitStack, memory: Any, size: int) -> int:
+    driver = _driver()
+    undo.callback(driver.cuMemRelease, memory)
+    (address,) = call("cuMemAddressReserve", size, 0, 0, 0)
+    undo.callback(driver.cuMemAddressFree, address, size)
+    call("cuMemMap", address, size, 0, memory, 0)
+    undo.callback(driver.cuMemUnmap, address, size)
+    access = driver.CUmemAccessDesc()
+    access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.id = int(call("cuCtxGetDevice")[0])
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    call("cuMemSetAccess", address, size, [access], 1)
+    return int(address)
+
+
+def call(name: str, *arguments: Any) -> list[Any]:
+    status, *results = getattr(_driver(), name)(*arguments)
+    if status:
+        raise RuntimeError(f"{name} gave {status.name}")
+    return results
+
+
+def _fabric() -> Any:
+    return _driver().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+
+
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
