@@ -53,7 +53,7 @@ class PackBench:
 
     def _pack(self, pages: torch.Tensor) -> None:
         copier, table = self._staging.copier, self._staging.table
-        copier.copy(copier.actor(table, pages.numpy()), len(self._rows), self._staging.slots[0])
+        copier.copy(copier.context(table, pages.tolist()), len(self._rows), self._staging.slots[0])
 
     def _rate(self, pack: Callable[[torch.Tensor], None]) -> float:
         pack(self._batches[0])

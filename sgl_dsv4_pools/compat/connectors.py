@@ -61,6 +61,12 @@ class NixlRegisterInfo(KVArgsRegisterInfo, Protocol):
     dst_homogeneous_mem_kind: str | None
 
 
+@describes(f"{_MOONCAKE}KVArgsRegisterInfo", needed_by=_PD)
+class MooncakeRegisterInfo(KVArgsRegisterInfo, Protocol):
+    dst_tp_rank: int
+    dst_attn_tp_size: int
+
+
 @describes(_NIXL, _MOONCAKE, needed_by=_PD)
 class TransferInfo(Protocol):
     """Where a decode rank wants one request."""
@@ -114,6 +120,19 @@ class AbortNotification(Protocol):
     generation: int | None
     decode_ip: str
     decode_port: int
+
+
+@describes("srt.disaggregation.common.utils.", needed_by=_PD)
+class TransferKVChunk(Protocol):
+    room: int
+    is_last_chunk: bool
+    prefill_aux_index: int | None
+
+
+@describes("srt.disaggregation.common.utils.FastQueue", needed_by=_PD)
+class ChunkQueue(Protocol):
+    def get(self) -> TransferKVChunk: ...
+    def put(self, item: object) -> None: ...
 
 
 @describes("srt.disaggregation.transport.base.", needed_by=_PD)
@@ -230,8 +249,9 @@ class KVManager(CommonKVManager, Protocol):
     _peers: dict[str, PeerBuffers]
 
     def init_engine(self) -> None: ...
+    def _is_aux_writer(self, *, dst_tp_rank: int, dst_attn_tp_size: int) -> bool: ...
     def _register_staging_memory(self, ptr: int, size: int) -> None: ...
-    def transfer_worker(self, queue: object, *rest: object) -> None: ...
+    def transfer_worker(self, queue: ChunkQueue, *rest: object) -> None: ...
     def add_transfer_request(
         self, bootstrap_room: int, kv_indices: PageIds, index_slice: slice, is_last_chunk: bool,
         aux_index: int | None = None, state_indices: StateIds | None = None,
@@ -298,6 +318,7 @@ class MooncakeKVManager(KVManager, Protocol):
     def maybe_send_extra(
         self, req: MooncakeTransferInfo, prefill_state_indices: StateIds, *rest: object
     ) -> int: ...
+    def send_aux(self, req: MooncakeTransferInfo, *rest: object) -> int: ...
     def _transfer_copies(self, mooncake_session_id: str, copies: Sequence[object]) -> int: ...
 
 

@@ -54,9 +54,8 @@ class Canaries:
             return
         rank, paths = rank_of(scheduler.disagg_prefill_bootstrap_queue.kv_manager), [DIRECT]
         if rank.hands_off:
-            last_page = int(items_of(scheduler, req, len(req.origin_input_ids), 0)["kv"][-1])
             wanted = next((path for path in (GATHERED, MAPPED) if path in req.rid), DIRECT)
-            paths = rank.handoff.steer(req.bootstrap_room, last_page, wanted)
+            paths = rank.handoff.steer(req.bootstrap_room, wanted)
         self._note(scheduler, req, req.disagg_decode_prefix_len, paths)
 
     def _received(self, scheduler: AuditedScheduler, batch: Any) -> None:

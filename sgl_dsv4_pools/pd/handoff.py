@@ -1,18 +1,21 @@
 """Prefill's sending, as SGLang's managers see it: staging, a link to each peer, and timing."""
 
+import threading
 import time
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple, cast
 
-import numpy as np
 from sglang.srt.disaggregation.base.conn import KVPoll
 
 from sgl_dsv4_pools.compat.connectors import (
+    ChunkQueue,
     Key,
-    KVArgsRegisterInfo,
     KVManager,
     PageIds,
     PeerBuffers,
+    TransferKVChunk,
 )
 from sgl_dsv4_pools.config.features import MAPPED
 from sgl_dsv4_pools.geometry.regions import Region
@@ -21,9 +24,10 @@ from sgl_dsv4_pools.pd.liveness import Lifelines
 from sgl_dsv4_pools.pd.mapped import MappedPools
 from sgl_dsv4_pools.pd.options import Options, bounds_of, device_of, reachable_memory, regions_of
 from sgl_dsv4_pools.pd.send import relay
+from sgl_dsv4_pools.pd.send.copier import Copier
 from sgl_dsv4_pools.pd.send.costs import LinkCosts
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
-from sgl_dsv4_pools.pd.send.pipeline import Link, Sender
+from sgl_dsv4_pools.pd.send.pipeline import Link, Parcel, Sender
 from sgl_dsv4_pools.pd.send.plan import CostModel, Entries, PagePairs
 from sgl_dsv4_pools.pd.send.staging import Staging
 from sgl_dsv4_pools.protocol.messages import Address
@@ -38,6 +42,15 @@ class EntryMatch(NamedTuple):
     page_bytes: Sequence[int]
 
 
+class _AtHand(threading.local):
+    """A transfer thread's chunk, and what it has yet to send of that, by peer."""
+
+    chunk: TransferKVChunk
+
+    def __init__(self) -> None:
+        self.parcels: dict[str, Parcel] = {}
+
+
 class Handoff:
     def __init__(
         self, prefill: KVManager, options: Options, decodes: DecodePeers, lifelines: Lifelines
@@ -47,7 +60,8 @@ class Handoff:
         # By peer, then by our first entry.
         self._links: dict[str, dict[Key, tuple[PeerBuffers, Link | None]]] = {}
         self._last_chunk_queued: dict[int, float] = {}
-        self._steered: dict[int, tuple[int, Sender]] = {}  # by room: its last page, and its sender
+        self._steered: dict[int, Sender] = {}  # by room
+        self.at_hand = _AtHand()
         self.has_relay = False
         self.mapped: MappedPools | None = None
 
@@ -56,14 +70,11 @@ class Handoff:
         bounds, args = bounds_of(self._prefill.kv_args), self._prefill.kv_args
         gathers = self.has_relay and self._options.staging_bytes and bounds.kv_pages
         staging = self._make_staging() if gathers else None
-        self.sender = Sender(HandoffMetrics(self._options.metric_labels), staging)
         if self.has_relay and MAPPED in self._options.features:
-            most_pages = max([bounds.kv_pages or 1, *bounds.state_items])
-            self.mapped = MappedPools(device_of(args), most_pages, self._options.maps_fabric)
-
-    def may_map(self, info: KVArgsRegisterInfo) -> bool:
-        offer = self._decodes.offer_of((info.endpoint, info.dst_port))
-        return bool(self.mapped and offer and self.mapped.accepts(offer))
+            most_pages = (bounds.kv_pages or 1) + sum(bounds.state_items)
+            copiers = [Copier(device_of(args), most_pages) for _ in self._prefill.transfer_queues]
+            self.mapped = MappedPools(device_of(args), copiers, self._options.maps_fabric)
+        self.sender = Sender(HandoffMetrics(self._options.metric_labels), staging)
 
     def link(
         self, peer: str, our_keys: Sequence[Key], match: Callable[[], EntryMatch | None]
@@ -81,20 +92,34 @@ class Handoff:
             links[our_keys[0]] = (imported, link)
         return link
 
-    def steer(self, room: int, last_page: int, path: str) -> list[str]:
+    def steer(self, room: int, path: str) -> list[str]:
         """Send a canary's last chunk by `path`. The list gets the paths that it really takes."""
         taken: list[str] = []
 
         def note(bytes_by_path: Mapping[str, int]) -> None:
             taken.extend(path for path, size in bytes_by_path.items() if size)
 
-        self._steered[room] = (last_page, self.sender._replace(path=path, on_sent=note))
+        self._steered[room] = self.sender._replace(path=path, on_sent=note)
         return taken
 
-    def sender_of(self, source: PageIds) -> Sender:
-        """SGLang does not tell its KV sends their room, but a request's last page is its own."""
-        steered = (s for page, s in list(self._steered.values()) if page in source[-1:])
-        return next(steered, self.sender)
+    def watched(self, queue: ChunkQueue) -> ChunkQueue:
+        """A transfer thread's queue. SGLang does not tell its sends which chunk they are of."""
+
+        def get() -> TransferKVChunk:
+            self.at_hand.parcels.clear()  # a failed chunk may leave some
+            self.at_hand.chunk = chunk = queue.get()
+            return chunk
+
+        return cast(ChunkQueue, SimpleNamespace(get=get, put=queue.put))
+
+    def parcel_for(self, peer: str, link: Link) -> Parcel:
+        return self.at_hand.parcels.setdefault(peer, Parcel(link.wire))
+
+    def send_parcel(self, peer: str) -> Sequence[object]:
+        """All that this thread has collected for `peer`. Returns handles as `Wire.run` does."""
+        chunk, parcel = self.at_hand.chunk, self.at_hand.parcels.pop(peer, None)
+        steered = chunk.is_last_chunk and self._steered.get(chunk.room)
+        return (steered or self.sender).send(parcel) if parcel else []
 
     def start_clock(self, room: int) -> None:
         self._last_chunk_queued[room] = time.perf_counter()
@@ -142,32 +167,29 @@ class Handoff:
         addresses = dict(prefill._local_keys.pair(args.kv_data_ptrs, [], args.state_data_ptrs))
         sources = [addresses[key] for key in keys]
         targets = [buffers.remote.bases[key] for key in match.their_keys]
-        entries = Entries(*(np.array(x, np.int64) for x in (sources, targets, match.page_bytes)))
+        entries = Entries(*(array("q", x) for x in (sources, targets, match.page_bytes)))
         held = min(r.length_bytes // r.item_bytes for r in regions_of(args) if r.address in sources)
-        wire = prefill.transport.wire(buffers.remote, keys[0], match.their_keys[0])  # type: ignore[attr-defined]
-        link, address = (
-            Link(wire, entries, LinkCosts(self.first_costs), held),
-            self._address_of(peer),
-        )
-        if self.mapped and (offer := self._decodes.offer_of(address)):
-            return link._replace(copy=self.mapped.copier_for(address, offer, entries) or link.copy)
-        return link
+        wire = prefill.transport.wire(buffers.remote)  # type: ignore[attr-defined]
+        devices, address = wire.devices(keys[0], match.their_keys[0]), self._address_of(peer)
+        offer = self._decodes.offer_of(address)
+        mapping = self.mapped.mapping(address, offer, entries) if self.mapped and offer else None
+        return Link(wire, entries, LinkCosts(self.first_costs), held, devices, mapping)
 
 
 def checked_pages(
     link: Link, source: PageIds, target: PageIds, target_pages: int | None = None
 ) -> PagePairs:
     """An id out of range would fault the GPU or land in a neighbouring entry."""
-    pages = PagePairs(np.asarray(source, np.int64), np.asarray(target, np.int64))
-    if len(pages.source) != len(pages.target) or len(pages.source) > link.held_pages:
+    pages = PagePairs(source.tolist(), target.tolist())
+    if len(source) != len(target) or len(source) > link.held_pages:
         raise ValueError(
-            f"prefill sends {len(pages.source)} of its {link.held_pages} pages "
-            f"where decode expects {len(pages.target)}"
+            f"prefill sends {len(source)} of its {link.held_pages} pages "
+            f"where decode expects {len(target)}"
         )
     for side, ids, held in (
         ("prefill", pages.source, link.held_pages),
         ("decode", pages.target, target_pages or _ANY_PAGE),
     ):
-        if ids.view(np.uint64).max(initial=0) >= held:  # a negative id reads as a huge one
-            raise ValueError(f"{side} page ids {ids.min()} to {ids.max()} lie outside its pool")
+        if ids and not (min(ids) >= 0 and max(ids) < held):
+            raise ValueError(f"{side} page ids {min(ids)} to {max(ids)} lie outside its pool")
     return pages

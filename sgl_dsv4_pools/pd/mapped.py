@@ -1,6 +1,6 @@
 """Decode's pools, mapped into prefill, so that a kernel copies from page to page.
 
-A copy has ended when its call returns, so the rule of reuse holds for it as for any chunk that
+A copy has ended when its job returns, so the rule of reuse holds for it as for any chunk that
 SGLang still counts as being sent.
 """
 
@@ -8,11 +8,12 @@ import logging
 import secrets
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from sgl_dsv4_pools.geometry.regions import Region
@@ -51,6 +52,7 @@ class _Pool:
 
     def __init__(self, offer: Offer) -> None:
         self.offer, self.mappings = offer, dict[Allocation, ipc.Mapping]()
+        self.users = 0
 
     def open(self) -> None:
         for allocation in self.offer.allocations:
@@ -69,77 +71,100 @@ class _Pool:
         return mapping.address + offset, mapping.size - offset
 
 
+class _Mapping(NamedTuple):
+    """Of one link's entries."""
+
+    pool: _Pool
+    table: torch.Tensor
+    held_pages: int
+    lend: Callable[[_Pool], AbstractContextManager[Copier | None]]
+
+    def covers(self, pages: PagePairs) -> bool:
+        """Past its end the kernel would fault. The transport can judge those pages."""
+        return max(pages.target, default=0) < self.held_pages
+
+    def borrow(self) -> AbstractContextManager[Copier | None]:
+        return self.lend(self.pool)
+
+
 class MappedPools:
-    """On prefill. One copy runs at a time: it is short, and they share this GPU's links."""
+    """On prefill."""
 
-    def __init__(self, device: torch.device, most_pages: int, fabric: bool) -> None:
-        self._device, self._fabric = device, fabric
-        self._copier, self._lock = Copier(device, most_pages), threading.Lock()
+    def __init__(self, device: torch.device, copiers: list[Copier], fabric: bool) -> None:
+        """With a copier for each transfer thread."""
+        self._device, self._fabric, self._lock = device, fabric, threading.Lock()
+        self._idle, self._on_stream = copiers, copiers[0].on_stream
         self._pools: dict[Address, _Pool] = {}
+        self._dropped: list[_Pool] = []  # and not yet closed
 
-    def accepts(self, offer: Offer) -> bool:
-        return self._fabric if offer.kind == FABRIC else offer.machine == _machine()
-
-    def copier_for(
-        self, peer: Address, offer: Offer, entries: Entries
-    ) -> Callable[[PagePairs], bool] | None:
-        if not self.accepts(offer):
+    def mapping(self, peer: Address, offer: Offer, entries: Entries) -> _Mapping | None:
+        if not (self._fabric if offer.kind == FABRIC else offer.machine == _machine()):
             return None
-        sources, sizes = entries.sources.tolist(), entries.page_bytes.tolist()
-        with self._lock, self._copier.on_stream():
+        with self._lock, (copier := self._idle[-1]).on_stream():
             try:
-                if not (pool := self._pool_of(peer, offer)).mappings:
+                if not (pool := self._pool_of(peer, offer, copier)).mappings:
                     return None
-                targets, room = zip(*map(pool.locate, entries.targets.tolist()), strict=True)
-                table = self._copier.table(sources, sizes, targets)
+                targets, room = zip(*map(pool.locate, entries.targets), strict=True)
+                table = copier.table(entries.sources, entries.page_bytes, targets)
             except _CANNOT_MAP as error:
                 logger.warning("dsv4-pools: not mapping decode rank %s:%s: %s", *peer, error)
                 return None
-        held = min(left // size for left, size in zip(room, sizes, strict=True))
-
-        def copy(pages: PagePairs) -> bool:
-            with self._lock:
-                # Past the mapping's end the kernel would fault. The transport can judge those.
-                if not pool.mappings or pages.target.max(initial=0) >= held:
-                    return False
-                if rows := len(pages.source) * len(sizes):
-                    self._copier.copy(self._copier.actor(table, *pages), rows)
-                return True
-
-        return copy
+        held = min(left // size for left, size in zip(room, entries.page_bytes, strict=True))
+        return _Mapping(pool, table, held, self._lend)
 
     def drop_exited(self, lifelines: Lifelines, is_present: Callable[[Address], bool]) -> None:
         """A mapping keeps a dead decode's memory from its successor."""
-        for peer, life in lifelines.look(list(self._pools)).items():
-            if life is Life.EXITED or not is_present(peer):
-                with self._lock, self._copier.on_stream():
-                    self._pools.pop(peer).close()
+        lives = lifelines.look(list(self._pools))
+        gone = [peer for peer, life in lives.items() if life is Life.EXITED or not is_present(peer)]
+        if gone or self._dropped:
+            with self._lock, self._on_stream():
+                self._dropped += map(self._pools.pop, gone)
+                self._close_unused()
 
-    def _pool_of(self, peer: Address, offer: Offer) -> _Pool:
+    @contextmanager
+    def _lend(self, pool: _Pool) -> Iterator[Copier | None]:
+        """The pool stays mapped meanwhile. None if it is no longer."""
+        with self._lock:
+            copier = self._idle.pop()
+            pool.users += 1
+        try:
+            yield copier if pool.mappings else None
+        finally:
+            with self._lock:
+                self._idle.append(copier)
+                pool.users -= 1
+
+    def _close_unused(self) -> None:
+        for pool in [pool for pool in self._dropped if not pool.users]:
+            self._dropped.remove(pool)
+            pool.close()
+
+    def _pool_of(self, peer: Address, offer: Offer, copier: Copier) -> _Pool:
         """One that could not be opened stays, empty, so that it is tried once."""
         if (known := self._pools.get(peer)) and known.offer == offer:
             return known
         if known:
-            known.close()
+            self._dropped.append(known)
+            self._close_unused()
         pool = self._pools[peer] = _Pool(offer)
         try:
             pool.open()
-            self._try_out(pool)
+            self._try_out(pool, copier)
         except BaseException:
             pool.close()
             raise
         logger.info("dsv4-pools: mapped the pools of decode rank %s:%s", *peer)
         return pool
 
-    def _try_out(self, pool: _Pool) -> None:
+    def _try_out(self, pool: _Pool, copier: Copier) -> None:
         """Some machines grant access between GPUs, and then lose the bytes."""
         theirs, room = pool.locate(pool.offer.probe)
         if room < 2 * NONCE_BYTES:
             raise ValueError("its probe is cut short")
         ours = torch.empty(NONCE_BYTES, dtype=torch.uint8, device=self._device)
-        for target, pages in ((theirs, (0, 1)), (ours.data_ptr(), (1, 0))):
-            table = self._copier.table([theirs], [NONCE_BYTES], [target])
-            self._copier.copy(self._copier.actor(table, *np.array(pages)[:, None]), 1)
+        for target, pages in ((theirs, ([0], [1])), (ours.data_ptr(), ([1], [0]))):
+            table = copier.table([theirs], [NONCE_BYTES], [target])
+            copier.copy(copier.context(table, *pages), 1)
         if bytes(ours.tolist()) != pool.offer.nonce:
             raise ValueError("what was written through the mapping did not come back")
 

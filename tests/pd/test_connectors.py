@@ -28,8 +28,8 @@ def test_scattered_chunks_arrive_with_mtp(cluster):
     for pages in (30, 150):
         assert hand_over([prefill], [decode], cluster.request(pages, 5, 1)) == [True]
         calls.append(prefill.call("relay_calls"))
-    assert len(calls[0]) == len(calls[1]) <= 4
-    assert calls[1][0] >= 3 * calls[0][0]
+    assert len(calls[0]) == len(calls[1]) == 1  # with the state and the metadata
+    assert calls[1][0] >= calls[0][0] + 4
 
     if cluster.spec.backend == "mooncake":
         prefill.call("misjudge_mooncakes_requests")

@@ -155,7 +155,7 @@ class EagerPrefill(Probed, Prefill):
         """As on a release of the transport whose insides we do not know."""
         transport = self.manager.transport
         if self.spec.backend == "nixl":
-            transport.actor = transport.python_actor()
+            transport.calls = []
         else:
             transport.seen.relay_posts = False
 
@@ -197,14 +197,15 @@ class EagerPrefill(Probed, Prefill):
             decodes._call_roll(time.monotonic())
 
     def note_batches(self):
-        self.batch_bytes, job_of = [], pipeline.job_of
+        """Their bytes, but for the metadata's."""
+        self.batch_bytes, run = [], pipeline._run
 
-        def noting(*args, **kwargs):
-            job = job_of(*args, **kwargs)
-            self.batch_bytes += [int(job.writes[span, 2].sum()) for span in job.spans()]
-            return job
+        def noting(job, wire):
+            sizes = (int(writes[:, 2].sum()) for writes, _ in job.batches.values())
+            self.batch_bytes += [size for size in sizes if size != sum(self.buffers.aux_item_lens)]
+            return run(job, wire)
 
-        pipeline.job_of = noting
+        pipeline._run = noting
 
     def batches(self):
         return self.batch_bytes
@@ -243,12 +244,14 @@ class EagerPrefill(Probed, Prefill):
 
     def give_up_next_write(self):
         """As after an error that leaves the write running."""
-        transport = self.manager.transport
-        transport.actor = transport.python_actor()._replace(
-            poll=relay.in_python(lambda _: relay.Outcome.FAILED)
-        )
+        from sgl_dsv4_pools.pd.backends.nixl_writes import Wire
+
+        actor, failing = Wire.actor, relay.in_python(lambda _: relay.Outcome.FAILED)
+        Wire.actor = lambda *args: actor(*args)._replace(poll=failing)
 
     def fail_next_write(self):
+        if self.spec.plugin:
+            return self._fail_next_step()
         transport = self.manager.transport
         status, failed = transport.status, []
 
@@ -258,6 +261,21 @@ class EagerPrefill(Probed, Prefill):
             return Result(Status.FAILED, "cable pulled") if handle in failed else status(handle)
 
         transport.status = fail_the_first_to_end
+
+    def _fail_next_step(self):
+        """Its writes are posted, and the first look at them finds a failure."""
+        run = relay.run
+
+        def fail(steps, pack, wire, *args, **kwargs):
+            relay.run = run
+            failing = wire._replace(poll=relay.in_python(lambda _: relay.Outcome.FAILED))
+            return run(steps, pack, failing, *args, **kwargs)
+
+        relay.run = fail
+        if self.spec.backend == "mooncake":  # else it would find the writes done, and go on
+            from sgl_dsv4_pools.pd.backends.mooncake_writes import Wire
+
+            Wire.is_done = staticmethod(lambda _: False)
 
     def scheduler_would_wait(self, room):
         return self.manager.awaits_dequeued_chunk(room)

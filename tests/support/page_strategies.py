@@ -1,4 +1,3 @@
-import numpy as np
 from hypothesis import strategies as st
 
 from sgl_dsv4_pools.pd.send.plan import CostModel, PagePairs
@@ -18,7 +17,7 @@ def page_ids(draw):
     """The whole pool, in shuffled runs."""
     cuts = sorted(draw(st.sets(st.integers(1, POOL_PAGES - 1), max_size=24)))
     runs = list(map(range, [0, *cuts], [*cuts, POOL_PAGES]))
-    return np.array([page for run in draw(st.permutations(runs)) for page in run])
+    return [page for run in draw(st.permutations(runs)) for page in run]
 
 
 @st.composite

@@ -8,13 +8,14 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from sglang.srt.disaggregation.transport.base import Status
+import numpy as np
 from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
     get_mooncake_transfer_engine,
 )
 from sglang.srt.runtime_context import get_device
 
 from sgl_dsv4_pools.compat.connectors import (
+    ChunkQueue,
     KVArgsRegisterInfo,
     MooncakeTransferInfo,
     StateIds,
@@ -26,9 +27,8 @@ from sgl_dsv4_pools.pd.mtp import widened_state
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.rank import PDRank
 from sgl_dsv4_pools.pd.release import OpenWrites
-from sgl_dsv4_pools.pd.send.costs import Choice
-from sgl_dsv4_pools.pd.send.pipeline import Link, send_state
-from sgl_dsv4_pools.pd.send.plan import NO_PAGES, CostModel, PagePairs
+from sgl_dsv4_pools.pd.send.pipeline import Part
+from sgl_dsv4_pools.pd.send.plan import CostModel, PagePairs
 
 if TYPE_CHECKING:
     from sgl_dsv4_pools.compat.connectors import MooncakeKVManager
@@ -43,7 +43,6 @@ _CPU_COST = CostModel(write_us=30.0, gather_us=300.0, pack_us_per_mb=150.0, wire
 # Writes that Mooncake's TCP transport queues for one peer. Past that it fails the batch.
 _TCP_QUEUE_WRITES = 1024
 _FAILED = -1
-_Send = Callable[..., int]
 
 
 class Manager(MooncakeKVManager):
@@ -75,9 +74,10 @@ class Manager(MooncakeKVManager):
         self.dsv4_pools.note_chunk(*args, **kwargs)
         super().add_transfer_request(*args, **kwargs)
 
-    def transfer_worker(self, queue: object, executor: Any, *rest: object) -> None:  # type: ignore[override]
+    def transfer_worker(self, queue: ChunkQueue, executor: Any, *rest: object) -> None:  # type: ignore[override]
         OpenWrites.of_this_thread()  # so that the threads which write for this one share its list
         helpers = SimpleNamespace(submit=lambda *call: executor.submit(copy_context().run, *call))
+        queue = self.dsv4_pools.handoff.watched(queue)
         self.dsv4_pools.run_vital(partial(super().transfer_worker, queue, helpers, *rest))
 
     def _send_kvcache_generic(self, mooncake_session_id: str, **call: Any) -> int:  # type: ignore[override]
@@ -91,38 +91,49 @@ class Manager(MooncakeKVManager):
         match = partial(self._match, peer, call)
         if not (link := self.dsv4_pools.handoff.link(peer, call["src_keys"], match)):
             return stock_send()
-        send = self._send_kv if is_kv else self._send_state
         try:
             pages = checked_pages(link, source, target)
-            limit = self.max_transfer_batch_indices  # SGLang's bound on the pages in one batch
-            step = limit if limit > 0 else len(source)
-            for first in range(0, len(source), step):
-                send(link, PagePairs(*(ids[first : first + step] for ids in pages)), stock_send)
-        except (ValueError, RuntimeError) as error:  # it would end this transfer thread for good
-            logger.error("dsv4-pools: could not send to %s: %s", peer, error)
-            return _FAILED
+        except ValueError as error:
+            return _failed(peer, error)
+        send_direct = partial(_through_sglang, stock_send) if self._posts_entry_by_entry else None
+        limit = self.max_transfer_batch_indices  # SGLang's bound on the pages in one batch
+        waits, step = (limit <= 0 and self._ends_with_metadata(peer)), max(limit, 0) or len(source)
+        for first in range(0, len(source), step):
+            some = PagePairs(*(ids[first : first + step] for ids in pages))
+            parcel = self.dsv4_pools.handoff.parcel_for(peer, link)
+            parcel.parts.append(Part(link, some, is_kv, send_direct))
+            if not waits and self._send_parcel(peer):
+                return _FAILED
         return 0
 
-    def _send_kv(self, link: Link, pages: PagePairs, stock_send: _Send) -> None:
-        sender = self.dsv4_pools.handoff.sender_of(pages.source)
-        if sender.copy(link, pages):
-            return
-        choice = sender.choose(link, pages)
-        if self._posts_entry_by_entry and len((direct := choice.plan.direct).source):
-            _through_sglang(direct, stock_send)
-            sender.count_direct(link, direct)
-            choice = Choice(choice.plan._replace(direct=NO_PAGES))
-        self._require_done(sender.send(link, choice))
+    def _transfer_copies(self, mooncake_session_id: str, copies: Sequence[Any]) -> int:
+        parcel = self.dsv4_pools.handoff.at_hand.parcels.get(mooncake_session_id)
+        if not parcel:
+            return super()._transfer_copies(mooncake_session_id, copies)
+        parcel.add_copies(copies)
+        return 0
 
-    def _send_state(self, link: Link, pages: PagePairs, stock_send: _Send) -> None:
-        if not self._posts_entry_by_entry:
-            self._require_done(send_state(link, pages))
-        elif not link.copy(pages):
-            _through_sglang(pages, stock_send)
+    def send_aux(self, req: MooncakeTransferInfo, *rest: object) -> int:
+        return super().send_aux(req, *rest) or self._send_parcel(req.mooncake_session_id)
 
-    def _require_done(self, handles: Sequence[object]) -> None:
-        if (result := self.transport.status_all(handles)).status is not Status.DONE:
-            raise RuntimeError(result.reason)
+    def _ends_with_metadata(self, peer: str) -> bool:
+        """Whether SGLang will call `send_aux` for this chunk, so that all can go in one job."""
+        chunk, info = self.dsv4_pools.handoff.at_hand.chunk, self.decode_kv_args_table[peer]
+        return (
+            chunk.is_last_chunk
+            and chunk.prefill_aux_index is not None
+            and not self._posts_entry_by_entry
+            and self._is_aux_writer(
+                dst_tp_rank=info.dst_tp_rank, dst_attn_tp_size=info.dst_attn_tp_size
+            )
+        )
+
+    def _send_parcel(self, peer: str) -> int:
+        try:
+            unfinished = self.dsv4_pools.handoff.send_parcel(peer)
+        except (ValueError, RuntimeError) as error:
+            return _failed(peer, error)
+        return _failed(peer, self.transport.status_all(unfinished).reason) if unfinished else 0
 
     def maybe_send_extra(self, req: MooncakeTransferInfo, ours: StateIds, *rest: object) -> int:
         if not self.dsv4_pools.decodes.has_wider_rings(req):
@@ -165,6 +176,13 @@ class Manager(MooncakeKVManager):
         return EntryMatch([call["dst_keys"][at] for at in theirs], sizes)
 
 
-def _through_sglang(pages: PagePairs, stock_send: _Send) -> None:
-    if stock_send(prefill_data_indices=pages.source, dst_data_indices=pages.target):
+def _through_sglang(stock_send: Callable[..., int], pages: PagePairs) -> None:
+    source, target = map(np.array, pages)
+    if stock_send(prefill_data_indices=source, dst_data_indices=target):
         raise RuntimeError("a write failed")
+
+
+def _failed(peer: str, why: object) -> int:
+    """An exception would end the transfer thread for good."""
+    logger.error("dsv4-pools: could not send to %s: %s", peer, why)
+    return _FAILED

@@ -15,8 +15,7 @@ from sgl_dsv4_pools.compat.connectors import Key, MooncakeRemoteBuffers
 from sgl_dsv4_pools.pd.backends.mooncake_engine import Batch, engine_of, rdma_devices, uses_tcp
 from sgl_dsv4_pools.pd.release import OpenWrites
 from sgl_dsv4_pools.pd.send import relay
-from sgl_dsv4_pools.pd.send.pipeline import Job
-from sgl_dsv4_pools.pd.send.plan import Writes
+from sgl_dsv4_pools.pd.send.job import Devices, Job, Writes
 from sgl_dsv4_pools.pd.send.relay import Outcome, Stage
 
 logger = logging.getLogger(__name__)
@@ -41,8 +40,8 @@ class Transport(MooncakeTransport):
         if self.seen:
             os.environ |= dict.fromkeys(_TCP_DEADLINES, str(_A_YEAR_S))
 
-    def wire(self, remote: MooncakeRemoteBuffers, *_: Key) -> "Wire":
-        return Wire(self, remote.session_id)
+    def wire(self, remote: MooncakeRemoteBuffers) -> "Wire":
+        return Wire(self, remote)
 
     def write_all(
         self, remote: MooncakeRemoteBuffers, copies: Sequence[Copy]
@@ -59,12 +58,12 @@ class Transport(MooncakeTransport):
                 break
         return handles
 
-    def limit_s(self, rows: Writes) -> float:
-        return self._timeout_s + int(rows[:, 2].sum()) / 1e9
+    def limit_s(self, size_bytes: int) -> float:
+        return self._timeout_s + size_bytes / 1e9
 
     def write_rows(self, session: str, rows: Writes, tries: int) -> Batch:
         assert self.seen
-        deadline = time.monotonic() + self.limit_s(rows)
+        deadline = time.monotonic() + self.limit_s(int(rows[:, 2].sum()))
         for _ in range(tries):
             batch = Batch(self.seen, self.seen.submit(session, *rows.T.tolist()), len(rows))
             batch.wait(deadline)
@@ -83,26 +82,30 @@ def has_ended(handle: Any) -> bool:
 
 
 class Wire:
-    """It always waits, as SGLang's transfer thread expects."""
-
     has_ended = staticmethod(has_ended)
 
-    def __init__(self, transport: Transport, session: str) -> None:
-        self._transport, self._session, self._engine = transport, session, transport.seen
-        self._context = self._engine.relay_context(session) if self._engine else 0
-        self.max_writes = transport.max_writes
+    def __init__(self, transport: Transport, remote: MooncakeRemoteBuffers) -> None:
+        self._transport, self._remote, self._engine = transport, remote, transport.seen
+        self._session, self.max_writes = remote.session_id, transport.max_writes
+        self._context = self._engine.relay_context(self._session) if self._engine else 0
+
+    def devices(self, source: Key, target: Key) -> Devices:
+        return 0, 0  # Mooncake goes by the addresses
+
+    def addresses(self, source: Key, target: Key) -> tuple[int, int]:
+        return self._transport._registrations[source][0], self._remote.bases[target]
 
     @staticmethod
     def is_done(handle: Any) -> bool:
         return handle.result.status is Status.DONE
 
     def run(self, job: Job) -> list[MooncakeHandle]:
-        limit_s, stages = self._transport.limit_s(job.writes), job.steps["stage"]
+        limit_s, stages = self._transport.limit_s(job.size_bytes), job.steps["stage"]
         while True:
             before = stages.tolist().count(Stage.ENDED)
             at = relay.run(job.steps, job.pack, self.actor(job), limit_s, bool(self.max_writes))
             if at == len(stages):
-                return [MooncakeHandle(Result(Status.DONE))]
+                return []
             if at is not None and not self.is_done(mended := self._mend(job, at, limit_s)):
                 return self._give_up(job, [mended], mended.result)
             if at is None and stages.tolist().count(Stage.ENDED) == before:

@@ -1,7 +1,7 @@
 """SGLang's NIXL manager, forwarding to a `PDRank`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,13 +9,13 @@ from sglang.srt.disaggregation.nixl.conn import _NixlPostError
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_device
 
-from sgl_dsv4_pools.compat.connectors import Handle, NixlRegisterInfo, PageIds, StateIds
+from sgl_dsv4_pools.compat.connectors import ChunkQueue, Handle, NixlRegisterInfo, PageIds, StateIds
 from sgl_dsv4_pools.pd.backends.nixl_writes import Transport
 from sgl_dsv4_pools.pd.handoff import EntryMatch, checked_pages
 from sgl_dsv4_pools.pd.mtp import widened_state
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.rank import PDRank
-from sgl_dsv4_pools.pd.send.pipeline import send_state
+from sgl_dsv4_pools.pd.send.pipeline import Part
 from sgl_dsv4_pools.pd.send.plan import CostModel
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Manager(NixlKVManager):
 
     def _prepare_state_xfer(self, peer_info: NixlRegisterInfo) -> None:
         rank = self.dsv4_pools
-        if not (rank.decodes.has_wider_rings(peer_info) or rank.handoff.may_map(peer_info)):
+        if not (rank.decodes.has_wider_rings(peer_info) or rank.handoff.has_relay):
             super()._prepare_state_xfer(peer_info)
 
     def _build_transfer_dst_indices(
@@ -75,27 +75,35 @@ class Manager(NixlKVManager):
         self.dsv4_pools.note_chunk(*args, **kwargs)
         super().add_transfer_request(*args, **kwargs)
 
-    def transfer_worker(self, queue: object, *rest: object) -> None:
+    def transfer_worker(self, queue: ChunkQueue, *rest: object) -> None:
+        queue = self.dsv4_pools.handoff.watched(queue)
         self.dsv4_pools.run_vital(partial(super().transfer_worker, queue, *rest))
+
+    # These three only collect. `_await_handles`, which ends every chunk, sends.
 
     def send_kvcache(self, peer: str, source: PageIds, target: PageIds) -> list[Handle]:
         handoff, match = self.dsv4_pools.handoff, partial(self._match_kv, peer)
-        link = self.dsv4_pools.hands_off and handoff.link(peer, self._local_keys.kv, match)
-        if not link:
+        if not (link := handoff.link(peer, self._local_keys.kv, match)):
             return super().send_kvcache(peer, source, target)
         pages = checked_pages(link, source, target, self.decode_kv_args_table[peer].dst_num_slots)
-        sender = handoff.sender_of(source)
-        return [] if sender.copy(link, pages) else [*sender.send(link, sender.choose(link, pages))]
+        handoff.parcel_for(peer, link).parts.append(Part(link, pages, is_kv=True))
+        return []
 
     def _send_kvcache_generic(self, peer_name: str, **call: Any) -> list[Handle]:  # type: ignore[override]
         """Also each state component for which SGLang has prepared nothing."""
-        rank, info = self.dsv4_pools, self.decode_kv_args_table[peer_name]
-        is_ours = call.get("state_type") and call["src_keys"] and rank.handoff.may_map(info)
-        match = partial(self._match_state, call)
-        if not (link := is_ours and rank.handoff.link(peer_name, call["src_keys"], match)):
+        handoff, match = self.dsv4_pools.handoff, partial(self._match_state, call)
+        is_state = call.get("state_type") and call["src_keys"]
+        if not (link := is_state and handoff.link(peer_name, call["src_keys"], match)):
             return super()._send_kvcache_generic(peer_name, **call)
         pages = checked_pages(link, call["prefill_data_indices"], call["dst_data_indices"])
-        return [*send_state(link, pages)]
+        handoff.parcel_for(peer_name, link).parts.append(Part(link, pages))
+        return []
+
+    def _transfer_copies(self, peer_name: str, copies: Sequence[Any]) -> list[Handle]:
+        if not (parcel := self.dsv4_pools.handoff.at_hand.parcels.get(peer_name)):
+            return super()._transfer_copies(peer_name, copies)
+        parcel.add_copies(copies)
+        return []
 
     def maybe_send_extra(  # type: ignore[override]
         self,
@@ -111,8 +119,11 @@ class Manager(NixlKVManager):
         return super().maybe_send_extra(peer, ours, pointers, theirs, *rest, **more)
 
     def _await_handles(self, handles: list[Handle], *, failure_seen: bool) -> tuple[bool, bool]:
-        if not failure_seen and self.dsv4_pools.handoff.has_relay:
-            self.transport.wait(handles)
+        handoff = self.dsv4_pools.handoff
+        for peer in () if failure_seen else list(handoff.at_hand.parcels):
+            if unfinished := handoff.send_parcel(peer):
+                handles += unfinished
+                break
         settled, failed = super()._await_handles(handles, failure_seen=failure_seen)
         if settled or not self.dsv4_pools.proves:
             return settled, failed

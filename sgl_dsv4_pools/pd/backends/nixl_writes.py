@@ -3,26 +3,30 @@ failed, and the relay's."""
 
 import ctypes
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
-from threading import Condition, RLock
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from threading import RLock
 from typing import Any
 
 import numpy as np
 from nixl import _bindings
+from nixl._api import nixl_xfer_handle
 from sglang.srt.disaggregation.nixl.transport import NixlHandle, NixlTransport, _mem_kind
 from sglang.srt.disaggregation.transport.base import Copy, Result, Status
 
 from sgl_dsv4_pools.compat.connectors import Key, NixlRemoteBuffers
 from sgl_dsv4_pools.pd.release import OpenWrites
 from sgl_dsv4_pools.pd.send import relay
-from sgl_dsv4_pools.pd.send.pipeline import Job
-from sgl_dsv4_pools.pd.send.relay import Outcome, Stage
+from sgl_dsv4_pools.pd.send.job import Devices, Job, Writes
+from sgl_dsv4_pools.pd.send.relay import Outcome
 
-_POST = "_ZNK9nixlAgent11postXferReqEP12nixlXferReqHPK21nixlAgentOptionalArgs"
-_STATUS = "_ZNK9nixlAgent13getXferStatusEP12nixlXferReqH"
+_METHODS = (
+    "13createXferReqERK14nixl_xfer_op_tRK12nixlDescListI13nixlBasicDescES7_RKNSt7__cxx1112basic_"
+    "stringIcSt11char_traitsIcESaIcEEERP12nixlXferReqHPK21nixlAgentOptionalArgs",
+    "11postXferReqEP12nixlXferReqHPK21nixlAgentOptionalArgs",
+    "13getXferStatusEP12nixlXferReqH",
+    "14releaseXferReqEP12nixlXferReqH",
+)
 
 
 class Transport(NixlTransport):
@@ -32,73 +36,10 @@ class Transport(NixlTransport):
         self._is_gone = is_gone
         # The watch reloads a peer, which must not rebuild descriptors that are being posted.
         self._locks = [RLock() for _ in range(64)]
-        self._jobs: Counter[str] = Counter()  # by peer
-        self._job_ended = Condition()
+        self.calls = _native_calls(self._agent.agent)
 
-    def wire(self, remote: NixlRemoteBuffers, source: Key, target: Key) -> "Wire":
-        return Wire(self, remote, (self._registrations[source][2], remote.devices[target]))
-
-    @cached_property
-    def actor(self) -> relay.Actor:
-        calls, agent = relay.library(), self._agent.agent
-        library = ctypes.CDLL(_bindings.__file__)
-        is_known = type(type(agent)).__name__ == "pybind11_type"
-        if is_known and hasattr(library, _POST) and hasattr(library, _STATUS):
-            # pybind11 keeps the address of its C++ object right after the Python object's head.
-            address = ctypes.c_int64.from_address(id(agent) + object.__basicsize__).value
-            context = relay.Words(address, library[_POST], library[_STATUS])
-            return relay.Actor(calls.nixl_post, calls.nixl_poll, context)
-        return self.python_actor()
-
-    def python_actor(self) -> relay.Actor:
-        agent = self._agent.agent
-
-        def post(step: Any) -> Outcome:
-            agent.postXferReq(int(step["batch"]), b"")  # it raises for a failure
-            return Outcome.DONE
-
-        def poll(step: Any) -> Outcome:
-            is_done = agent.getXferStatus(int(step["batch"])) == _bindings.NIXL_SUCCESS
-            return Outcome.DONE if is_done else Outcome.PENDING
-
-        return relay.Actor(relay.in_python(post), relay.in_python(poll))
-
-    def wait(self, handles: Sequence[NixlHandle]) -> None:
-        """Until all are done or one has failed. SGLang would win the GIL back for each poll."""
-        results = [handle.result for handle in handles]
-        pending = [handle for handle in handles if handle.result is None]
-        if pending and not any(r and r.status is Status.FAILED for r in results):
-            steps = relay.new_steps(len(pending))
-            steps["stage"], steps["num_writes"] = Stage.POSTED, 1
-            self.drive(steps, relay.NO_ACTOR, pending, math.inf)
-
-    def drive(
-        self, steps: relay.Steps, pack: relay.Actor, handles: Sequence[NixlHandle], seconds: float
-    ) -> list[NixlHandle]:
-        """Run the relay over a handle a step. Returns those that it got to."""
-        steps["batch"] = [handle.xfer._handle for handle in handles]
-        failed, reached = relay.run(steps, pack, self.actor, seconds, may_nap=False), []
-        for at, (stage, handle) in enumerate(zip(steps["stage"].tolist(), handles, strict=True)):
-            if at == failed:
-                handle.result = Result(Status.FAILED, f"NIXL: {relay.why_failed(steps[at])}")
-                handle.xfer = handle.xfer if stage >= Stage.PACKED else None
-            elif stage == Stage.ENDED:
-                handle.result = Result(Status.DONE)
-            if at == failed or stage >= Stage.POSTED:
-                reached.append(handle)
-        return reached
-
-    @contextmanager
-    def job_for(self, remote: NixlRemoteBuffers) -> Iterator[Any]:
-        """Gives the agent. Requests made meanwhile will not be posted to a reloaded peer."""
-        with self._job_ended:
-            self._jobs[remote.agent_name] += 1
-        try:
-            yield self._agent
-        finally:
-            with self._job_ended:
-                self._jobs -= Counter([remote.agent_name])
-                self._job_ended.notify_all()
+    def wire(self, remote: NixlRemoteBuffers) -> "Wire":
+        return Wire(self, remote)
 
     def write_all(self, remote: NixlRemoteBuffers, copies: Sequence[Copy]) -> list[NixlHandle]:
         return self.noted(remote, super().write_all(remote, copies))
@@ -112,10 +53,7 @@ class Transport(NixlTransport):
             super().discard_prepared(remote=remote, layout=layout)
 
     def reload(self, remote: NixlRemoteBuffers) -> None:
-        """The wait is short, as a job for a peer that NIXL has dropped fails at once."""
-        with self._job_ended, self._lock_of(remote):
-            while self._jobs[remote.agent_name] and not self.is_loaded(remote):
-                self._job_ended.wait(0.1)
+        with self._lock_of(remote):
             if not self.is_loaded(remote):
                 super().reload(remote)
 
@@ -150,28 +88,76 @@ class Transport(NixlTransport):
 class Wire:
     max_writes = None
 
-    def __init__(
-        self, transport: Transport, remote: NixlRemoteBuffers, devices: tuple[int, int]
-    ) -> None:
-        self._transport, self._remote, self._devices = transport, remote, devices
-        self.has_ended, self.is_done = transport.has_ended, _is_done
+    def __init__(self, transport: Transport, remote: NixlRemoteBuffers) -> None:
+        self._transport, self._remote, self._agent = transport, remote, transport._agent
+        self.has_ended = transport.has_ended
+
+    def devices(self, source: Key, target: Key) -> Devices:
+        return self._transport._registrations[source][2], self._remote.devices[target]
+
+    def addresses(self, source: Key, target: Key) -> tuple[int, int]:
+        return self._transport._registrations[source][0], self._remote.bases[target]
 
     def run(self, job: Job) -> list[NixlHandle]:
-        rows = np.empty((2, len(job.writes), 3), np.uint64)  # address, length and device, a side
-        rows[..., 0], rows[..., 1] = job.writes.T[:2], job.writes[:, 2]
-        rows[0, :, 2], rows[1, :, 2] = (max(device, 0) for device in self._devices)
-        sides = list(zip(rows, map(_mem_kind, self._devices), strict=True))
-        with self._transport.job_for(self._remote) as agent:
+        steps, lists = job.steps, {}
+        for at, (writes, devices) in job.batches.items():
+            lists[int(steps["writes"][at])] = sides = self._lists(writes, devices)
+            if self._transport.calls:
+                steps["source_list"][at], steps["target_list"][at] = map(_address_in, sides)
+        failed = relay.run(steps, job.pack, self.actor(lists), math.inf, may_nap=False)
+        if failed == len(steps):
+            return []
+        why = Result(Status.FAILED, f"NIXL: {relay.why_failed(steps[failed])}")
+        requests = filter(None, steps["batch"].tolist())
+        handles = [
+            NixlHandle(xfer=nixl_xfer_handle(self._agent.agent, request), result=why)
+            for request in requests
+        ]
+        if not handles:
+            raise RuntimeError(why.reason)
+        return self._transport.noted(self._remote, handles)
 
-            def request(span: slice) -> NixlHandle:
-                lists = (agent.get_xfer_descs(side[span], kind) for side, kind in sides)
-                return NixlHandle(
-                    xfer=agent.initialize_xfer("WRITE", *lists, self._remote.agent_name)
-                )
+    def actor(self, lists: Mapping[int, Sequence[object]]) -> relay.Actor:
+        """`lists` are by the address of their writes."""
+        agent, peer, write = self._agent.agent, self._remote.agent_name, _bindings.NIXL_WRITE
+        if calls := self._transport.calls:
+            context = relay.Words(*calls, ctypes.c_char_p(peer.encode()), int(write))
+            return relay.Actor(relay.library().nixl_post, relay.library().nixl_poll, context)
 
-            handles, seconds = list(map(request, job.spans())), math.inf if job.waits else 0
-            reached = self._transport.drive(job.steps, job.pack, handles, seconds)
-        return self._transport.noted(self._remote, reached)
+        def post(step: Any) -> Outcome:  # each call raises for a failure
+            step["batch"] = agent.createXferReq(write, *lists[int(step["writes"])], peer, b"", [])
+            agent.postXferReq(int(step["batch"]), b"")
+            return Outcome.DONE
+
+        def poll(step: Any) -> Outcome:
+            if agent.getXferStatus(request := int(step["batch"])) != _bindings.NIXL_SUCCESS:
+                return Outcome.PENDING
+            step["batch"] = 0
+            agent.releaseXferReq(request)
+            return Outcome.DONE
+
+        return relay.Actor(relay.in_python(post), relay.in_python(poll))
+
+    def _lists(self, writes: Writes, devices: Devices) -> list[object]:
+        rows, lists = np.empty(writes.shape, np.uint64), []
+        writes_at, rows_at = writes.ctypes.data, rows.ctypes.data
+        for side, device in enumerate(devices):
+            relay.library().one_side(writes_at, len(rows), side, max(device, 0), rows_at)
+            lists.append(_bindings.nixlXferDList(self._agent.nixl_mems[_mem_kind(device)], rows))
+        return lists
+
+
+def _native_calls(agent: object) -> list[int]:
+    """The agent's address and its methods'. Empty on a release whose insides we do not know."""
+    library, names = ctypes.CDLL(_bindings.__file__), [f"_ZNK9nixlAgent{m}" for m in _METHODS]
+    if type(type(agent)).__name__ != "pybind11_type" or not all(hasattr(library, n) for n in names):
+        return []
+    return relay.Words(_address_in(agent), *(library[name] for name in names)).words[:]
+
+
+def _address_in(bound: object) -> int:
+    """pybind11 keeps the address of its C++ object right after the Python object's head."""
+    return ctypes.c_int64.from_address(id(bound) + object.__basicsize__).value
 
 
 def _is_done(handle: NixlHandle) -> bool:

@@ -1,6 +1,7 @@
 """The relay's way to copy rows: our kernel on a stream of its own, or on a CPU plain memcpy."""
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -9,7 +10,6 @@ import torch
 
 from sgl_dsv4_pools.kernels import gather
 from sgl_dsv4_pools.pd.send import relay
-from sgl_dsv4_pools.pd.send.plan import Ints
 
 _DRIVER_CALLS = ("cuCtxSetCurrent", "cuLaunchKernel", "cuEventRecord", "cuEventQuery")
 
@@ -18,16 +18,17 @@ class Copier:
     """For one thread at a time."""
 
     def __init__(self, device: torch.device, max_pages: int) -> None:
+        """`max_pages` is of all the copies that are under way at once."""
         self._device, on_gpu = device, device.type == "cuda"
         # The kernel reads the ids from pinned memory, which saves a copy call a request.
         self._ids = torch.zeros(2 * max_pages, dtype=torch.int64, pin_memory=on_gpu).numpy()
+        self._ids_at, self._id_bytes = self._ids.ctypes.data, self._ids.data.cast("B")
         # High priority: a pack is microseconds of work, and must not queue behind a prefill.
         self._stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
         calls = relay.library()
-        self._calls = (
-            (calls.cuda_pack, calls.cuda_packed) if on_gpu else (calls.host_pack, calls.at_once)
-        )
-        self._launch = self._build_kernel() if on_gpu else ()
+        pack = (calls.cuda_pack, calls.cuda_packed) if on_gpu else (calls.host_pack, calls.at_once)
+        self.actor = relay.Actor(*pack)
+        self._launch = relay.Words(*self._build_kernel()).words[:] if on_gpu else []
 
     def table(
         self, sources: Sequence[int], page_bytes: Sequence[int], targets: Sequence[int] = ()
@@ -42,20 +43,19 @@ class Copier:
         self._driver.cuCtxSetCurrent(self._context)
         return torch.cuda.stream(self._stream)
 
-    def actor(self, table: torch.Tensor, pages: Ints, targets: Ints | None = None) -> relay.Actor:
-        count = len(pages)
-        self._ids[:count] = pages
-        if targets is not None:
-            self._ids[count : 2 * count] = targets
-        context = relay.Words(table.data_ptr(), self._ids, count, *self._launch)
-        return relay.Actor(*self._calls, context)
+    def context(
+        self, table: torch.Tensor, pages: list[int], targets: Sequence[int] = (), beside: int = 0
+    ) -> relay.Words:
+        """For a step. `beside` counts the pages of earlier contexts that are still in use."""
+        ids, offset = array("q", [*pages, *targets]).tobytes(), 2 * beside * self._ids.itemsize
+        self._id_bytes[offset : offset + len(ids)] = ids
+        return relay.Words(table.data_ptr(), self._ids_at + offset, len(pages), *self._launch)
 
-    def copy(self, actor: relay.Actor, rows: int, out: int = 0) -> None:
+    def copy(self, context: relay.Words, rows: int, out: int = 0) -> None:
         """Returns once the first `rows` rows lie at `out`, or without it in their targets."""
-        step = relay.new_steps(1)
-        step["rows"], step["out"] = rows, out
-        if relay.run(step, actor, relay.NO_ACTOR, float("inf")) == 0:
-            raise RuntimeError(relay.why_failed(step[0]))
+        steps = relay.table_of([relay.Step(copier=context.address, rows=rows, out=out)])
+        if relay.run(steps, self.actor, relay.NO_ACTOR, float("inf")) == 0:
+            raise RuntimeError(relay.why_failed(steps[0]))
 
     def wait(self) -> None:
         """For packs that nobody wants any more: they still read the ids."""
@@ -69,7 +69,7 @@ class Copier:
         with self.on_stream():
             page = torch.zeros(gather.ALIGNMENT_BYTES, dtype=torch.uint8, device=self._device)
             table = self.table([page.data_ptr()], [len(page)], [page.data_ptr()])
-            kernel = gather.copy_rows[(1,)](table.data_ptr(), self._ids.ctypes.data, 0, 1, 0)
+            kernel = gather.copy_rows[(1,)](table.data_ptr(), self._ids_at, 0, 1, 0)
             for event in self._events:
                 event.record()
             self.wait()

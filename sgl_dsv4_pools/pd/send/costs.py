@@ -1,30 +1,31 @@
-"""What one link charges, learned from its own chunks, and the plan that follows. Pure numpy."""
+"""What one link charges, learned from its own chunks, and the plan that follows."""
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sgl_dsv4_pools.pd.send.plan import (
-    NO_PAGES,
-    CostModel,
-    Ints,
-    PagePairs,
-    WritePlan,
-    count_writes,
-    plan_pages,
-)
+from sgl_dsv4_pools.pd.send.plan import CostModel, Run, WritePlan, plan_runs
 
 _REMEMBERED_CHUNKS = 64
 # A link that always gathers never shows what a write costs, and one that never does hides what
 # gathering would. So this share of its time may be lost to trying the other way.
 _TRIAL_SHARE = 0.01
 _LEAST_TRIAL_COST = 0.25  # of the chunk's time, so that near-equal ways are not always swapped
-_SLOW_GATHERS = (
-    3  # in a row, after which zero-copy is tried at once. It is SGLang's way, so no loss
-)
+_SLOW_GATHERS = 3  # in a row, after which zero-copy is tried at once: SGLang's way is no loss
 _INERTIA = 0.05  # a cost that doubles weighs as much as one chunk's time being this far off
+
+
+class Load(NamedTuple):
+    """What goes in the same job as a chunk, whichever way that takes."""
+
+    writes: int = 0
+    size_bytes: int = 0
+
+
+NO_LOAD = Load()
 
 
 class Work(NamedTuple):
@@ -37,10 +38,11 @@ class Work(NamedTuple):
     chunks: float = 1.0
 
     @classmethod
-    def of(cls, plan: WritePlan, page_bytes: Ints) -> "Work":
-        page_mb, gathered = int(page_bytes.sum()) / 1e6, len(plan.gathered.source)
-        mb = (gathered + len(plan.direct.source)) * page_mb
-        return cls(count_writes(plan, len(page_bytes)), bool(gathered), gathered * page_mb, mb)
+    def of(cls, plan: WritePlan, page_bytes: Sequence[int], beside: Load = NO_LOAD) -> "Work":
+        page_mb, (direct, gathered) = sum(page_bytes) / 1e6, plan.page_counts()
+        writes = plan.writes_an_entry() * len(page_bytes) + beside.writes
+        mb = (gathered + direct) * page_mb + beside.size_bytes / 1e6
+        return cls(writes, bool(gathered), gathered * page_mb, mb)
 
     def us(self, cost: CostModel) -> float:
         return sum(amount * price for amount, price in zip(self, cost, strict=True))
@@ -61,13 +63,12 @@ class LinkCosts:
         self._is_connected = self._has_news = self._saw_zero_copy = False
         self._trial_budget_us, self._slow_gathers = 0.0, 0
 
-    def choose(self, pages: PagePairs, page_bytes: Ints) -> Choice:
-        if len(pages.source) < 2:
-            return Choice(WritePlan(pages, NO_PAGES, 0.0))
-        best = plan_pages(pages, page_bytes, self.model)
-        sides = (pages, NO_PAGES) if len(best.gathered.source) else (NO_PAGES, pages)
-        other = WritePlan(*sides, 0.0)
-        work, other_work = Work.of(best, page_bytes), Work.of(other, page_bytes)
+    def choose(self, runs: list[Run], page_bytes: Sequence[int], beside: Load = NO_LOAD) -> Choice:
+        best = plan_runs(runs, page_bytes, self.model)
+        if len(runs) < 2:
+            return Choice(best)
+        other = WritePlan(runs, []) if best.gathered else WritePlan([], runs)
+        work, other_work = (Work.of(plan, page_bytes, beside) for plan in (best, other))
         if work.writes == other_work.writes:
             return Choice(best)
         us, other_us = work.us(self.model), other_work.us(self.model)

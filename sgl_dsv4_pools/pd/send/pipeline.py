@@ -1,57 +1,50 @@
-"""Sending one chunk of pages: by one kernel into a mapped pool, or else long runs zero-copy and
-the rest through staging."""
+"""Sending a chunk's pages, with the state and metadata of a last one, as one job: by a kernel into
+a mapped pool, or else long runs zero-copy and the rest through staging."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
+import torch
 
-from sgl_dsv4_pools.pd.send import plan as planning
-from sgl_dsv4_pools.pd.send import relay
-from sgl_dsv4_pools.pd.send.costs import Choice, LinkCosts
+from sgl_dsv4_pools.pd.send.copier import Copier
+from sgl_dsv4_pools.pd.send.costs import Choice, LinkCosts, Load
+from sgl_dsv4_pools.pd.send.job import Devices, Job
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
-from sgl_dsv4_pools.pd.send.plan import NO_PAGES, Entries, PagePairs, WritePlan, Writes
+from sgl_dsv4_pools.pd.send.plan import Entries, PagePairs, WritePlan, pages_of, runs_of
 from sgl_dsv4_pools.pd.send.staging import Staging
 from sgl_dsv4_pools.pd.send.turns import MAX_WAIT_S
 from sgl_dsv4_pools.protocol.canary import DIRECT, GATHERED, MAPPED
 
 
-class Job(NamedTuple):
-    """Steps for the relay. Each has its own span of `writes`, in order."""
-
-    steps: relay.Steps
-    writes: Writes
-    pack: relay.Actor
-    waits: bool  # else it may return once all is posted
-
-    def spans(self) -> list[slice]:
-        ends = accumulate(self.steps["num_writes"].tolist(), initial=0)
-        return [slice(*span) for span in pairwise(ends)]
-
-    def writes_of(self, step: Any) -> Writes:
-        first = (step["writes"] - self.writes.ctypes.data) // self.writes.strides[0]
-        return self.writes[first : first + step["num_writes"]]
-
-
 class Wire(Protocol):
-    """A backend's way to one decode rank."""
+    """A backend's way to one decode rank. `source` and `target` are keys of buffers."""
 
     @property
     def max_writes(self) -> int | None:
         """In a step. With a limit, one step at a time is on the wire."""
 
+    def devices(self, source: object, target: object) -> Devices: ...
+    def addresses(self, source: object, target: object) -> tuple[int, int]: ...
+
     def run(self, job: Job) -> Sequence[object]:
-        """Returns the handles of what it posted. It stops at a failure, and one of them then
-        shows that. It raises only before any write has started.
+        """Returns nothing once all has landed. At a failure it stops, and returns failed handles
+        for whatever may still be running. It raises only if nothing is.
         """
 
-    def is_done(self, handle: object) -> bool: ...
-
     def has_ended(self, handle: object) -> bool:
-        """Whether it can touch no more memory. One that has failed may still be running."""
+        """Whether it can touch no more memory."""
+
+
+class MappedEntries(Protocol):
+    @property
+    def pool(self) -> object: ...
+    @property
+    def table(self) -> torch.Tensor: ...
+    def covers(self, pages: PagePairs) -> bool: ...
+    def borrow(self) -> AbstractContextManager[Copier | None]: ...
 
 
 class Link(NamedTuple):
@@ -61,8 +54,30 @@ class Link(NamedTuple):
     entries: Entries
     costs: LinkCosts
     held_pages: int  # by each of our entries
-    # Copies the pages and returns True, unless the peer's pool is not mapped.
-    copy: Callable[[PagePairs], bool] = lambda pages: False
+    devices: Devices = (0, 0)
+    mapping: MappedEntries | None = None
+
+
+class Part(NamedTuple):
+    link: Link
+    pages: PagePairs
+    is_kv: bool = False  # state is a page or two, with nothing to gather
+    send_direct: Callable[[PagePairs], None] | None = None  # in place of our zero-copy writes
+
+
+class Parcel:
+    """For one decode rank. At most one part is KV."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.wire, self.parts = wire, list[Part]()
+        self.rows: dict[Devices, list[list[int]]] = {}
+
+    def add_copies(self, copies: Iterable[Any]) -> None:
+        """SGLang's `Copy`s."""
+        for copy in copies:
+            ours, theirs = self.wire.addresses(copy.src, copy.dst)
+            rows = self.rows.setdefault(self.wire.devices(copy.src, copy.dst), [])
+            rows += ([ours + a, theirs + b, size] for a, b, size in copy.ranges.tolist())
 
 
 class Sender(NamedTuple):
@@ -74,47 +89,72 @@ class Sender(NamedTuple):
     path: str | None = None
     on_sent: Callable[[Mapping[str, int]], None] = lambda bytes_by_path: None
 
-    def copy(self, link: Link, pages: PagePairs) -> bool:
-        """Whether the pages now lie in the peer's pool."""
-        if is_copied := self.path in (None, MAPPED) and link.copy(pages):
-            self._count(link, 1, {MAPPED: pages})
-        return is_copied
+    def send(self, parcel: Parcel) -> Sequence[object]:
+        """Returns as `Wire.run` does."""
+        job, parts = Job(parcel.wire.max_writes), [p for p in parcel.parts if p.pages.source]
+        with ExitStack() as borrowed:
+            unmapped = self._add_mapped(job, parts, borrowed)
+            for devices, rows in parcel.rows.items():
+                job.add_rows(rows, devices)
+            for part in unmapped:
+                if not part.is_kv:
+                    _add_direct(job, part, part.pages)
+            kv = next((part for part in parts if part.is_kv), None)
+            if kv and kv in unmapped:
+                return self._send_with_kv(job, kv)
+            if not (unfinished := _run(job, parcel.wire)) and kv:
+                self._count(kv.link, 1, {MAPPED: len(kv.pages.source)})
+            return unfinished
 
-    def choose(self, link: Link, pages: PagePairs) -> Choice:
-        if not self.staging or self.path == DIRECT:
-            return Choice(WritePlan(pages, NO_PAGES, 0.0))
-        if self.path == GATHERED:
-            return Choice(WritePlan(NO_PAGES, pages, MAX_WAIT_S * 1e6))
-        return link.costs.choose(pages, link.entries.page_bytes)
+    def _add_mapped(self, job: Job, parts: list[Part], borrowed: ExitStack) -> list[Part]:
+        """Returns the others."""
+        first = parts[0].link.mapping if parts and self.path in (None, MAPPED) else None
+        if not (first and (copier := borrowed.enter_context(first.borrow()))):
+            return parts
+        others = []
+        for part in parts:
+            mapping = part.link.mapping
+            if mapping and mapping.pool is first.pool and mapping.covers(part.pages):
+                job.add_copy(copier, mapping.table, part.pages)
+            else:
+                others.append(part)
+        return others
 
-    def send(self, link: Link, choice: Choice) -> Sequence[object]:
-        """Post the writes, and return their handles.
-
-        Those of a chunk that left no choice may still be pending. After a failure nothing more
-        is posted or awaited, and any write may be running.
-        """
-        plan = choice.plan
-        staging = self.staging if len(plan.gathered.source) else None
-        if staging and not self._take_turn(staging, plan):
-            both = map(np.concatenate, zip(plan.direct, plan.gathered, strict=True))
-            return self.send(link, Choice(WritePlan(PagePairs(*both), NO_PAGES, 0.0)))
-        began, handles = time.perf_counter(), ()
+    def _send_with_kv(self, job: Job, kv: Part) -> Sequence[object]:
+        link, beside = kv.link, Load(job.num_writes, job.size_bytes)
+        choice = self._choose(link, kv.pages, beside)
+        staging = self.staging if choice.plan.gathered else None
+        if staging and not self._take_turn(staging, choice.plan):
+            staging, choice = None, Choice(WritePlan(runs_of(kv.pages), []))
+        plan, began, unfinished = choice.plan, time.perf_counter(), list[object]()
         try:
-            job = job_of(plan, link, staging, waits=bool(staging or choice.work))
-            handles = link.wire.run(job)  # type: ignore[assignment]
-        finally:
-            is_done = all(map(link.wire.is_done, handles))
+            if plan.direct:
+                _add_direct(job, kv, pages_of(plan.direct) if staging else kv.pages)
             if staging:
-                _end_turn(staging, link.wire, handles, is_done)
-        if is_done or not job.waits:
+                pages = pages_of(plan.gathered) if plan.direct else kv.pages
+                job.add_gathered(link.entries, pages, link.devices, staging)
+            unfinished += _run(job, link.wire)
+        finally:
+            if staging and unfinished:
+                staging.turns.hold([partial(link.wire.has_ended, h) for h in unfinished])
+            elif staging:
+                staging.turns.give_back()
+        if not unfinished:
             link.costs.observe(choice, (time.perf_counter() - began) * 1e6)
-            self._count(link, len(job.writes), {DIRECT: plan.direct, GATHERED: plan.gathered})
-        return handles
+            writes = job.num_writes - beside.writes
+            writes += len(plan.direct) * len(link.entries.page_bytes) * bool(kv.send_direct)
+            self._count(
+                link, writes, dict(zip((DIRECT, GATHERED), plan.page_counts(), strict=True))
+            )
+        return unfinished
 
-    def count_direct(self, link: Link, pages: PagePairs) -> None:
-        """Report pages that SGLang's own path sent for us."""
-        writes = planning.count_writes(WritePlan(pages, NO_PAGES, 0), len(link.entries.sources))
-        self._count(link, writes, {DIRECT: pages})
+    def _choose(self, link: Link, pages: PagePairs, beside: Load) -> Choice:
+        runs = runs_of(pages)
+        if not self.staging or self.path == DIRECT:
+            return Choice(WritePlan(runs, []))
+        if self.path == GATHERED:
+            return Choice(WritePlan([], runs, MAX_WAIT_S * 1e6))
+        return link.costs.choose(runs, link.entries.page_bytes, beside)
 
     def _take_turn(self, staging: Staging, plan: WritePlan) -> bool:
         if staging.turns.take():
@@ -125,50 +165,25 @@ class Sender(NamedTuple):
         self.metrics.count_staging_wait(time.monotonic() - began, not served)
         return served
 
-    def _count(self, link: Link, writes: int, pages: Mapping[str, PagePairs]) -> None:
-        page_bytes = int(link.entries.page_bytes.sum())
-        sent = {path: len(some.source) * page_bytes for path, some in pages.items()}
+    def _count(self, link: Link, writes: int, pages_by_path: Mapping[str, int]) -> None:
+        page_bytes = sum(link.entries.page_bytes)
+        sent = {path: pages * page_bytes for path, pages in pages_by_path.items()}
         self.metrics.count_chunk(writes, sent)
         self.on_sent(sent)
 
 
-def send_state(link: Link, pages: PagePairs) -> Sequence[object]:
-    """It is a page or two, so there is nothing to gather."""
-    if link.copy(pages):
-        return []
-    return link.wire.run(job_of(WritePlan(pages, NO_PAGES, 0.0), link, None, waits=False))
-
-
-def job_of(plan: WritePlan, link: Link, staging: Staging | None, waits: bool) -> Job:
-    writes, pack = planning.direct_writes(plan.direct, link.entries), relay.NO_ACTOR
-    most = link.wire.max_writes or 1 << 62
-    # For each step: its fields from `after` to `event`, and its first write.
-    rows = [(-1, 0, 0, 0, 0, first) for first in range(0, len(writes), most)]
-    if staging:
-        staged = planning.staged_batches(
-            plan.gathered, link.entries, staging.slots, staging.slot_bytes
-        )
-        last_readers, offset = [-1, -1], len(writes)
-        batches = zip(pairwise(staged.first_rows), pairwise(staged.first_writes), strict=True)
-        for number, ((row, row_stop), (first, stop)) in enumerate(batches):
-            slot = number % 2
-            packing = (row, row_stop - row, staging.slots[slot], slot)
-            rows.append((last_readers[slot], *packing, offset + first))
-            rows += [(-1, 0, 0, 0, 0, offset + more) for more in range(first + most, stop, most)]
-            last_readers[slot] = len(rows) - 1
-        writes = np.concatenate((writes, staged.writes)) if offset else staged.writes
-        pack = staging.copier.actor(staging.table, plan.gathered.source)
-    address, stops = writes.ctypes.data, [*(row[-1] for row in rows[1:]), len(writes)]
-    steps = [
-        (0, 0, *packing, address + first * writes.strides[0], stop - first, 0)
-        for (*packing, first), stop in zip(rows, stops, strict=False)
-    ]
-    return Job(np.array(steps, relay.STEP), writes, pack, waits)
-
-
-def _end_turn(staging: Staging, wire: Wire, handles: Sequence[object], is_done: bool) -> None:
-    if is_done:
-        staging.turns.give_back()
+def _add_direct(job: Job, part: Part, pages: PagePairs) -> None:
+    if part.send_direct:
+        part.send_direct(pages)
     else:
-        staging.copier.wait()
-        staging.turns.hold([partial(wire.has_ended, handle) for handle in handles])
+        job.add_direct(part.link.entries, pages, part.link.devices)
+
+
+def _run(job: Job, wire: Wire) -> Sequence[object]:
+    unfinished = None
+    try:
+        unfinished = wire.run(job) if len(job.steps) else []
+    finally:
+        if unfinished is None or unfinished:
+            job.await_packs()
+    return unfinished

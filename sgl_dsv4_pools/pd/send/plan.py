@@ -1,17 +1,12 @@
-"""Which pages go zero-copy and which are gathered, and the writes that follow. Pure numpy."""
+"""Which pages go zero-copy and which are gathered.
 
-from __future__ import annotations
+Plain Python: numpy gives up the GIL for any work on more than 500 numbers.
+"""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
-
-import numpy as np
-import numpy.typing as npt
-
-Ints = npt.NDArray[np.int64]
-Writes = npt.NDArray[np.int64]  # [n, 3]: source address, target address, bytes
 
 
 class CostModel(NamedTuple):
@@ -27,145 +22,99 @@ class CostModel(NamedTuple):
 class PagePairs(NamedTuple):
     """Page `source[i]` of prefill goes to page `target[i]` of decode."""
 
-    source: Ints
-    target: Ints
-
-
-class WritePlan(NamedTuple):
-    direct: PagePairs
-    gathered: PagePairs
-    saving_us: float
+    source: list[int]
+    target: list[int]
 
 
 class Entries(NamedTuple):
     """The address of each entry's page 0 on either side, and its bytes a page."""
 
-    sources: Ints
-    targets: Ints
-    page_bytes: Ints
+    sources: Sequence[int]
+    targets: Sequence[int]
+    page_bytes: Sequence[int]
 
 
-class Staged(NamedTuple):
-    """The gathered stream in batches, a slot's worth each. Both lists end with the total."""
-
-    first_rows: list[int]
-    first_writes: list[int]
-    writes: Writes
+# Contiguous on both sides: its first page on prefill, its first on decode, and its length.
+Run = tuple[int, int, int]
 
 
-NO_PAGES = PagePairs(np.empty(0, np.int64), np.empty(0, np.int64))
+class WritePlan(NamedTuple):
+    direct: list[Run]
+    gathered: list[Run]
+    saving_us: float = 0.0
+
+    def page_counts(self) -> list[int]:
+        return [sum([run[2] for run in runs]) for runs in (self.direct, self.gathered)]
+
+    def writes_an_entry(self) -> int:
+        """But for the few that a slot's end adds."""
+        return len(self.direct) + len(self.gathered) - sum(_joins(self.gathered))
 
 
-def plan_pages(pages: PagePairs, page_bytes: Ints, cost: CostModel) -> WritePlan:
+def runs_of(pages: PagePairs) -> list[Run]:
+    source, target = pages
+    steps = enumerate(zip(source, source[1:], target, target[1:], strict=False), 1)
+    starts = [at for at, (a, b, c, d) in steps if b - a != 1 or d - c != 1]
+    spans = pairwise([0, *starts, len(source)] if source else ())
+    return [(source[start], target[start], stop - start) for start, stop in spans]
+
+
+def pages_of(runs: Iterable[Run]) -> PagePairs:
+    sources: list[int] = []
+    targets: list[int] = []
+    for source, target, length in runs:
+        sources += range(source, source + length)
+        targets += range(target, target + length)
+    return PagePairs(sources, targets)
+
+
+def plan_runs(runs: list[Run], page_bytes: Sequence[int], cost: CostModel) -> WritePlan:
     """Gather the runs whose writes cost more than packing them would.
 
-    A run is contiguous on both sides and costs one write an entry. Packing joins runs
-    only where they are neighbours on decode, so a lone run is never gathered.
+    A run costs one write an entry. Packing joins runs only where they are neighbours on decode,
+    so a lone run is never gathered.
     """
-    all_direct = WritePlan(pages, NO_PAGES, 0.0)
-    if len(pages.source) < 2:
-        return all_direct
-    target_breaks = _breaks(pages.target)
-    starts = (_breaks(pages.source) | target_breaks).nonzero()[0]
-    run_us = cost.write_us * len(page_bytes)
-    if (len(starts) - 1) * run_us <= cost.gather_us:
-        return all_direct
-    page_us = int(page_bytes.sum()) * cost.pack_us_per_mb / 1e6
-    lengths = _lengths(starts, len(pages.source))
-    joins_previous = np.zeros(len(starts) + 1, bool)
-    joins_previous[:-1] = ~target_breaks[starts]
-    joins = joins_previous[:-1].astype(np.int64) + joins_previous[1:]
-    worth_packing = lengths * page_us < joins * run_us
-
-    # Neighbours worth packing form a group, which goes as one write an entry.
-    continues = np.zeros(len(starts), bool)
-    continues[1:] = worth_packing[1:] & worth_packing[:-1] & joins_previous[1:-1]
-    group = (~continues).cumsum() - 1
-    group_saving_us = np.bincount(group, weights=continues * run_us - lengths * page_us)
-    pays = group_saving_us > 0
-    saving_us = float(group_saving_us[pays].sum()) - cost.gather_us
-    if saving_us <= 0:
-        return all_direct
-    if pays.all():
-        return WritePlan(NO_PAGES, pages, saving_us)
-    chosen = pays[group].repeat(lengths)
-    return WritePlan(
-        direct=PagePairs(pages.source[~chosen], pages.target[~chosen]),
-        gathered=PagePairs(pages.source[chosen], pages.target[chosen]),
-        saving_us=saving_us,
-    )
+    run_us, page_us = cost.write_us * len(page_bytes), sum(page_bytes) * cost.pack_us_per_mb / 1e6
+    if (len(runs) - 1) * run_us <= cost.gather_us:
+        return WritePlan(runs, [])
+    groups: list[list[Run]] = []  # of neighbours worth packing, which go as one write an entry
+    was_worth_packing = False
+    for run, (joins, is_joined) in zip(runs, pairwise([False, *_joins(runs), False]), strict=True):
+        is_worth_packing = run[2] * page_us < (joins + is_joined) * run_us
+        if joins and is_worth_packing and was_worth_packing:
+            groups[-1].append(run)
+        else:
+            groups.append([run])
+        was_worth_packing = is_worth_packing
+    direct: list[Run] = []
+    gathered: list[Run] = []
+    saving_us = -cost.gather_us
+    for group in groups:
+        gain_us = (len(group) - 1) * run_us - sum([run[2] for run in group]) * page_us
+        (gathered if gain_us > 0 else direct).extend(group)
+        saving_us += max(gain_us, 0)
+    return WritePlan(direct, gathered, saving_us) if saving_us > 0 else WritePlan(runs, [])
 
 
-def direct_writes(pages: PagePairs, entries: Entries) -> Writes:
-    """One zero-copy write a run and entry."""
-    starts = _run_starts(pages)
-    size = entries.page_bytes[:, None]
-    writes = np.empty((len(size), len(starts), 3), np.int64)
-    writes[..., 0] = entries.sources[:, None] + pages.source[starts] * size
-    writes[..., 1] = entries.targets[:, None] + pages.target[starts] * size
-    writes[..., 2] = _lengths(starts, len(pages.source)) * size
-    return writes.reshape(-1, 3)
+def batch_cuts(page_bytes: Sequence[int], count: int, slot_bytes: int) -> list[int]:
+    """The gathered stream of `count` pages (see `kernels.gather`) in batches of a slot's worth:
+    the first row of each, then the row past the last.
 
-
-def count_writes(plan: WritePlan, num_entries: int) -> int:
-    """But for the few that a slot's end adds."""
-    runs = len(_run_starts(plan.direct)) + np.count_nonzero(_breaks(plan.gathered.target))
-    return int(runs) * num_entries
-
-
-def staged_batches(
-    pages: PagePairs, entries: Entries, slots: Sequence[int], slot_bytes: int
-) -> Staged:
-    """The gathered stream (see `kernels.gather`), cut to take turns at the addresses `slots`.
-
-    Entries go whole and in order, and only the one that crosses a slot's end is split.
-    So a bounded buffer adds at most one write a batch to what an unbounded one needs.
+    Only the entry that crosses a slot's end is split. So a bounded buffer adds at most one write
+    a batch to what an unbounded one needs.
     """
-    count, size = len(pages.source), entries.page_bytes
-    sizes = size.tolist()
-    entry_starts = [before * count for before in accumulate(sizes, initial=0)]
-    cuts = _batch_cuts(entry_starts, sizes, count, slot_bytes)
-    target_runs = _breaks(pages.target).nonzero()[0]
-    run_rows = (np.arange(len(size))[:, None] * count + target_runs).ravel()
-    rows = np.concatenate((run_rows, cuts[:-1]))
-    rows.sort()
-    rows = rows[_lengths(rows, cuts[-1]) > 0]  # a cut may fall where a run starts anyway
-    entry, page = np.divmod(rows, count)
-
-    writes = np.empty((len(rows), 3), np.int64)
-    writes[:, 0] = np.array(entry_starts)[entry] + page * size[entry]
-    writes[:, 1] = entries.targets[entry] + pages.target[page] * size[entry]
-    writes[:, 2] = _lengths(writes[:, 0], entry_starts[-1])
-    bounds = rows.searchsorted(cuts)
-    shifts = np.resize(slots, len(bounds) - 1) - writes[bounds[:-1], 0]
-    writes[:, 0] += shifts.repeat(bounds[1:] - bounds[:-1])
-    return Staged(cuts, bounds.tolist(), writes)
-
-
-def _batch_cuts(entry_starts: list[int], size: list[int], count: int, slot: int) -> list[int]:
-    """The first row of each batch, then the row past the last."""
-    if max(size) > slot:
-        raise ValueError(f"a page of {max(size):,} B does not fit a slot of {slot:,} B")
+    if max(page_bytes) > slot_bytes:
+        raise ValueError(f"a page of {max(page_bytes):,} B does not fit a slot of {slot_bytes:,} B")
+    entry_starts = [before * count for before in accumulate(page_bytes, initial=0)]
     cuts, position = [0], 0
-    while position + slot < entry_starts[-1]:
-        entry = bisect_right(entry_starts, position + slot) - 1
-        page = (position + slot - entry_starts[entry]) // size[entry]
+    while position + slot_bytes < entry_starts[-1]:
+        entry = bisect_right(entry_starts, position + slot_bytes) - 1
+        page = (position + slot_bytes - entry_starts[entry]) // page_bytes[entry]
         cuts.append(entry * count + page)
-        position = entry_starts[entry] + page * size[entry]
-    return [*cuts, len(size) * count]
+        position = entry_starts[entry] + page * page_bytes[entry]
+    return [*cuts, len(page_bytes) * count]
 
 
-def _breaks(page_ids: Ints) -> npt.NDArray[np.bool_]:
-    breaks = np.empty(len(page_ids), bool)
-    breaks[:1], breaks[1:] = True, page_ids[1:] != page_ids[:-1] + 1
-    return breaks
-
-
-def _run_starts(pages: PagePairs) -> Ints:
-    return (_breaks(pages.source) | _breaks(pages.target)).nonzero()[0]
-
-
-def _lengths(starts: Ints, end: int) -> Ints:
-    ends = np.empty_like(starts)
-    ends[:-1], ends[-1:] = starts[1:], end
-    return ends - starts
+def _joins(runs: Sequence[Run]) -> list[bool]:
+    """For each but the first, whether it follows the one before it on decode."""
+    return [target + length == run[1] for (_, target, length), run in pairwise(runs)]

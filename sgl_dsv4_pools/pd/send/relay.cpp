@@ -21,9 +21,10 @@ enum Stage : Word { WAITING, PACKING, PACKED, POSTED, ENDED };
 struct Step {
   Word stage, code;               // `code` says why it broke
   Word after;                     // the step whose slot this one's pack reuses, or -1
-  Word first_row, rows, out;      // its pack; no rows, no pack
-  Word event;                     // which of the copier's events follows that
+  Word copier, first_row, rows;   // its pack; no rows, no pack
+  Word out, event;                // where to, and which of the copier's events follows
   Word writes, num_writes, batch; // rows of source, target and length; the backend's name for them
+  Word lists[2];                  // the same writes as NIXL takes them
 };
 
 struct Actor {
@@ -101,6 +102,39 @@ extern "C" Word run(const Job *job, double seconds) {
 
 extern "C" Outcome at_once(void *, Step *) { return DONE; }
 
+// Laying out writes. Python calls this with the GIL, which numpy would give up.
+
+struct Stream { // as in `kernels/gather.py`
+  const Word *sources, *targets, *page_bytes, *source_pages, *target_pages;
+  Word count;
+};
+
+// The fewest writes that send these rows, from `out` if they were packed. Returns how many.
+extern "C" Word lay_out(const Stream *stream, Word row, Word stop, Word out, Word (*writes)[3]) {
+  Word made = 0;
+  while (row < stop) {
+    const Word entry = row / stream->count, size = stream->page_bytes[entry];
+    Word *last = nullptr;
+    for (Word at = row % stream->count; at < stream->count && row < stop; ++at, ++row) {
+      const Word source = out ? out : stream->sources[entry] + stream->source_pages[at] * size;
+      const Word target = stream->targets[entry] + stream->target_pages[at] * size;
+      if (!last || last[0] + last[2] != source || last[1] + last[2] != target)
+        last = writes[made++], last[0] = source, last[1] = target, last[2] = 0;
+      last[2] += size;
+      if (out) out += size;
+    }
+  }
+  return made;
+}
+
+// One side of the writes, as rows of address, length and device.
+extern "C" Word one_side(const Word (*writes)[3], Word count, Word side, Word device,
+                         Word (*rows)[3]) {
+  for (Word at = 0; at < count; ++at)
+    rows[at][0] = writes[at][side], rows[at][1] = writes[at][2], rows[at][2] = device;
+  return count;
+}
+
 // Packing. `kernels/gather.py` describes the rows and the table.
 
 struct Copier {
@@ -113,7 +147,8 @@ struct Copier {
   Word context, kernel, threads, shared_bytes, stream, events[2];
 };
 
-extern "C" Outcome host_pack(Copier *copier, Step *step) {
+extern "C" Outcome host_pack(void *, Step *step) {
+  Copier *copier = (Copier *)step->copier;
   const Word *pages = (Word *)copier->pages, count = copier->count;
   char *out = (char *)step->out;
   for (Word row = step->first_row; row < step->first_row + step->rows; ++row) {
@@ -125,7 +160,8 @@ extern "C" Outcome host_pack(Copier *copier, Step *step) {
   return DONE;
 }
 
-extern "C" Outcome cuda_pack(Copier *copier, Step *step) {
+extern "C" Outcome cuda_pack(void *, Step *step) {
+  Copier *copier = (Copier *)step->copier;
   Word none = 0; // Triton's kernels end in pointers to scratch, which this one does not use
   void *arguments[] = {&copier->table,   &copier->pages, &step->out, &copier->count,
                        &step->first_row, &none,          &none,      &none};
@@ -137,28 +173,39 @@ extern "C" Outcome cuda_pack(Copier *copier, Step *step) {
   return code ? broke(step, code) : DONE;
 }
 
-extern "C" Outcome cuda_packed(Copier *copier, Step *step) {
+extern "C" Outcome cuda_packed(void *, Step *step) {
+  Copier *copier = (Copier *)step->copier;
   constexpr int NOT_READY = 600;
   const int code = copier->query(copier->events[step->event]);
   return !code ? DONE : code == NOT_READY ? PENDING : broke(step, code);
 }
 
-// NIXL. Python has made each step's request.
+// NIXL. A step that has not ended leaves its request in `batch`.
 
 struct Nixl {
   Word agent;
+  int (*create)(Word, const int &, Word, Word, const std::string &, Word &, const void *);
   int (*post)(Word, Word, const void *);
   int (*status)(Word, Word);
+  int (*release)(Word, Word);
+  const char *peer;
+  Word write;
 };
 
 extern "C" Outcome nixl_post(Nixl *nixl, Step *step) {
-  const int code = nixl->post(nixl->agent, step->batch, nullptr);
+  Word request = 0;
+  int code = nixl->create(nixl->agent, nixl->write, step->lists[0], step->lists[1], nixl->peer,
+                          request, nullptr);
+  if (!code) code = nixl->post(nixl->agent, step->batch = request, nullptr);
   return code < 0 ? broke(step, code) : DONE;
 }
 
 extern "C" Outcome nixl_poll(Nixl *nixl, Step *step) {
-  const int code = nixl->status(nixl->agent, step->batch);
-  return !code ? DONE : code > 0 ? PENDING : broke(step, code);
+  if (const int code = nixl->status(nixl->agent, step->batch))
+    return code > 0 ? PENDING : broke(step, code);
+  nixl->release(nixl->agent, step->batch);
+  step->batch = 0;
+  return DONE;
 }
 
 // Mooncake.

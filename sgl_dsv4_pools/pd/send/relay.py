@@ -10,9 +10,11 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +25,25 @@ logger = logging.getLogger(__name__)
 
 Outcome = IntEnum("Outcome", "DONE PENDING FAILED", start=0)
 Stage = IntEnum("Stage", "WAITING PACKING PACKED POSTED ENDED", start=0)
-_FIELDS = "stage code after first_row rows out event writes num_writes batch"
-STEP = np.dtype([(name, np.int64) for name in _FIELDS.split()])
+
+
+class Step(NamedTuple):
+    stage: int = Stage.WAITING
+    code: int = 0
+    after: int = -1
+    copier: int = 0
+    first_row: int = 0
+    rows: int = 0
+    out: int = 0
+    event: int = 0
+    writes: int = 0
+    num_writes: int = 0
+    batch: int = 0
+    source_list: int = 0
+    target_list: int = 0
+
+
+STEP = np.dtype([(name, np.int64) for name in Step._fields])
 Steps = npt.NDArray[np.void]
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -47,6 +66,8 @@ def library() -> Any:
             )
             return None
     loaded.run.restype, loaded.run.argtypes = ctypes.c_int64, (ctypes.c_void_p, ctypes.c_double)
+    keeping_the_gil = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 6)
+    loaded.__dict__ |= {name: keeping_the_gil((name, loaded)) for name in ("lay_out", "one_side")}
     return loaded
 
 
@@ -56,6 +77,7 @@ class Words:
     def __init__(self, *fields: Any) -> None:
         self._fields = fields
         self.words = (ctypes.c_int64 * len(fields))(*map(_word, fields))
+        self.address = ctypes.addressof(self.words)
 
 
 class Actor(NamedTuple):
@@ -84,10 +106,8 @@ def in_python(act: Callable[[Any], Outcome]) -> Any:
 NO_ACTOR = Actor(0, 0)
 
 
-def new_steps(count: int) -> Steps:
-    steps = np.zeros(count, STEP)
-    steps["after"] = -1
-    return steps
+def table_of(steps: Iterable[Step]) -> Steps:
+    return np.frombuffer(array("q", chain.from_iterable(steps)), STEP)
 
 
 def run(
@@ -115,5 +135,7 @@ def _word(field: Any) -> int:
     if isinstance(field, np.ndarray):
         return field.ctypes.data
     if isinstance(field, Words):
-        return ctypes.addressof(field.words)
+        return field.address
+    if isinstance(field, array):
+        return field.buffer_info()[0]
     return ctypes.c_int64.from_buffer(field).value  # a C function, string or pointer

@@ -9,9 +9,9 @@ import pytest
 from sgl_dsv4_pools import Layout
 from sgl_dsv4_pools.bench.page_maps import in_runs
 from sgl_dsv4_pools.pd.send.costs import LinkCosts, Work
-from sgl_dsv4_pools.pd.send.plan import NO_PAGES, CostModel, PagePairs, WritePlan
+from sgl_dsv4_pools.pd.send.plan import CostModel, PagePairs, WritePlan, runs_of
 
-SIZES = np.array([entry.page_bytes for entry in Layout.from_config("flash").kv_entries])
+SIZES = [entry.page_bytes for entry in Layout.from_config("flash").kv_entries]
 GUESSES = {"gathering": CostModel(5, 150, 2), "zero-copy": CostModel(1, 200, 150, 400)}
 
 
@@ -42,20 +42,20 @@ def traffic(rng, count):
     for _ in range(count):
         pages = rng.choice((8, 40, 300, 600, 900))
         runs = max(pages // rng.choice((1, 3, 5, 30)), 2), rng.choice((1, 1, 2, 6))
-        yield PagePairs(*(np.array(in_runs(pages, n, 8192, rng)) for n in runs))
+        yield runs_of(PagePairs(*(in_runs(pages, n, 8192, rng) for n in runs)))
 
 
 def serve(costs, link, rng, count=300):
     """The time that it took, and that of the best fixed choice."""
     ours, fixed = 0, np.zeros(2)
-    for number, pages in enumerate(traffic(rng, count)):
-        choice = costs.choose(pages, SIZES)
+    for number, runs in enumerate(traffic(rng, count)):
+        choice = costs.choose(runs, SIZES)
         ours += (us := link.us(Work.of(choice.plan, SIZES)))
         stall_us = 200_000 * (rng.random() < 0.02)
         costs.observe(choice, us * rng.lognormvariate(0, 0.15) + stall_us)
         if number % 4 == 0:
             costs.refit()
-        sides = ((pages, NO_PAGES), (NO_PAGES, pages))
+        sides = ((runs, []), ([], runs))
         fixed += [link.us(Work.of(WritePlan(*both, 0), SIZES)) for both in sides]
     return ours, fixed.min()
 

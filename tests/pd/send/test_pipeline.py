@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -17,12 +19,12 @@ from sgl_dsv4_pools.pd.backends.mooncake_writes import bounded_batches
 from sgl_dsv4_pools.pd.send import relay
 from sgl_dsv4_pools.pd.send.costs import LinkCosts
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
-from sgl_dsv4_pools.pd.send.pipeline import Link, Sender
+from sgl_dsv4_pools.pd.send.pipeline import Link, Parcel, Part, Sender
 from sgl_dsv4_pools.pd.send.plan import Entries, PagePairs
 from sgl_dsv4_pools.pd.send.relay import Outcome
 from sgl_dsv4_pools.pd.send.staging import Staging
 
-SCATTERED = PagePairs(np.arange(20) * 2, np.arange(20))
+SCATTERED = PagePairs([*range(0, 40, 2)], [*range(20)])
 
 
 class LateWire:
@@ -56,7 +58,7 @@ class LateWire:
 
         actor = relay.Actor(relay.in_python(post), relay.in_python(poll))
         relay.run(job.steps, job.pack, actor, math.inf, bool(self.max_writes))
-        return self.handles[first:]
+        return [handle for handle in self.handles[first:] if not self.is_done(handle)]
 
     def is_done(self, handle):
         return "done" in handle
@@ -67,22 +69,30 @@ class LateWire:
 
 class Rig:
     def __init__(
-        self, sizes, slot_bytes, cost=ALWAYS_GATHER, polls=3, failing_write=None, max_writes=None
+        self,
+        sizes,
+        slot_bytes,
+        cost=ALWAYS_GATHER,
+        polls=3,
+        failing_write=None,
+        max_writes=None,
+        pool_pages=POOL_PAGES,
     ):
         rng = np.random.default_rng(0)
-        self.sources = [rng.integers(1, 256, (POOL_PAGES, size), np.uint8) for size in sizes]
+        self.sources = [rng.integers(1, 256, (pool_pages, size), np.uint8) for size in sizes]
         self.targets = list(map(np.zeros_like, self.sources))
         regions = [Region(rows.ctypes.data, rows.nbytes, rows.shape[1]) for rows in self.sources]
         self.staging = Staging(regions, 2 * slot_bytes, torch.device("cpu"))
         self.wire = LateWire(polls, failing_write, max_writes)
         starts = ([rows.ctypes.data for rows in side] for side in (self.sources, self.targets))
-        entries = Entries(*map(np.array, starts), np.array(sizes))
-        self.link = Link(self.wire, entries, LinkCosts(cost), POOL_PAGES)
+        entries = Entries(*starts, sizes)
+        self.link = Link(self.wire, entries, LinkCosts(cost), pool_pages)
         self.sender = Sender(HandoffMetrics({"rank": "test"}), self.staging)
 
     def send(self, pages):
-        handles = self.sender.send(self.link, self.sender.choose(self.link, pages))
-        return all(map(self.wire.is_done, handles))
+        parcel = Parcel(self.wire)
+        parcel.parts.append(Part(self.link, pages, is_kv=True))
+        return not self.sender.send(parcel)
 
     def holds_exactly(self, pages):
         for source, target in zip(self.sources, self.targets, strict=True):
@@ -126,6 +136,27 @@ def test_the_next_batch_is_posted_while_the_last_is_on_the_wire():
     rig = Rig([160, 48], 480, polls=10)
     assert rig.send(SCATTERED)
     assert rig.wire.most_on_wire == 2
+
+
+def test_laying_out_a_job_never_gives_up_the_gil():
+    rig, turns, is_done = Rig([16] * 62, 1 << 16, pool_pages=4000), [0], threading.Event()
+    rig.wire.run = lambda job: []
+
+    def take_every_chance():
+        while not is_done.wait(1e-5):
+            turns[0] += 1
+
+    interval, rival = sys.getswitchinterval(), threading.Thread(target=take_every_chance)
+    sys.setswitchinterval(100)
+    rival.start()
+    try:
+        before = turns[0]
+        for _ in range(20):
+            assert rig.send(PagePairs([*range(0, 4000, 2)], [*range(2000)]))
+        assert turns[0] == before
+    finally:
+        is_done.set()
+        sys.setswitchinterval(interval)
 
 
 def test_busy_staging_costs_one_short_wait_and_then_goes_zero_copy():
