@@ -46,7 +46,9 @@ class Setup(NamedTuple):
         chunk = max(self.tokens // 32, 4 * PAGE)
         words = [f"--context-length={room}", f"--chunked-prefill-size={chunk}"]
         if role == "decode":
-            return [*words, f"--max-total-tokens={_CLIENTS * room}", "--swa-full-tokens-ratio=0.1"]
+            words += [f"--max-total-tokens={_CLIENTS * room}", "--swa-full-tokens-ratio=0.1"]
+            # Otherwise the first token waits for the second, which is no part of the handoff.
+            return [*words, "--disaggregation-decode-first-token-stream=admission"]
         words += [f"--max-total-tokens={room}", f"--swa-full-tokens-ratio={5 * chunk / room:.2f}"]
         if "host" in self.cases:
             words += ["--enable-hierarchical-cache", "--hicache-ratio=4"]

@@ -58,8 +58,6 @@ LAYOUT_CHECK = _declare(
 VERIFY = _declare("verify", Feature("digests for verify", (PD, ONE_STAGE), PAIRING, True))
 CHECKSUM = _declare("checksum", Feature("the running check", (PD, KV_CHECKSUM), PAIRING, True))
 MAPPED = _declare("mapped", Feature("copying into decode's pool", (PD, GPU), PAIRING, True))
-EARLY_SEND = _declare(
-    "early-send", Feature("sending host hits early", (PREFILL, HICACHE), HANDOFF, True)
-)
+EARLY_SEND = _declare("early-send", Feature("sending early", (PREFILL,), HANDOFF, True))
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

@@ -1,14 +1,18 @@
-"""Sending a prefix that is being loaded from the host tier, beside the forward pass.
+"""Two sends that need not wait as long as SGLang has them wait."""
 
-SGLang sends a cached prefix early, except in a batch that loads: the pages may not have arrived.
-Here the transfer thread waits for them instead.
-"""
-
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.runtime_context import get_parallel
+
 from sgl_dsv4_pools.compat.seams import Hook
 from sgl_dsv4_pools.compat.server import Req, SendingScheduler
+from sgl_dsv4_pools.protocol.canary import is_canary
+
+_MOST_YIELD_S, _LOOK_EVERY_S = 0.005, 0.0002
 
 
 class _Events(NamedTuple):
@@ -19,7 +23,13 @@ class _Events(NamedTuple):
             event.synchronize()
 
 
-class EarlySend:
+class HostHitSend:
+    """A prefix that is being loaded from the host tier goes beside the forward pass.
+
+    SGLang sends a cached prefix early, except in a batch that loads: the pages may not have
+    arrived. Here the transfer thread waits for them instead.
+    """
+
     def __init__(self) -> None:
         self._loaded: Any = None
 
@@ -49,3 +59,59 @@ class EarlySend:
         if self._loaded is not None:
             sender = req.disagg_kv_sender
             sender._next_send_wait_event = _Events((sender._next_send_wait_event, self._loaded))
+
+
+class SendBeforeCaching:
+    """A prompt's last chunk goes before the prompt enters the radix tree, which takes longer."""
+
+    def __init__(self) -> None:
+        self._put_off: list[Req] | None = None
+
+    def hooks(self) -> Iterator[Hook]:
+        yield SendingScheduler.process_batch_result_disagg_prefill, "AROUND", self._process
+        yield SendingScheduler.checkpoint_disagg_prefill, "AROUND", self._cache
+
+    def _process(
+        self, stock: Callable[..., None], scheduler: SendingScheduler, batch: Any, result: Any
+    ) -> None:
+        put_off = self._put_off = [] if _may_send_first(scheduler, batch) else None
+        try:
+            stock(scheduler, batch, result)
+        finally:
+            self._put_off = None
+        req: Any
+        for req in put_off or ():
+            if not (scheduler.waiting_queue or scheduler.inflight_steps or scheduler.chunked_req):
+                _leave_gil_to(req.disagg_kv_sender)
+            if not req.finished():
+                scheduler.checkpoint_disagg_prefill(req)
+
+    def _cache(self, stock: Callable[..., None], scheduler: SendingScheduler, req: Req) -> None:
+        if self._put_off is None:
+            return stock(scheduler, req)
+        self._put_off.append(req)
+
+
+def _may_send_first(scheduler: SendingScheduler, batch: Any) -> bool:
+    """Caching frees the pages of which the tree has a copy, so it must have none of the new ones.
+
+    Two requests of a batch could be each other's copy. Every rank decides alike.
+    """
+    req, cache = batch.reqs[0], scheduler.tree_cache
+    if len(batch.reqs) > 1 or req is batch.chunked_req or req.pending_bootstrap:
+        return False
+    if get_parallel().pp_size > 1 or cache.disable or not hasattr(cache, "tree_core"):
+        return False
+    if req.session is not None or is_canary(req.rid):  # whose host proof uses spare pages
+        return False
+    tokens, tree = req.full_untruncated_fill_ids[: req.extend_end], cache.tree_core
+    key = RadixKey.from_req(req, tokens, is_bigram=tree.is_eagle)
+    return bool(tree.match_full_device_prefix(key)[0] <= req.kv.cache_protected_len)
+
+
+def _leave_gil_to(sender: Any) -> None:
+    statuses, deadline = sender.kv_mgr.request_status, time.monotonic() + _MOST_YIELD_S
+    while time.monotonic() < deadline:
+        if statuses.get(sender.bootstrap_room) in (None, KVPoll.Success, KVPoll.Failed):
+            return
+        time.sleep(_LOOK_EVERY_S)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.fleet import HttpFailure, Info, ask, our_states, server_info
-from sgl_dsv4_pools.protocol.canary import DELTA, DIRECT, GATHERED, HOST, PREFIX, Record, differing
+from sgl_dsv4_pools.protocol.canary import DELTA, DIRECT, GATHERED, HOST, MAPPED, PREFIX, Record, differing
 from sgl_dsv4_pools.protocol.description import shown
 
 PROVED, DIFFERS, NOT_REACHED = "proved", "differs", "not reached"
 RECEIVED = "received"
 _PROMPT_TOKENS, _TOKEN_IDS = 2400, range(200, 1000)
-_MOST_PROMPTS_A_ROUND = 8  # a rank remembers 32 requests
+_MOST_PROMPTS_A_ROUND = 8  # of four canaries each: a rank remembers 32
 _ANSWER_S = 120
 
 
@@ -79,7 +79,7 @@ class Verifier:
             ]
             infos = self._infos()
             for rids in sent:
-                self._judge([list(_seen(infos, rid)) for rid in rids])
+                self._judge({path: list(_seen(infos, rid)) for path, rid in rids.items()})
 
     def _infos(self) -> dict[str, Info]:
         return {url: server_info(url, self._key) for url in self._servers}
@@ -92,6 +92,7 @@ class Verifier:
                 paths = {
                     DIRECT: True,
                     GATHERED: features.GATHER in active,
+                    MAPPED: features.MAPPED in active,
                     HOST: features.HOST in active,
                 }
             else:
@@ -103,15 +104,15 @@ class Verifier:
             for path in (path for path, applies in paths.items() if applies):
                 self._results[group, path] = Result(*group, path, NOT_REACHED, [], why)
 
-    def _send_prompt(self) -> list[str]:
-        """A new prompt for each way of sending, and the second again for decode's cache."""
-        rids, has_delta = [], any(path == DELTA for _, path in self._results)
-        for path in (DIRECT, GATHERED, *[DELTA] * has_delta):
+    def _send_prompt(self) -> dict[str, str]:
+        """A new prompt for each way of sending, and the gathered one again for decode's cache."""
+        rids, wanted = {}, {DIRECT, GATHERED, *(path for _, path in self._results)}
+        for path in (path for path in (DIRECT, MAPPED, GATHERED, DELTA) if path in wanted):
             if path != DELTA:
                 prompt = random.SystemRandom().choices(_TOKEN_IDS, k=_PROMPT_TOKENS)
-            rids.append(f"{PREFIX}{path}-{secrets.token_hex(8)}")
+            rids[path] = f"{PREFIX}{path}-{secrets.token_hex(8)}"
             sampling = {"max_new_tokens": 2, "temperature": 0}
-            body = {"rid": rids[-1], "input_ids": prompt, "sampling_params": sampling}
+            body = {"rid": rids[path], "input_ids": prompt, "sampling_params": sampling}
             self.num_canaries += 1
             try:
                 ask(self._router, "/generate", self._key, body, _ANSWER_S)
@@ -120,8 +121,8 @@ class Verifier:
                 break
         return rids
 
-    def _judge(self, canaries: list[list[_Seen]]) -> None:
-        for seen in canaries:
+    def _judge(self, canaries: Mapping[str, list[_Seen]]) -> None:
+        for path, seen in canaries.items():
             sides = {side.group.role: side for side in seen}
             if prefill := sides.get("prefill"):
                 for rank, record in prefill.by_rank.items():
@@ -129,8 +130,11 @@ class Verifier:
                         self._note(prefill.group, HOST, rank, record.host_changed)
             if prefill and (decode := sides.get("decode")):
                 self._compare(prefill, decode)
-        if len(canaries) == 3:
-            first, again = ({s.group: s.by_rank for s in seen} for seen in canaries[1:])
+                mapped = self._results.get((prefill.group, MAPPED))
+                if path == MAPPED and mapped and mapped.outcome == NOT_REACHED:
+                    del self._results[prefill.group, MAPPED]  # that decode is out of its reach
+        if DELTA in canaries:
+            first, again = ({s.group: s.by_rank for s in canaries[p]} for p in (GATHERED, DELTA))
             for group in first.keys() & again.keys():
                 for rank, record in again[group].items():
                     if group.role == "decode" and record.prefix_pages and rank in first[group]:
@@ -150,6 +154,8 @@ class Verifier:
                     self._note(prefill.group, path, sender, entries)
 
     def _note(self, group: Group, path: str, rank: int, entries: list[str]) -> None:
+        if path == MAPPED:
+            self._results.setdefault((group, path), Result(*group, path, NOT_REACHED, [], ""))
         result = self._results.get((group, path))
         if result and result.outcome != DIFFERS:
             names = ", ".join(map(shown, entries[:4])) + f" and {len(entries) - 4} more" * (

@@ -101,9 +101,10 @@ class Hooks:
             trouble = trouble_of(tuple(rank_labels().items()))
             yield from Checksums(scheduler, self._settings.checksum_share or 1, trouble).hooks()
         elif feature == features.EARLY_SEND:
-            from sgl_dsv4_pools.pd.early import EarlySend
+            from sgl_dsv4_pools.pd.early import HostHitSend, SendBeforeCaching
 
-            yield from EarlySend().hooks()
+            yield from HostHitSend().hooks()
+            yield from SendBeforeCaching().hooks()
         elif feature == features.WINDOW_FIT:
             from sgl_dsv4_pools.pools.windows import add_chunk
 

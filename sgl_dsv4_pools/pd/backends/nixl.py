@@ -151,7 +151,8 @@ class Manager(NixlKVManager):
 
     def _match_state(self, call: dict[str, Any]) -> EntryMatch | None:
         sizes, their_sizes = call["item_lens"], call.get("dst_item_lens") or []
-        if call.get("src_layer_ids") or call.get("dst_layer_ids") or not their_sizes:
+        layers, their_layers = (call.get(key) or [] for key in ("src_layer_ids", "dst_layer_ids"))
+        if layers != their_layers or not their_sizes:
             return None
         places = list(range(len(their_sizes)))
         _, theirs, _ = self.get_mla_kv_ptrs_with_pp(sizes, places, call["state_type"])
