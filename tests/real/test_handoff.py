@@ -13,24 +13,26 @@ from sgl_dsv4_pools.testing.real.setup import SPOIL_FILE_VARIABLE
 pytestmark = [pytest.mark.gpu, pytest.mark.servers, pytest.mark.timeout(1800)]
 
 
-@pytest.fixture(scope="module", params=["nixl", "mooncake"])
+@pytest.fixture(scope="module", params=["nixl-mapped", "mooncake-mapped", "nixl", "mooncake"])
 def pair(request, judge, stock, tmp_path_factory):
     """It computes one request at a time, as stock did, however many are on their way."""
     folder = tmp_path_factory.mktemp(request.param)
     (spoil := folder / "spoil").touch()
     prefill = [ON, "--prefill-max-requests=1", "--dsv4-pools-staging-mb=4"]
     decode = [ON, "--max-running-requests=1", f"{SPOIL_FILE_VARIABLE}={spoil}"]
+    backend, _, is_mapped = request.param.partition("-")
+    prefill += ["--dsv4-pools-disable=mapped"] * (not is_mapped)
     with ExitStack() as cleanup:
-        started = start(cleanup, folder, request.param, prefill, decode, judge)
+        started = start(cleanup, folder, backend, prefill, decode, judge)
         started.spoil, started.first_answers = spoil, ask_all(started)
-        started.backend = request.param
+        started.is_mapped = bool(is_mapped)
         yield started
 
 
 def test_every_token_and_logprob_is_stocks(pair, stock):
     assert differing(pair.first_answers, stock.result()[0]) == []
-    gathered = pair.prefill.metric("sglang:dsv4_pools_handoff_bytes_total", 'path="gathered"')
-    assert gathered > 0 or pair.backend == "nixl"  # whose writes are too cheap for six layers
+    mapped = pair.prefill.metric("sglang:dsv4_pools_handoff_bytes_total", 'path="mapped"')
+    assert (mapped > 0) == pair.is_mapped
 
 
 def test_concurrent_clients_with_aborts(pair, stock):
