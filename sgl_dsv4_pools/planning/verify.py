@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.fleet import HttpFailure, Info, ask, our_states, server_info
-from sgl_dsv4_pools.protocol.canary import DELTA, DIRECT, GATHERED, HOST, MAPPED, PREFIX, Record, differing
+from sgl_dsv4_pools.protocol.canary import (
+    DELTA,
+    DIRECT,
+    GATHERED,
+    HOST,
+    MAPPED,
+    PREFIX,
+    Record,
+    differing,
+)
 from sgl_dsv4_pools.protocol.description import shown
 
 PROVED, DIFFERS, NOT_REACHED = "proved", "differs", "not reached"
