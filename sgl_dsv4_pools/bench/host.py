@@ -14,13 +14,15 @@ from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn
 
-GROUPS = ("tokens-per-gb", "hit-rate", "copies")
+GROUPS = ("tokens-per-gb", "hit-rate", "copies", "exchange")
 BUDGETS_GB = (8, 16, 32)
 CONCURRENCY = 32
 _COPIES = "sgl_dsv4_pools.bench.host_copies:CopyBench"
 TRACE = "trace"
 _SPLITS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.6)
 _TP = 8
+_SHARERS, _SHARE_GB = 4, 16
+_REPLAY_PAGES, _REPLAY_WINDOWS = 4096, 409
 _PROMPT_PAGES = 512  # 128k tokens
 _CHUNK_TOKENS = 8192
 _REPLAY_BATCH = 250
@@ -78,8 +80,12 @@ class HostBench:
         self, traffic: Mapping[str, Sequence[Turn]], budgets_gb: Sequence[float], splits: bool
     ) -> list[Case]:
         """A one-layer model has `shape`'s page counts, so that any budget can be replayed."""
-        sizes = HostRank.of(Layout(self.shape), device_pages=4096, device_windows=409)
-        spec = self._spec("", ModelShape((128,)), 4096, 409, copies_bytes=False)
+        sizes = HostRank.of(
+            Layout(self.shape), device_pages=_REPLAY_PAGES, device_windows=_REPLAY_WINDOWS
+        )
+        spec = self._spec(
+            "", ModelShape((128,)), _REPLAY_PAGES, _REPLAY_WINDOWS, copies_bytes=False
+        )
         specs = [replace(spec, meeting_file=self.folder / name) for name in ("stock", "tp", "dp")]
         cases = []
         with peers(RANK, specs, self.folder) as ranks:
@@ -117,6 +123,27 @@ class HostBench:
                 runs.append(started | peer.call("copies", _PROMPT_PAGES))
             link = ranks[0].call("memcpy", runs[1]["bytes"])
             return ranks[0].call("device_name"), _copy_cases(link, *runs)
+
+    def exchange(self) -> tuple[str, list[Case]]:
+        """Ranks on one GPU that each pin and load all of a shared copy, and then their shares."""
+        spec = self._spec("exchange", self.shape, 2 * _PROMPT_PAGES + 2, 102, device="cuda")
+        specs = [replace(spec, rank=rank, world_size=_SHARERS) for rank in range(_SHARERS)]
+        runs = []
+        with peers(_COPIES, specs, self.folder) as ranks:
+            on_all(ranks, "pinned_start", HostRequest(size_gb=1), True)  # builds the kernels
+            for exchanges in (False, True):
+                self.progress(f"Pinning {_SHARERS * _SHARE_GB} GB for {_SHARERS} ranks")
+                request = HostRequest(size_gb=_SHARE_GB)
+                taken, planned = on_all(ranks, "pinned_start", request, exchanges)[0]
+                intact = all(run["ok"] for run in on_all(ranks, "copies", _PROMPT_PAGES))
+                sizes = taken / _SHARERS, planned, max(on_all(ranks, "loaded_bytes"))
+                runs.append((*(size / (1 << 20) for size in sizes), intact))
+            taken, planned, loaded, intact = zip(*runs, strict=True)
+            return ranks[0].call("device_name"), [
+                Case("pinned-gpu-memory", "MiB", taken[0], taken[1], None),
+                Case("pinned-gpu-memory/planned", "MiB", planned[0], planned[1], None),
+                Case("load-bytes-per-rank", "MiB", loaded[0], loaded[1], all(intact)),
+            ]
 
     def _spec(self, name: str, shape: ModelShape, *pages: int, **more: Any) -> HostSpec:
         return HostSpec(shape, pages[0], pages[1], self.folder / name, **more)

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase, ComponentType
 
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
+from sgl_dsv4_pools.geometry.host import pinning_bytes
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 
@@ -38,10 +40,32 @@ class CopyBench(HostRankBench):
             "seconds": self.tier.copy.seconds if args[0] else seconds,
         }
 
+    def pinned_start(self, request: Any, exchanges: bool) -> tuple[int, int]:
+        """What all ranks together take from the GPU outside torch, and what `plan` says for one."""
+        self.stop()
+        self.no_exchange_because = None if exchanges else "the baseline"
+        before = self._free_on_gpu()
+        self.start(True, request)
+        planned = pinning_bytes(request, self.spec.world_size, 0, exchanges)
+        return before - self._free_on_gpu(), planned
+
+    def _free_on_gpu(self) -> int:
+        """With what torch holds in any rank counted as free."""
+        dist.all_reduce(held := torch.tensor(torch.cuda.memory_reserved()))
+        free = torch.cuda.mem_get_info()[0]
+        dist.barrier()
+        return free + int(held)
+
+    def loaded_bytes(self) -> float:
+        """By this rank, for each load of `copies`."""
+        blocks = self.cache.cache_controller.l2_transfer_engine.loaded_blocks
+        return blocks * self.cache.full_kv_pool_host.blocks.rows.shape[1] / _ROUNDS
+
     def copies(self, num_pages: int) -> dict[str, Any]:
         """Scattered pages and one window: out to scattered host pages, and back to others."""
         buffers, controller = DeviceBuffers.of(self.pool, self.drafts), self.cache.cache_controller
         backups, loads, intact = [], [], True
+        torch.manual_seed(0)  # ranks that share a copy hold the same bytes
         for _ in range(_ROUNDS):
             self._scatter_host_pages()
             pages = 1 + torch.randperm(self.spec.device_pages, device=self.spec.device)

@@ -46,6 +46,7 @@ class HostRankBench:
         self.spec, self._served = spec, 0
         self.cache: Any = None
         self.tier: Any = None
+        self.no_exchange_because = "for a GPU" if spec.device == "cpu" else None
         flags = ["--enable-hierarchical-cache", *spec.flags]
         if spec.device == "cpu":  # the only copy that stock SGLang can make there
             flags += ["--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"]
@@ -112,7 +113,8 @@ class HostRankBench:
         world = dist.group.WORLD if self.spec.world_size > 1 else None
         ranks = _PlannedRanks(world, twins=twins, plan=self._plan)
         tier_class = HostTier if self.spec.copies_bytes else _HollowTier
-        self.tier = tier_class(HostRequest() if self._plan else request, lambda: ranks)
+        request = HostRequest() if self._plan else request
+        self.tier = tier_class(request, lambda: ranks, None, self.no_exchange_because)
         assembler.register_stack_strategy(self.tier)
         try:
             with self.tier.sizing(auto_size_hicache, params, None, enabled=True):

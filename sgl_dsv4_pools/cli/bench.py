@@ -176,7 +176,7 @@ def _allocator(args: argparse.Namespace) -> Report:
 def _host(args: argparse.Namespace) -> Report:
     absent = {
         "hit-rate": not (args.trace or args.traffic) and "--trace or --traffic",
-        "copies": args.device == "cpu" and "a GPU",
+        **dict.fromkeys(on_gpu := ("copies", "exchange"), args.device == "cpu" and "a GPU"),
     }
     groups = args.case or [group for group in GROUPS if not absent.get(group)]
     for group, needed in absent.items():
@@ -189,12 +189,13 @@ def _host(args: argparse.Namespace) -> Report:
     budgets = [whole_number(gb, "--host-gb", 1, 1024) for gb in args.host_gb or BUDGETS_GB]
     traffic = {TRACE: _turns(args)} if args.trace and "hit-rate" in groups else {}
     traffic |= {name: made_up(name) for name in args.traffic or () if "hit-rate" in groups}
-    with workspace([], "cuda" if "copies" in groups else "cpu", handoff=True) as folder:
+    with workspace([], "cuda" if {*on_gpu} & {*groups} else "cpu", handoff=True) as folder:
         bench = HostBench(shape, folder, progress, share)
         cases = bench.tokens_per_gb() if "tokens-per-gb" in groups else []
         cases += bench.hit_rate(traffic, budgets, args.splits) if traffic else []
         device, copies = bench.copies() if "copies" in groups else ("cpu", [])
-    return Report(device, cases + copies)
+        device, shares = bench.exchange() if "exchange" in groups else (device, [])
+    return Report(device, cases + copies + shares)
 
 
 def _decode(args: argparse.Namespace) -> Report:

@@ -42,6 +42,10 @@ HOST = _declare("host", Feature("the host tier", (HICACHE,), since=_OLDEST))
 HOST_SHARING = _declare(
     "host-sharing", Feature("a shared copy", (HICACHE, ATTENTION_TP), HOST, since=_OLDEST)
 )
+HOST_EXCHANGE = _declare(
+    "host-exchange",
+    Feature("loading by shares", (HICACHE, ATTENTION_TP, GPU), HOST_SHARING, since=_OLDEST),
+)
 INDEXER = _declare("indexer", Feature("the bounded indexer", (ASKED_INDEXER,)))
 WEIGHTS_CHECK = _declare("weights-check", Feature("the weights check", (PD,), PAIRING, True))
 WINDOW_FIT = _declare("window-fit", Feature("fitting the window pool", (PREFILLING,)))

@@ -53,6 +53,14 @@ class HostPlan(NamedTuple):
         return self.pages * LOGICAL_PAGE_TOKENS
 
 
+class Area(NamedTuple):
+    """Blocks of one size, in a copy's memory."""
+
+    start: int
+    blocks: int
+    block_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class HostRank:
     """What one rank brings to the plan."""
@@ -96,6 +104,24 @@ class HostRank:
         """The memory behind one copy: whole huge pages."""
         used = self.progress_bytes + self.pool_bytes(plan)
         return ceil_div(used, HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+
+    def areas(self, plan: HostPlan) -> list[Area]:
+        """One for pages and windows alike, or one for each."""
+        page, window = self.item_bytes(plan)
+        if plan.window_blocks:
+            return [Area(self.progress_bytes, plan.blocks, page)]
+        pages = Area(self.progress_bytes, plan.pages, page)
+        return [pages, Area(pages.start + plan.pages * page, plan.windows, window)]
+
+    def share_of(self, plan: HostPlan, share: int) -> list[range]:
+        """The bytes that one sharer's GPU touches, in whole huge pages and without overlap."""
+        spans = [range(ceil_div(self.progress_bytes, HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES)]
+        for start, blocks, size in self.areas(plan):
+            stretch = ceil_div(blocks, self.sharers)
+            first, stop = (start + min(at * stretch, blocks) * size for at in (share, share + 1))
+            first = max(first - first % HUGE_PAGE_BYTES, spans[-1].stop)
+            spans.append(range(first, max(stop + -stop % HUGE_PAGE_BYTES, first)))
+        return [span for span in spans if span]
 
 
 class _Bound(NamedTuple):
@@ -141,14 +167,16 @@ def usable_bytes(available_bytes: int, limit_bytes: int) -> int:
     return max(available_bytes - min(10 << 30, limit_bytes // 10), 0)
 
 
-def pinning_bytes(request: HostRequest, sharers: int, device_bytes: int) -> int:
+def pinning_bytes(
+    request: HostRequest, sharers: int, device_bytes: int, exchanges: bool = False
+) -> int:
     """The GPU memory that pinning takes from one rank whose pools have `device_bytes`."""
     if request.size_gb:
         pinned = request.size_gb * GB * sharers
     else:  # windows may be asked for beyond the device's proportion
         pinned = (request.ratio or DEFAULT_RATIO) * device_bytes
         pinned /= 1 - (request.window_fraction or 0)
-    return ceil_div(max(int(pinned), 0), PINNED_BYTES_A_GPU_BYTE)
+    return ceil_div(max(int(pinned), 0), PINNED_BYTES_A_GPU_BYTE * (sharers if exchanges else 1))
 
 
 def _by_ratio(request: HostRequest, ranks: Sequence[HostRank], ratio: float) -> HostPlan:

@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from sglang.srt.managers.cache_controller import LayerLoadingEvent
 from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletion
 
 from sgl_dsv4_pools.compat.hicache import L2Transfer
-from sgl_dsv4_pools.host.fence import BACKUP, LOAD, Fence
+from sgl_dsv4_pools.host.exchange import Exchange
+from sgl_dsv4_pools.host.fence import BACKUP, LOAD, MEETING, Fence
 from sgl_dsv4_pools.host.pools import HostIds, HostPool
 from sgl_dsv4_pools.kernels.host_copy import Batch, HostPages, PageCopy, copy_pages_reference
+from sgl_dsv4_pools.kernels.meeting import Meeting
 
 # Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
 # (0.15 ms of the link) and a quarter of what came before (which the model is busy with).
@@ -30,16 +33,16 @@ class Engine(L2TransferEngine):
         pools: Sequence[HostPool],
         num_layers: int,
         fence: Fence | None = None,
-        share: int = 0,
-        sharers: int = 1,
+        exchange: Exchange | None = None,
     ) -> None:
         super().__init__("kernel")
         self._pools, self._num_layers = pools, num_layers
-        self.fence, self._share, self._sharers = fence, share, sharers
+        self.fence, self._exchange, self._meetings = fence, exchange, count(1)
+        self.loaded_blocks = 0  # that this rank has read from the host
         # By pool, for each layer: the mirrors to copy before it, and their bytes a page.
         self._mirrors_before = [_mirrors_before(pool, num_layers) for pool in pools]
         self._bytes_before = [
-            [sum(mirror.host.shape[1] for mirror in pool.mirrors[:count]) for count in counts]
+            [sum(mirror.host.shape[1] for mirror in pool.mirrors[:stop]) for stop in counts]
             for pool, counts in zip(pools, self._mirrors_before, strict=True)
         ]
         self._window_blocks = [piece.block for piece in pools[1].pieces]
@@ -84,13 +87,21 @@ class Engine(L2TransferEngine):
             numbers = [ids.ravel() + pool.blocks.first_number for ids, pool in both]
             number = self.fence.enter(kind, np.concatenate(numbers))
         # The pages' pairs, then those of each block of the windows.
-        pairs = [pair for ids in blocks for pair in _numbered(ids)]
-        if kind == BACKUP and self._sharers > 1:
+        exchange = self._exchange if kind == LOAD else None
+        share = self.fence.share if self.fence and (exchange or kind == BACKUP) else None
+        pairs = [
             # By host block, so that two ranks never write the same one, however far apart they are.
-            pairs = [pair[pair[:, 1] % self._sharers == self._share] for pair in pairs]
+            pair if share is None else pair[pair[:, 1] // pool.blocks.stretch == share]
+            for ids, pool in zip(blocks, self._pools, strict=True)
+            for pair in _numbered(ids)
+        ]
+        self.loaded_blocks += sum(map(len, pairs)) * (kind == LOAD)
 
         start, finish = self._event(), self._event()
         batches = self._prepare(slots, pairs, stream)
+        if exchange:
+            self._publish(exchange, slots, stream)
+            self._meet(stream)  # from here on no rank's earlier work uses the pages
         start.record(stream)
         whole = [range(self._num_layers)]
         for layers in self._stages([len(ids) for ids in blocks]) if kind == LOAD else whole:
@@ -102,6 +113,8 @@ class Engine(L2TransferEngine):
                     [pages, mirrors], (batches[0], batches[1 + block]), kind == BACKUP, stream
                 )
                 pages = range(0)
+            if exchange:
+                self._meet(stream)
             for layer in layers if on_layer_done else ():
                 on_layer_done(layer)  # type: ignore[misc]
         if self.fence:
@@ -145,6 +158,14 @@ class Engine(L2TransferEngine):
     def _count(self, fence: Fence, kind: int, number: int, stream: torch.Stream) -> None:
         fence.landed(kind, number)
 
+    def _publish(self, exchange: Exchange, slots: list[Any], stream: torch.Stream) -> None:
+        exchange.publish(slots)
+
+    def _meet(self, stream: torch.Stream) -> None:
+        """All ranks submit a load at one point of their loop, so it cannot cross a collective."""
+        assert self.fence
+        self.fence.meet(next(self._meetings))
+
 
 class CudaEngine(Engine):
     """Copies with our kernel, on SGLang's two copy streams."""
@@ -161,6 +182,9 @@ class CudaEngine(Engine):
         torch.cuda.current_stream().synchronize()
         self._slots_made = torch.cuda.Event()
         self._in_use: list[torch.Tensor] = []
+        if fence := self._exchange and self.fence:
+            counts = [fence.count_address(MEETING, share) for share in range(fence.sharers)]
+            self._meeting = Meeting(counts.pop(fence.share), counts)
 
     def _event(self) -> torch.Event:
         return torch.cuda.Event(enable_timing=True)
@@ -176,7 +200,7 @@ class CudaEngine(Engine):
             uploaded = pinned.to(stream.device, non_blocking=True)
         finally:
             torch.cuda.set_stream(current)
-        slots = [
+        slots[:] = [
             at if at is None else at.to(stream.device, torch.int64).contiguous() for at in slots
         ]
         self._slots_made.record(current)
@@ -192,7 +216,14 @@ class CudaEngine(Engine):
         self._kernel((mirrors[0], mirrors[1]), batches, to_host, stream.cuda_stream)
 
     def _count(self, fence: Fence, kind: int, number: int, stream: torch.Stream) -> None:
-        self._kernel.store(fence.count_address(kind), number, stream.cuda_stream)
+        self._kernel.store(fence.count_address(kind, fence.share), number, stream.cuda_stream)
+
+    def _publish(self, exchange: Exchange, slots: list[Any], stream: torch.Stream) -> None:
+        with torch.cuda.stream(stream):
+            exchange.publish(slots)
+
+    def _meet(self, stream: torch.Stream) -> None:
+        self._meeting(next(self._meetings), stream.cuda_stream)
 
 
 def batches_at(slots: list[torch.Tensor], pairs: list[HostIds], address: int) -> list[Batch]:
@@ -212,7 +243,7 @@ def _mirrors_before(pool: HostPool, num_layers: int) -> list[int]:
     counts = [bisect_left(layers, layer) for layer in range(num_layers + 1)]
     if pool.width == 1:
         return counts
-    return [count and bisect_right(blocks, blocks[count - 1]) for count in counts]
+    return [stop and bisect_right(blocks, blocks[stop - 1]) for stop in counts]
 
 
 def _numbered(blocks: HostIds) -> HostIds:

@@ -15,9 +15,9 @@ import torch
 
 from sgl_dsv4_pools.geometry.host import PROGRESS_BYTES
 
-BACKUP, LOAD = 0, 1
+BACKUP, LOAD, MEETING = 0, 1, 2
 TIMEOUT_S = 300.0
-_NAMES = ("backup", "load")
+_NAMES = ("backup", "load", "exchange step")
 _HISTORY = 240  # digests kept of each kind
 _FIRST_DIGEST = 16
 
@@ -28,18 +28,22 @@ class RanksDiverged(RuntimeError):
 
 class Fence:
     def __init__(self, memory: torch.Tensor, share: int, num_blocks: int) -> None:
-        # A row a rank: its two counts, then a ring of digests for each kind of copy.
+        # A row a rank: its three counts, then a ring of digests for each kind of copy.
         self._rows = memory.numpy().view(np.int64).reshape(-1, PROGRESS_BYTES // 8)
-        self._share = share
+        self.share, self.sharers = share, len(self._rows)
         self._submitted, self._digests = [0, 0], [0, 0]
         # By kind of copy: the number of the last one that touched each block.
-        self._last = np.zeros((len(_NAMES), num_blocks), np.int64)
+        self._last = np.zeros((2, num_blocks), np.int64)
 
-    def count_address(self, kind: int) -> int:
-        return self._rows[self._share, kind:].ctypes.data
+    def count_address(self, kind: int, share: int) -> int:
+        return self._rows[share, kind:].ctypes.data
+
+    def meet(self, number: int) -> None:
+        self.landed(MEETING, number)
+        self._wait(MEETING, number)
 
     def landed(self, kind: int, number: int) -> None:
-        self._rows[self._share, kind] = number
+        self._rows[self.share, kind] = number
 
     def settle(self, blocks: Any) -> None:
         """Wait until no rank is copying these blocks. A storage thread may call it."""
@@ -56,7 +60,7 @@ class Fence:
         self._last[kind][blocks] = number
         self._digests[kind] = zlib.crc32(blocks.tobytes() + b"|", self._digests[kind])
         stamp = number % (1 << 31) << 32 | self._digests[kind]
-        self._rows[self._share, _digest_column(kind, number)] = stamp
+        self._rows[self.share, _digest_column(kind, number)] = stamp
         return number
 
     def _wait(self, kind: int, number: int) -> None:

@@ -9,7 +9,7 @@ import mmap
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -56,7 +56,7 @@ class HostMemory:
     """`size` is whole huge pages. With no `descriptor`, the memory is this process's own."""
 
     def __init__(self, size: int, descriptor: int | None = None) -> None:
-        self.size, self._shared, self._pinned = size, descriptor is not None, False
+        self.size, self._shared, self._pinned = size, descriptor is not None, list[torch.Tensor]()
         private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         # Huge pages need an aligned address, which mmap does not promise.
         self._reserved = _map(None, size + HUGE_PAGE_BYTES, 0, private, -1)
@@ -104,22 +104,25 @@ class HostMemory:
         with ThreadPoolExecutor(_FILL_THREADS) as threads:
             list(threads.map(self._fill_from, starts))
 
-    def pin(self) -> None:
+    def pin(self, spans: Sequence[range] = ()) -> None:
+        """Without `spans`, all of it."""
         try:
-            pinning._cuda_host_register(self.bytes, HUGE_PAGE_BYTES)
+            for span in spans or [range(self.size)]:
+                part = self.bytes[span.start : span.stop]
+                pinning._cuda_host_register(part, HUGE_PAGE_BYTES)
+                self._pinned.append(part)
         except RuntimeError:
             # CUDA keeps the error for the next launch, which must not be the fallback's.
             with suppress(RuntimeError):
                 torch.ones(1, device="cuda")
             raise
-        self._pinned = True
 
     def close(self) -> None:
-        if self._pinned:
-            pinning._cuda_host_unregister(self.bytes)
+        while self._pinned:
+            pinning._cuda_host_unregister(self._pinned.pop())
         if self._reserved:
             _libc.munmap(self._reserved, self.size + HUGE_PAGE_BYTES)
-        self._pinned, self._reserved = False, 0
+        self._reserved = 0
 
     def _fill_from(self, start: int) -> None:
         address, size = self._address + start, min(_FILL_BYTES, self.size - start)

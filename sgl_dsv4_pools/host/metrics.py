@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from prometheus_client import Counter, Gauge
 
-from sgl_dsv4_pools.host.ranks import HostCopy
+from sgl_dsv4_pools.host.mapping import HostCopy
 
 _PREFIX = "sglang:dsv4_pools_host_"
 

@@ -13,7 +13,7 @@ from sgl_dsv4_pools.geometry.host import HostRank
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.kernels.host_copy import Mirror
+from sgl_dsv4_pools.kernels.host_copy import Mirror, Peer
 from sgl_dsv4_pools.kernels.memory import page_rows
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
@@ -26,6 +26,7 @@ class Buffer(NamedTuple):
     rows: torch.Tensor  # [device pages, bytes a page] uint8
     name: str  # its entry's
     is_draft: bool
+    peers: tuple[Peer, ...] = ()
 
 
 class DeviceBuffers(NamedTuple):
@@ -66,15 +67,20 @@ class DeviceBuffers(NamedTuple):
 
 
 class Blocks:
-    """Rows of host memory, of one size. Pages and windows may draw on the same ones."""
+    """Rows of host memory, of one size. Pages and windows may draw on the same ones.
 
-    def __init__(self, rows: torch.Tensor, first_number: int = 0) -> None:
-        self.rows = rows
+    Each sharing rank owns one stretch of them, and they are handed out from all in turn.
+    """
+
+    def __init__(self, rows: torch.Tensor, first_number: int = 0, sharers: int = 1) -> None:
+        self.rows, self.stretch = rows, max(ceil_div(len(rows), sharers), 1)
         self.first_number = first_number  # among all the blocks of a host copy
         self.clear()
 
     def clear(self) -> None:
-        self._free = np.arange(len(self.rows))[::-1].copy()
+        self._free = np.argsort(np.arange(len(self.rows)) % self.stretch, kind="stable")[
+            ::-1
+        ].copy()
         self.num_free = len(self.rows)
 
     def take(self, count: int) -> HostIds:
@@ -148,8 +154,8 @@ def _laid_out(buffers: Sequence[Buffer], rows: torch.Tensor) -> Iterator[Piece]:
         while done < size:
             block, column = divmod(at + done, rows.shape[1])
             count = min(size - done, rows.shape[1] - column)
-            mirror = Mirror(buffer.rows[:, done : done + count], rows[:, column : column + count])
-            yield Piece(buffer, block, column, mirror)
+            device, host = buffer.rows[:, done : done + count], rows[:, column : column + count]
+            yield Piece(buffer, block, column, Mirror(device, host, buffer.peers))
             done += count
         at += size
 

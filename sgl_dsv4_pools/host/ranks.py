@@ -1,23 +1,17 @@
-"""A server's ranks, agreeing on one plan and mapping their host copies."""
+"""A server's ranks, agreeing on one plan and sharing memory."""
 
-import logging
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from sgl_dsv4_pools.compat.older import available_host_bytes
-from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host, usable_bytes
 from sgl_dsv4_pools.host import machine
 from sgl_dsv4_pools.host.memory import Handle, HostMemory, create_file, open_file
 from sgl_dsv4_pools.pools.exchange import exchange_json
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,68 +42,16 @@ class Ranks:
     def first_of(self, reason: str | None) -> str | None:
         return next(filter(None, self.exchange(reason)), None)
 
+    def groups(self) -> tuple[list[int], bool]:
+        """This rank's twins on its node, itself included, and whether any rank has another."""
+        places = [tuple(place) for place in self.exchange([self.node, self.twins])]
+        twins = [at for at, place in enumerate(places) if place == (self.node, self.twins)]
+        return twins, len(set(places)) < len(places)
+
     def agree(self, request: HostRequest, sizes: HostRank) -> HostPlan:
         limits = {"limit_bytes": machine.memory_limit_bytes(), "free_bytes": free_bytes()}
         mine = replace(sizes, node=self.node, replicas=self.replicas, **limits)
         return plan_host(request, [HostRank(**facts) for facts in self.exchange(asdict(mine))])
-
-
-class HostCopy(NamedTuple):
-    plan: HostPlan
-    sizes: HostRank
-    memory: HostMemory
-    share: int  # this rank's place among the `sizes.sharers`
-    placement: str
-    unshared_because: str | None
-    seconds: float
-
-
-def map_host_copy(
-    ranks: Ranks,
-    request: HostRequest,
-    sizes: HostRank,
-    device: torch.device,
-    unshared_because: str | None = None,
-) -> HostCopy:
-    """One copy for a node's twins, or one a rank where that cannot be."""
-    places = ranks.exchange([ranks.node, ranks.twins, machine.numa_node(device)])
-    twins = [at for at, place in enumerate(places) if place[:2] == [ranks.node, ranks.twins]]
-    anyone_shares = len({(node, twin) for node, twin, _ in places}) < len(places)
-
-    def mapped(group: list[int]) -> HostCopy | str:
-        nodes = [places[at][2] for at in group if places[at][2] is not None]
-        return _map(ranks, request, replace(sizes, sharers=len(group)), device, group, nodes)
-
-    if anyone_shares and unshared_because is None:
-        if isinstance(copy := mapped(twins), HostCopy):
-            return copy
-        unshared_because = copy
-        logger.warning("dsv4-pools: the ranks cannot share one host copy (%s)", copy)
-    if isinstance(copy := mapped([ranks.index]), str):
-        raise ConfigError(
-            f"cannot allocate the host tier ({copy}). Lower --hicache-size or --hicache-ratio, "
-            "or raise the limit on locked memory."
-        )
-    return copy._replace(unshared_because=unshared_because if len(twins) > 1 else None)
-
-
-def _map(
-    ranks: Ranks,
-    request: HostRequest,
-    sizes: HostRank,
-    device: torch.device,
-    group: list[int],
-    nodes: list[int],
-) -> HostCopy | str:
-    """The copy, or why some rank could not have it."""
-    plan, started = ranks.agree(request, sizes), time.perf_counter()
-    memory = share_memory(ranks, group, sizes.region_bytes(plan), nodes, device.type == "cuda")
-    if isinstance(memory, str):
-        return memory
-    shares = memory.shares_by_node().items()
-    placement = memory.placement + "".join(f", {part:.0%} on node {node}" for node, part in shares)
-    seconds = time.perf_counter() - started
-    return HostCopy(plan, sizes, memory, group.index(ranks.index), placement, None, seconds)
 
 
 def free_bytes() -> int:
@@ -118,7 +60,11 @@ def free_bytes() -> int:
 
 
 def share_memory(
-    ranks: Ranks, group: list[int], size: int, nodes: Sequence[int] = (), pins: bool = False
+    ranks: Ranks,
+    group: list[int],
+    size: int,
+    nodes: Sequence[int] = (),
+    pinned: Sequence[range] = (),
 ) -> HostMemory | str:
     """One region for the ranks of `group`, or why some rank could not have its own."""
     share = group.index(ranks.index)
@@ -144,7 +90,7 @@ def share_memory(
         ranks.attempt(create)
         or ranks.attempt(join)
         or ranks.attempt(lambda: memory.fill(share, len(group)))
-        or ranks.attempt(lambda: pins and memory.pin())
+        or ranks.attempt(lambda: pinned and memory.pin(pinned))
     )
     if descriptor is not None:
         os.close(descriptor)  # the mappings hold the memory, and nobody else can open it now

@@ -17,8 +17,8 @@ from sgl_dsv4_pools.config.features import STORAGE_BACKENDS
 from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.engine import CudaEngine, Engine, LayerEvents
 from sgl_dsv4_pools.host.fence import Fence
+from sgl_dsv4_pools.host.mapping import HostCopy
 from sgl_dsv4_pools.host.pools import Blocks, DeviceBuffers, HostPool
-from sgl_dsv4_pools.host.ranks import HostCopy
 from sgl_dsv4_pools.host.storage import StoredPool, stored_pools
 
 
@@ -128,25 +128,21 @@ def _engine(
     def release() -> None:
         if device.type == "cuda":
             torch.cuda.synchronize()  # a copy may still be using the memory
+        if copy.exchange:
+            copy.exchange.close()
         copy.memory.close()
 
-    sizes, memory = copy.sizes, copy.memory.bytes
-    plan, rows = copy.plan, memory[sizes.progress_bytes :]
-    page_bytes, window_bytes = sizes.item_bytes(plan)
-
-    def blocks(start: int, count: int, size: int, first_number: int = 0) -> Blocks:
-        return Blocks(rows[start : start + count * size].view(count, size), first_number)
-
-    if plan.window_blocks:
-        for_pages = for_windows = blocks(0, plan.blocks, page_bytes)
-    else:
-        for_pages = blocks(0, plan.pages, page_bytes)
-        for_windows = blocks(plan.pages * page_bytes, plan.windows, window_bytes, plan.pages)
+    plan, sizes, memory = copy.plan, copy.sizes, copy.memory.bytes
+    areas = [
+        Blocks(memory[start : start + count * size].view(count, size), first, sizes.sharers)
+        for (start, count, size), first in zip(sizes.areas(plan), (0, plan.pages), strict=False)
+    ]
+    buffers = copy.exchange.buffers if copy.exchange else buffers
     pools = [
-        HostPool(for_pages, 1, buffers.pages, release),
-        HostPool(for_windows, plan.window_blocks or 1, buffers.windows, release),
+        HostPool(areas[0], 1, buffers.pages, release),
+        HostPool(areas[-1], plan.window_blocks or 1, buffers.windows, release),
     ]
     progress = memory[: sizes.progress_bytes]
     fence = Fence(progress, copy.share, plan.blocks) if sizes.sharers > 1 else None
     engine = CudaEngine if device.type == "cuda" else Engine
-    return engine(pools, num_layers, fence, copy.share, sizes.sharers), pools
+    return engine(pools, num_layers, fence, copy.exchange), pools

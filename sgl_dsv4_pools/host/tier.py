@@ -12,19 +12,22 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import (
     _DeepSeekV4Strategy,
     register_stack_strategy,
 )
-from sglang.srt.runtime_context import get_memory, get_parallel
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel
 
 from sgl_dsv4_pools.compat import older
 from sgl_dsv4_pools.compat.hicache import CacheInitParams
 from sgl_dsv4_pools.compat.seams import StartupError
+from sgl_dsv4_pools.config.features import HOST_EXCHANGE, HOST_SHARING
 from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, pinning_bytes
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.cache import HostCache, follows_own_order
+from sgl_dsv4_pools.host.exchange import why_no_exchange
+from sgl_dsv4_pools.host.mapping import HostCopy, map_host_copy
 from sgl_dsv4_pools.host.metrics import publish
 from sgl_dsv4_pools.host.pools import DeviceBuffers
-from sgl_dsv4_pools.host.ranks import HostCopy, Ranks, map_host_copy
+from sgl_dsv4_pools.host.ranks import Ranks
 from sgl_dsv4_pools.host.stack import build_stack
 from sgl_dsv4_pools.host.storage import needs_stock_pools
 
@@ -46,20 +49,22 @@ class HostTier(_DeepSeekV4Strategy):
         request: HostRequest,
         ranks: Callable[[], Ranks],
         unshared_because: str | None = None,
+        no_exchange_because: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> None:
         self._request, self._ranks = request, ranks
         self._unshared_because, self._labels = unshared_because, labels
+        self._no_exchange_because, self._has_tried_exchange = no_exchange_because, False
         self.plan: HostPlan | None = None
         self.copy: HostCopy | None = None
         self.is_decided = False
 
     def less_pinning(self, available_bytes: int, *_: object, **__: object) -> int:
-        """After `_profile_available_bytes`, which is before the ranks have found each other."""
+        """After `_profile_available_bytes`, which every rank calls before it has pools."""
         parallel = get_parallel()
         on_node = max(parallel.tp_size * parallel.pp_size // parallel.nnodes, 1)
         sharers = 1 if self._unshared_because else min(parallel.attn_tp_size, on_node)
-        cost = pinning_bytes(self._request, sharers, available_bytes)
+        cost = pinning_bytes(self._request, sharers, available_bytes, self._may_exchange())
         if available_bytes <= cost:
             raise StartupError(
                 f"dsv4-pools: pinning the host tier takes {cost >> 20} MiB of each GPU, and only "
@@ -68,6 +73,13 @@ class HostTier(_DeepSeekV4Strategy):
             )
         logger.info("dsv4-pools: %d MiB of GPU memory are left for pinning", cost >> 20)
         return available_bytes - cost
+
+    def _may_exchange(self) -> bool:
+        if not (self._no_exchange_because or self._has_tried_exchange):
+            ranks, device = self._ranks(), torch.device("cuda", torch.cuda.current_device())
+            self._no_exchange_because = why_no_exchange(ranks, ranks.groups()[0], device)
+            self._has_tried_exchange = True
+        return not self._no_exchange_because
 
     @contextmanager
     def sizing(
@@ -115,8 +127,8 @@ class HostTier(_DeepSeekV4Strategy):
                 reason,
             )
         else:
-            device = torch.device(pool.device)
-            self.copy = map_host_copy(ranks, self._request, sizes, device, self._unshared_because)
+            reasons = self._unshared_because, self._no_exchange_because
+            self.copy = map_host_copy(ranks, self._request, sizes, self._buffers, *reasons)
             self.plan = self.copy.plan
 
     def page_counts(
@@ -168,9 +180,17 @@ class HostTier(_DeepSeekV4Strategy):
 
 
 def tier_of_this_rank(
-    settings: Settings, unshared_because: str | None, labels: Mapping[str, str]
+    settings: Settings, off: Mapping[str, str], labels: Mapping[str, str]
 ) -> HostTier:
-    tier = HostTier(host_request(settings), _this_rank, unshared_because, labels)
+    """`off` holds the features that are off, each with its reason."""
+    unmappable = {
+        "--enable-memory-saver": get_exec().features.enable_memory_saver,
+        "SGLANG_MOONCAKE_CUSTOM_MEM_POOL": envs.SGLANG_MOONCAKE_CUSTOM_MEM_POOL.get()
+        not in (None, "INTRA_NODE_NVLINK"),
+    }
+    reasons = (f"pools under {name} cannot be mapped" for name, on in unmappable.items() if on)
+    no_exchange = off.get(HOST_EXCHANGE) or next(reasons, None)
+    tier = HostTier(host_request(settings), _this_rank, off.get(HOST_SHARING), no_exchange, labels)
     register_stack_strategy(tier)
     return tier
 
@@ -223,6 +243,10 @@ def _capacity(plan: HostPlan, sizes: HostRank) -> str:
 
 def _sharing(copy: HostCopy) -> str:
     if copy.sizes.sharers > 1:
-        return f"one copy of {copy.memory.size / GB:,.3f} GB shared by {copy.sizes.sharers} ranks"
+        part = "its share" if copy.exchange else f"all of it: {copy.no_exchange_because}"
+        return (
+            f"one copy of {copy.memory.size / GB:,.3f} GB shared by {copy.sizes.sharers} ranks "
+            f"(each pins and loads {part})"
+        )
     why = copy.unshared_because
     return "one copy a rank" + (f" (not shared: {why})" if why else "")

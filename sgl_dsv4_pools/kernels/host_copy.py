@@ -12,16 +12,27 @@ import triton
 import triton.language as tl
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.gather import ALIGNMENT_BYTES
 from sgl_dsv4_pools.kernels.launch import DirectLaunch
+from sgl_dsv4_pools.kernels.memory import page_rows
 
 # At most this many SMs are taken from the model. A prime, so that each gets pieces of every size.
 PROGRAMS = 31
+MAX_PEERS = 16
 _WARPS = 4
 _LINE_BYTES = 128
 _PIECE_WORDS = tl.constexpr(1024)
+_PEER_LANES = tl.constexpr(MAX_PEERS)
 _LINE = tl.constexpr(_LINE_BYTES)
 _PAGE_TOKENS = tl.constexpr(LOGICAL_PAGE_TOKENS)
+
+
+class Peer(NamedTuple):
+    """Another rank's copy of a device buffer, into which a load writes too."""
+
+    shift: int  # from an address of ours to theirs
+    slots_at: int  # int64 [j]: the first token index of the page where it wants page j
 
 
 class Mirror(NamedTuple):
@@ -29,6 +40,7 @@ class Mirror(NamedTuple):
 
     device: torch.Tensor
     host: torch.Tensor
+    peers: tuple[Peer, ...] = ()  # equally many for all the mirrors of a copy
 
 
 class HostPages(NamedTuple):
@@ -41,11 +53,18 @@ class HostPages(NamedTuple):
 def copy_pages_reference(mirrors: Sequence[Mirror], pages: HostPages, to_host: bool) -> None:
     on_device = pages.slots[pages.pairs[:, 0] * LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
     on_host = pages.pairs[:, 1].cpu()
-    for device, host in mirrors:
+    for device, host, peers in mirrors:
         if to_host:
             host.index_copy_(0, on_host, device.index_select(0, on_device).cpu())
-        else:
-            device.index_copy_(0, on_device, host.index_select(0, on_host).to(device.device))
+            continue
+        loaded = host.index_select(0, on_host).to(device.device)
+        device.index_copy_(0, on_device, loaded)
+        for peer in peers:
+            span = (len(device) - 1) * device.stride(0) + device.shape[1]
+            theirs = page_rows(Region(device.data_ptr() + peer.shift, span, span), device.device)
+            slots = page_rows(Region(peer.slots_at, 8 * len(device), 8), device.device)
+            wanted = slots.view(torch.int64)[pages.pairs[:, 0], 0] // LOGICAL_PAGE_TOKENS
+            theirs.as_strided(device.shape, device.stride()).index_copy_(0, wanted, loaded)
 
 
 class Batch(NamedTuple):
@@ -64,7 +83,7 @@ class PageCopy:
         self._starts = list(accumulate(map(len, pieces), initial=0))
         self._second = len(first)
         rows = [row for rows in pieces for row in rows]
-        device = (*first, *second)[0].device.device
+        device, self._num_peers = first[0].device.device, len(first[0].peers)
         self._table = torch.tensor(rows, dtype=torch.int64, device=device)
         self._table_at, self.device_bytes = self._table.data_ptr(), self._table.nbytes
         self._launch = DirectLaunch(_copy_pages, num_warps=_WARPS)
@@ -77,7 +96,7 @@ class PageCopy:
         to_host: bool,
         stream: int | None = None,
     ) -> None:
-        arguments = [self._table_at, int(to_host)]
+        arguments = [self._table_at, int(to_host), self._num_peers]
         for shift, chosen, batch in zip((0, self._second), mirrors, batches, strict=True):
             start = self._starts[shift + chosen.start]
             arguments += (start, self._starts[shift + chosen.stop] - start, *batch)
@@ -89,16 +108,18 @@ class PageCopy:
 
 
 def _pieces(mirror: Mirror) -> list[tuple[int, ...]]:
-    """A page in even pieces: (device address, stride, host address, stride, 8-byte words)."""
-    device, host = mirror
+    """A page in even pieces: (device address, stride, host address, stride, 8-byte words), and
+    then each peer's two numbers."""
+    device, host, peers = mirror
     size = device.shape[1]
     facts = (device.data_ptr(), device.stride(0), host.data_ptr(), host.stride(0), size)
     if any(fact % ALIGNMENT_BYTES for fact in facts):
         raise ValueError(f"pages must be aligned to {ALIGNMENT_BYTES} B, got {size} B a page")
     count = ceil_div(size, _PIECE_WORDS.value * 8 - _LINE_BYTES)
     step = ceil_div(size, count * _LINE_BYTES) * _LINE_BYTES
+    more = [number for peer in peers for number in peer]
     return [
-        (facts[0] + at, facts[1], facts[2] + at, facts[3], min(step, size - at) // 8)
+        (facts[0] + at, facts[1], facts[2] + at, facts[3], min(step, size - at) // 8, *more)
         for at in range(0, size, step)
     ]
 
@@ -110,12 +131,14 @@ _GROUP_ARGUMENTS = ("start", "pieces", "slots_at", "pairs_at", "count")
     do_not_specialize=[
         "table_at",
         "to_host",
+        "peers",
         *(f"{name}{group}" for group in (0, 1) for name in _GROUP_ARGUMENTS),
     ]
 )
 def _copy_pages(
     table_at: tl.uint64,
     to_host: tl.int32,
+    peers: tl.int32,
     start0: tl.int32,
     pieces0: tl.int32,
     slots_at0: tl.uint64,
@@ -132,7 +155,8 @@ def _copy_pages(
     for item in range(tl.program_id(0), items0 + pieces1 * count1, tl.num_programs(0)):
         first = item < items0
         index, pieces = tl.where(first, item, item - items0), tl.where(first, pieces0, pieces1)
-        piece = table_at.to(words_type) + (tl.where(first, start0, start1) + index % pieces) * 5
+        row = tl.where(first, start0, start1) + index % pieces
+        piece = table_at.to(words_type) + row * (5 + 2 * peers)
         pair = tl.where(first, pairs_at0, pairs_at1).to(words_type) + index // pieces * 2
         slots = tl.where(first, slots_at0, slots_at1).to(words_type)
         page = tl.load(slots + tl.load(pair) * _PAGE_TOKENS) // _PAGE_TOKENS
@@ -146,6 +170,16 @@ def _copy_pages(
         inside = (at >= 0) & (at < tl.multiple_of(tl.load(piece + 4), 2))
         values = tl.load(source + at, mask=inside, eviction_policy="evict_first")
         tl.store(target + at, values, mask=inside)
+        if (to_host == 0) & (peers > 0):
+            # All peers' pages at once, as each is a read over the link.
+            lanes = tl.arange(0, _PEER_LANES)
+            lists = tl.load(piece + 6 + 2 * lanes, mask=lanes < peers, other=0).to(words_type)
+            wanted = tl.load(lists + tl.load(pair), mask=lanes < peers, other=0) // _PAGE_TOKENS
+            shifts = tl.load(piece + 5 + 2 * lanes, mask=lanes < peers, other=0)
+            targets = tl.load(piece) + shifts + wanted * tl.load(piece + 1)
+            for peer in range(peers):
+                theirs = tl.sum(tl.where(lanes == peer, targets, 0)).to(words_type)
+                tl.store(tl.multiple_of(theirs, 16) + at, values, mask=inside)
 
 
 @triton.jit(do_not_specialize=["address", "value"])

@@ -1,6 +1,7 @@
 """GPU memory of one process, mapped into another."""
 
 import ctypes
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -43,6 +44,22 @@ class Mapping:
                 self.address = map_physical(undo, memory, size)
             _, self.size = allocation_at(self.address)
             self.close = undo.pop_all().close
+
+
+def places_of(addresses: Sequence[int]) -> list[tuple[str, int]]:
+    """Each as an IPC handle and an offset, for another process."""
+    starts = [allocation_at(address)[0] for address in addresses]
+    handles = {start: export(IPC, start).hex() for start in set(starts)}
+    return [(handles[start], at - start) for start, at in zip(starts, addresses, strict=True)]
+
+
+def map_places(undo: ExitStack, places: Sequence[tuple[str, int]]) -> list[int]:
+    starts = {}
+    for handle in {handle for handle, _ in places}:
+        mapping = Mapping(IPC, bytes.fromhex(handle), 0)
+        undo.callback(mapping.close)
+        starts[handle] = mapping.address
+    return [starts[handle] + offset for handle, offset in places]
 
 
 def map_physical(undo: ExitStack, memory: Any, size: int) -> int:

@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_SHARING, STORAGE_BACKENDS
+from sgl_dsv4_pools.config.features import (
+    GATHER,
+    HANDOFF,
+    HOST_EXCHANGE,
+    HOST_SHARING,
+    STORAGE_BACKENDS,
+)
 from sgl_dsv4_pools.config.quantities import show_bytes
 from sgl_dsv4_pools.geometry.device import DevicePlan, DeviceRank
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -139,7 +145,12 @@ class Capacity:
             self.host_request, window_fraction=self.launch.plugin.host_window_fraction
         )
         sharers = min(self._sharing_width, self.ranks_a_node)
-        return pinning_bytes(request, sharers, self.budget_bytes - staging_bytes)
+        return pinning_bytes(request, sharers, self.budget_bytes - staging_bytes, self.exchanges)
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether each rank pins only its share. The GPUs are taken to have NVLink."""
+        return HOST_EXCHANGE not in self.launch.plugin.disabled
 
     @property
     def _sharing_width(self) -> int:

@@ -57,6 +57,7 @@ def host_report(
     plan = capacity.host(request, node_bytes) if request else HostPlan(0, 0)
     ranks = capacity.host_ranks(ours=True)
     each = [rank.region_bytes(plan) // rank.sharers if request else 0 for rank in ranks]
+    whole = [size * rank.sharers for size, rank in zip(each, ranks, strict=True)]
     size_gb = (request and request.size_gb) or round(max(each) / GB, 3)
     stock, per_node = capacity.stock_host(size_gb), capacity.ranks_a_node
     by_node = (sum(each[at : at + per_node]) for at in range(0, len(each), per_node))
@@ -67,8 +68,7 @@ def host_report(
         "host_sharers": min(rank.sharers for rank in ranks),
         "host_bytes_per_node": max(by_node) * capacity.launch.replicas,
         "host_is_one_pool": bool(plan.window_blocks),
-        "gpu_pinning_bytes": max(size * r.sharers for size, r in zip(each, ranks, strict=True))
-        // PINNED_BYTES_A_GPU_BYTE,
+        "gpu_pinning_bytes": max(each if capacity.exchanges else whole) // PINNED_BYTES_A_GPU_BYTE,
         "stock_host_tokens": stock.tokens,
         "stock_host_windows": stock.windows,
         "stock_gpu_staging_bytes": capacity.stock_staging_bytes(stock),

@@ -51,8 +51,7 @@ class Hooks:
         elif feature == features.HOST:
             from sgl_dsv4_pools.host.tier import tier_of_this_rank
 
-            unshared_because = self.off.get(features.HOST_SHARING)
-            tier = self.tier = tier_of_this_rank(self._settings, unshared_because, rank_labels())
+            tier = self.tier = tier_of_this_rank(self._settings, self.off, rank_labels())
             if get_device().device == "cuda":
                 yield (
                     server.KVCacheConfigurator._profile_available_bytes,

@@ -140,6 +140,8 @@ class Start:
             self._turn_off(features.HOST, "see the host tier's line")
         if tier.copy is None or tier.copy.sizes.sharers == 1:
             self._turn_off(features.HOST_SHARING, "see the host tier's line")
+        if tier.copy is None or not tier.copy.exchange:
+            self._turn_off(features.HOST_EXCHANGE, "see the host tier's line")
 
     def _turn_off(self, feature: str, reason: str) -> None:
         if feature in self._active:

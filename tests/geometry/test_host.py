@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from sgl_dsv4_pools import CacheOptions, ConfigError, Layout
 from sgl_dsv4_pools.geometry.host import (
     GB,
+    HostPlan,
     HostRank,
     HostRequest,
     pinning_bytes,
@@ -85,6 +87,7 @@ def test_one_pool_pads_pages_and_windows_little(rank):
 
 def test_pinning_takes_2_mib_of_each_gpu_for_a_gib():
     assert pinning_bytes(HostRequest(size_gb=160), 8, 20 * GB) == 2.5 * GB
+    assert pinning_bytes(HostRequest(size_gb=160), 8, 20 * GB, exchanges=True) == 2.5 * GB / 8
     assert pinning_bytes(HostRequest(ratio=4), 8, 32 << 30) == 256 << 20
 
 
@@ -123,3 +126,21 @@ def test_replicas_cannot_each_claim_the_free_memory():
 def test_refusals(request_, free_gb, message):
     with pytest.raises(ConfigError, match=message):
         plan_host(request_, [replace(FLASH, free_bytes=int(free_gb * GB))])
+
+
+@pytest.mark.parametrize("plan", [HostPlan(1000, 7, 8), HostPlan(1001, 3), HostPlan(3, 1)])
+def test_a_share_covers_the_counters_and_its_own_blocks_and_little_else(plan):
+    rank = HostRank(
+        page_bytes=1_000_000, window_bytes=7_900_000, device_pages=1, device_windows=1, sharers=4
+    )
+    for share in range(4):
+        spans = rank.share_of(plan, share)
+        assert all(a.stop <= b.start for a, b in pairwise(spans))
+        assert spans[0].start == 0
+        assert spans[-1].stop <= rank.region_bytes(plan)
+        for start, blocks, size in rank.areas(plan):
+            for block in range(blocks):
+                if block // -(-blocks // 4) == share:
+                    for at in (start + block * size, start + (block + 1) * size - 1):
+                        assert any(at in span for span in spans)
+        assert sum(map(len, spans)) < rank.region_bytes(plan) / 4 + 20e6

@@ -10,6 +10,7 @@ from sgl_dsv4_pools.kernels.host_copy import (
     HostPages,
     Mirror,
     PageCopy,
+    Peer,
     copy_pages_reference,
 )
 
@@ -71,3 +72,30 @@ def test_offsets_past_4_gib_on_both_sides():
     assert device[-1].any()
     assert torch.equal(device[-2], device[-1])
     assert torch.cuda.get_device_properties().multi_processor_count > 2 * host_copy.PROGRAMS
+
+
+@pytest.mark.parametrize("to_host", [True, False])
+def test_a_load_and_no_backup_also_writes_where_each_peer_wants_it(to_host):
+    move = pages([4, 1, 2], [[0, 3], [2, 6]])
+    wanted = (torch.tensor([[1, 2, 3, 0, 0], [3, 0, 4, 0, 0], [2, 1, 0, 0, 0]]) * 256).to(DEVICE)
+
+    def copied(copy):
+        ranks = [mirrors([37440, 1728], 5, 7, seed) for seed in range(4)]
+        ours = [
+            mirror._replace(
+                peers=tuple(
+                    Peer(rank[at].device.data_ptr() - mirror.device.data_ptr(), slots.data_ptr())
+                    for rank, slots in zip(ranks[1:], wanted, strict=True)
+                )
+            )
+            for at, mirror in enumerate(ranks[0])
+        ]
+        copy(ours)
+        return [mirror.device.cpu() for mirror in chain(*ranks)] + [ours[0].host]
+
+    got = copied(
+        lambda ours: PageCopy(ours, [])((range(2), range(0)), (batch(move), Batch()), to_host)
+    )
+    expected = copied(lambda ours: copy_pages_reference(ours, move, to_host))
+    assert all(map(torch.equal, got, expected))
+    assert torch.equal(got[4][4], got[0][2]) != to_host

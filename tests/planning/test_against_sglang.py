@@ -149,6 +149,7 @@ def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkey
                 attn_tp_size=server_args.tp_size // attn_dp,
             )
             monkeypatch.setattr(tier, "get_parallel", lambda: parallel)
+            monkeypatch.setattr(tier.HostTier, "_may_exchange", lambda _: True)
             budget = tier.HostTier(HostRequest(size_gb=host[1]), None).less_pinning(budget)
         tokens = min(
             sizer.calculate_pool_sizes(budget, 256).max_total_num_tokens for sizer in sizers

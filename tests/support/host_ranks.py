@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 from array import array
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -19,14 +20,44 @@ from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.host import fence, ranks
 from sgl_dsv4_pools.host.engine import batches_at
+from sgl_dsv4_pools.kernels import ipc
 from sgl_dsv4_pools.kernels.host_copy import PageCopy
 from sgl_dsv4_pools.testing.weightless.oracle import Step
+from support import host_ipc
+
+
+def _mappable(spec):
+    if spec.device == "cuda" or not spec.variables.get("MAPPABLE"):
+        return nullcontext()
+    host_ipc.install()
+    return host_ipc.SharedTensors()
 
 
 class CheckedRank(HostRankBench):
     def __init__(self, spec):
-        super().__init__(spec)
+        with _mappable(spec):
+            super().__init__(spec)
         self.chunk = 1024
+
+    def start_exchanging(self, request):
+        """The second rank takes its device pages from the other end."""
+        self.no_exchange_because = None
+        with _mappable(self.spec):
+            plan = self.start(True, request)
+        self.flush()
+        return plan
+
+    def refuse_to_map(self):
+        def refuse(*_):
+            raise RuntimeError("no peer access")
+
+        ipc.map_places = refuse
+
+    def loaded_blocks(self):
+        return self.cache.cache_controller.l2_transfer_engine.loaded_blocks
+
+    def skip_meetings(self):
+        self.cache.cache_controller.l2_transfer_engine._meet = lambda _: None
 
     def in_session(self, prompt):
         served = self.serve(array("q", prompt), self.chunk, session="open")
@@ -66,7 +97,10 @@ class CheckedRank(HostRankBench):
 
     def flush(self):
         self.cache.reset()
-        self.cache.token_to_kv_pool_allocator.clear()
+        (allocator := self.cache.token_to_kv_pool_allocator).clear()
+        if self.spec.rank == 1 and self.no_exchange_because is None:
+            for part in (allocator.full_attn_allocator, allocator.swa_attn_allocator):
+                part.free_pages = part.free_pages.flip(0)
 
     def free_after_evicting_everything(self):
         """Device pages, device windows, host pages and host windows."""
@@ -101,6 +135,7 @@ class CheckedRank(HostRankBench):
         return {
             "sharers": copy.sizes.sharers,
             "why": copy.unshared_because,
+            "why_all": copy.no_exchange_because,
             "core": type(self.cache.tree_core).__name__,
             "placement": copy.memory.place([0]),
         }
