@@ -63,15 +63,13 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.ONE_ROLE: len(server.roles) == 1,
         features.ONE_STAGE: server.pp_size == 1,
     }
-    whole_is_off = feature.part_of and _reason_off(feature.part_of, settings, server)
     rules = (
         (server.untested_platform, f"{server.untested_platform} {own_path}"),
         (not is_at_least(server.release, feature.since), f"needs SGLang {FULL_RELEASE}"),
         *((not has[kind], f"for {kind}") for kind in feature.serves),
         (name != POOLS and server.hisparse, f"HiSparse {own_path}"),
         (feature.needs_backend and server.backend not in BACKENDS, f"{server.backend} {own_path}"),
-        (name in settings.disabled, OPTIONS["disabled"].flag),
-        (whole_is_off, whole_is_off),
+        (_is_disabled(name, settings), OPTIONS["disabled"].flag),
         (name == GATHER and not settings.staging_bytes, f"{OPTIONS['staging_mb'].flag} 0"),
         (
             name == RETRACTION and not settings.retraction_bytes,
@@ -79,3 +77,8 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         ),
     )
     return next((reason for holds, reason in rules if holds), None)
+
+
+def _is_disabled(name: str, settings: Settings) -> bool:
+    whole = FEATURES[name].part_of
+    return name in settings.disabled or (whole is not None and _is_disabled(whole, settings))

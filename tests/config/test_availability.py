@@ -54,10 +54,15 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
         (
             {"retraction_mb": 0},
             DECODE,
-            f"pools best-fit {PAIRS} verify",
+            f"pools best-fit {PAIRS} verify mapped",
             "--dsv4-pools-retraction-mb 0",
         ),
-        ({}, replace(DECODE, pp_size=2), f"pools best-fit {PAIRS}", "for one pipeline stage"),
+        (
+            {},
+            replace(DECODE, pp_size=2),
+            f"pools best-fit {PAIRS} mapped",
+            "for one pipeline stage",
+        ),
         (
             {"disabled": {"pairing", "retraction"}},
             replace(DECODE, decode_radix=True, dp_size=2),
@@ -67,7 +72,7 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
         (
             {"disabled": {"handoff"}},
             PREFILL,
-            f"pools {PAIRS} window-fit verify",
+            f"pools {PAIRS} window-fit verify mapped",
             "--dsv4-pools-disable",
         ),
     ],
