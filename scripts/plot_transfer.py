@@ -9,14 +9,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-CASES = ("aged", "aged-both", "scattered", "contiguous", "one-page")
+CASES = ("aged", "busy", "busy-long", "scattered", "contiguous", "one-page")
 
 
 def main(result_path: str, plot_path: str) -> None:
     report = json.loads(Path(result_path).read_text())
     cases = {case["name"]: case for case in report["cases"]}
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    figure.suptitle(f"Handoff on one {report['device']} (lower is better)")
+    figure.suptitle(f"Handoff to a stock decode, on one {report['device']} (lower is better)")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for axes, backend in zip(panels, ("nixl", "mooncake"), strict=True):
         for key, label, shift, colour in (
