@@ -1,6 +1,7 @@
 """SGLang's c4 indexer entered with no model: real pools and metadata, and made-up queries."""
 
 from collections.abc import Sequence
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +27,7 @@ HEADS = 64
 ROUNDING = 2e-3  # of a row's largest score: fp8 matrix units keep fewer bits than fp32
 
 
+@cache
 def hook_forward() -> None:
     apply_hook(attention.C4IndexerBackendMixin.forward_c4_indexer, "AROUND", hooks.forward)
     hooks.widen_page_table_kernel()

@@ -29,6 +29,8 @@ class PackBench:
         ]
         regions = [Region(e.data_ptr(), e.nbytes, e.shape[1]) for e in self._entries]
         self._staging = Staging(regions, spec.staging_mb << 20, device)
+        sources, _, sizes = zip(*regions, strict=True)
+        self._table = self._staging.copier.table(sources, sizes)
         # Each batch takes new pages of every entry, so that the cache cannot serve them.
         count = self._staging.slot_bytes // layout.page_bytes
         self._batches = torch.randperm(spec.num_pages).split(count)[:-1]
@@ -52,7 +54,7 @@ class PackBench:
         return Report(torch.cuda.get_device_name(), cases)
 
     def _pack(self, pages: torch.Tensor) -> None:
-        copier, table = self._staging.copier, self._staging.table
+        copier, table = self._staging.copier, self._table
         copier.copy(copier.context(table, pages.tolist()), len(self._rows), self._staging.slots[0])
 
     def _rate(self, pack: Callable[[torch.Tensor], None]) -> float:

@@ -7,7 +7,8 @@ from pathlib import Path
 from sgl_dsv4_pools.bench.peer import on_all, peers
 from sgl_dsv4_pools.bench.results import Report
 
-GROUPS = ("tokens-per-gpu", "bytes-per-step", "step")
+GROUPS = ("tokens-per-gpu", "bytes-per-step", "step", "server-tokens", "fixed-cost")
+_ON_ONE_RANK = {"tokens-per-gpu", "server-tokens", "fixed-cost"}
 WORLDS = (1, 2, 4, 8)
 _RANK = "sgl_dsv4_pools.bench.sharding_rank:ShardRank"
 
@@ -26,7 +27,7 @@ def measure_sharding(
     groups: Sequence[str], device: str, folder: Path, progress: Callable[[str], None]
 ) -> Report:
     most = WORLDS[-1]
-    count = 1 if set(groups) == {"tokens-per-gpu"} else most
+    count = 1 if set(groups) <= _ON_ONE_RANK else most
     progress(f"Starting {count} ranks")
     specs = [ShardSpec(device, folder / "shard", rank, count) for rank in range(count)]
     with peers(_RANK, specs, folder) as ranks:
@@ -34,7 +35,7 @@ def measure_sharding(
         for group in groups:
             for world in WORLDS if group == "step" else [most]:
                 progress(f"Measuring {group} on {world} ranks")
-                busy = ranks[: 1 if group == "tokens-per-gpu" else world]
+                busy = ranks[: 1 if group in _ON_ONE_RANK else world]
                 for by_rank in zip(*on_all(busy, "run", group, world), strict=True):
                     worst = max(by_rank, key=lambda case: case.ours)
                     cases.append(

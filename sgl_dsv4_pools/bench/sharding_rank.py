@@ -1,6 +1,7 @@
 """One rank of the sharding benchmark. Runs in a child process."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.bench import runtime, split
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.bench.sharding import WORLDS, ShardSpec
 from sgl_dsv4_pools.bench.sharding_twins import RECORD_FIELDS, Twins
@@ -25,6 +26,7 @@ from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.sharding import Exchange, Queries, ShardGroup, Shards, select
 from sgl_dsv4_pools.sharding.pools import ShardedPool
 from sgl_dsv4_pools.sharding.transports import TRANSPORTS
+from sgl_dsv4_pools.split.peers import connect_or_stop
 
 _K, _ROWS, _KEYS = 512, 4, (1 << 17) // 4
 _SLAB_REQUESTS = 28
@@ -110,6 +112,18 @@ class ShardRank:
             ms = (graph_ms if world == 1 else _wall_ms)(lambda _: select(group, queries, keys, _K))
             is_right = group.rank > 0 or torch.equal(out.slots, slots)
             yield Case(f"select/w{world}", "ms", local_ms, ms, is_right)
+
+    def _server_tokens(self, _: int) -> Iterator[Case]:
+        return split.server_tokens(self.device)
+
+    def _fixed_cost(self, _: int) -> Iterator[Case]:
+        """Beside the library's. A CPU has no such figure."""
+        if self.device == "cuda":
+            layer = {case.name: case for case in self._step(1)}
+            select = layer["select/w1"]
+            library_ms = select.ours - (select.baseline or 0) + layer["step/direct/w1"].ours
+            connect = connect_or_stop(ShardGroup(Shards(1), self.groups[1]), sys.exit)
+            yield from split.fixed_cost(connect, library_ms * split.C4_LAYERS)
 
     def _start(self, world: int, requests: int) -> tuple[ShardGroup, Twins]:
         shards, stripes = Shards(world), _KEYS // PAGE_KEYS // world

@@ -182,6 +182,7 @@ def _add_staging(args: argparse.Namespace, capacity: Capacity, report: dict[str,
     report |= staging_report(capacity, report["gpu_pinning_bytes"], headroom)
     is_budgeted = capacity.budget_bytes is not None and capacity.launch.role == "prefill"
     budgeted = capacity.gather_bytes * is_budgeted + report["gpu_pinning_bytes"]
+    budgeted += capacity.stages[0].exchange_bytes
     if (beyond := report["gpu_staging_bytes"] - budgeted) > headroom:
         report["problems"].append(
             f"{show_bytes(beyond)} of GPU staging is over the headroom of "

@@ -26,7 +26,7 @@ class ServerKind:
 
 
 def refuse_unavailable(settings: Settings, release: str) -> None:
-    for name, option in OPTIONS.items():
+    for name, option in reversed(OPTIONS.items()):  # a flag before any that it turns on
         if (
             option.asks_for
             and getattr(settings, name)
@@ -59,6 +59,8 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.KV_CHECKSUM: server.checksum,
         features.OLDER: not gets_every_feature(server.release),
         features.DP: server.dp_size > 1,
+        features.ASKED_SHARDS: settings.shard_kv,
+        features.WHOLE_PREFILL: not (settings.shard_kv and "prefill" in server.roles),
         features.GPU: server.on_gpu,
         features.ONE_ROLE: len(server.roles) == 1,
         features.ONE_STAGE: server.pp_size == 1,

@@ -13,7 +13,7 @@ HICACHE, ATTENTION_TP = "--enable-hierarchical-cache", "attention TP"
 ASKED_INDEXER, PREFILLING = "--dsv4-pools-indexer", "servers that prefill"
 DECODE_RADIX, DP = "--disaggregation-decode-enable-radix-cache", "data parallelism"
 KV_CHECKSUM, OLDER = "--disaggregation-enable-kv-checksum", f"SGLang before {FULL_RELEASE}"
-GPU = "a GPU"
+GPU, ASKED_SHARDS, WHOLE_PREFILL = "a GPU", "--dsv4-pools-shard-kv", "a prefill with whole pools"
 ONE_ROLE, ONE_STAGE = "servers that keep their role", "one pipeline stage"
 
 
@@ -59,9 +59,12 @@ AFFINITY = _declare(
 LAYOUT_CHECK = _declare(
     "layout-check", Feature("the layout check", (PD, OLDER), PAIRING, True, since=_OLDEST)
 )
-VERIFY = _declare("verify", Feature("digests for verify", (PD, ONE_STAGE), PAIRING, True))
+VERIFY = _declare(
+    "verify", Feature("digests for verify", (PD, ONE_STAGE, WHOLE_PREFILL), PAIRING, True)
+)
 CHECKSUM = _declare("checksum", Feature("the running check", (PD, KV_CHECKSUM), PAIRING, True))
 MAPPED = _declare("mapped", Feature("copying into decode's pool", (PD, GPU), PAIRING, True))
 EARLY_SEND = _declare("early-send", Feature("sending early", (PREFILL,), HANDOFF, True))
+SHARD = _declare("shard", Feature("sharded KV", (ASKED_SHARDS,)))
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

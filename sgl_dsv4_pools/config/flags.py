@@ -16,10 +16,12 @@ from sgl_dsv4_pools.config.features import (
     MAPPED,
     OPTIONAL_FEATURES,
     RETRACTION,
+    SHARD,
 )
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
+from sgl_dsv4_pools.geometry.model import MAX_LAYERS
 
 DEFAULT_STAGING_MB, MAX_STAGING_MB = 64, 16384
 DEFAULT_SCRATCH_MB, MAX_SCRATCH_MB = 256, 65536
@@ -60,6 +62,14 @@ def _features(text: str, source: str) -> frozenset[str]:
 
 def _mib(least: int, most: int) -> Parse:
     return lambda text, source: whole_number(text, f"{source} (MiB)", least, most)
+
+
+def _layers(text: str, source: str) -> tuple[int, ...] | str:
+    words = text.lower().replace(",", " ").split() or [""]
+    if words == ["all"]:
+        return "all"
+    what = f"{source} (all, or numbers of layers)"
+    return tuple(whole_number(word, what, 0, MAX_LAYERS) for word in words)
 
 
 @dataclass(frozen=True)
@@ -140,6 +150,29 @@ class Settings:
         action="store_true",
         help="Also map decode's pool across the nodes of an NVLink domain. Set it on both sides.",
     )
+    shard_kv: bool = _flag(
+        "--dsv4-pools-shard-kv",
+        boolean,
+        SHARD,
+        default=False,
+        action="store_true",
+        help="Split the c4 pages over the attention-TP ranks. Turns --dsv4-pools-indexer on.",
+    )
+    shard_replicate_queries: tuple[int, ...] | str | None = _flag(
+        "--dsv4-pools-shard-replicate-queries",
+        _layers,
+        SHARD,
+        nargs="+",
+        metavar="LAYER,...|all",
+        help="On these c4 layers move queries to the records. It rounds otherwise.",
+    )
+    shard_stride: int | None = _flag(
+        "--dsv4-pools-shard-stride",
+        lambda text, source: whole_number(text, source, 1, MAX_LAYERS),
+        SHARD,
+        metavar="N",
+        help="Select keys on every Nth c4 layer only (default 1). It changes the answers.",
+    )
 
     @property
     def scratch_bytes(self) -> int:
@@ -167,7 +200,7 @@ def given_flags(namespace: argparse.Namespace) -> dict[str, str]:
     """Our flags as typed. Another program's parser may not have had them."""
     values = {option.flag: getattr(namespace, option.dest, None) for option in OPTIONS.values()}
     return {
-        flag: ",".join(value) if isinstance(value, list) else str(value)
+        flag: ",".join(map(str, value)) if isinstance(value, list) else str(value)
         for flag, value in values.items()
         if value is not None
     }
@@ -183,6 +216,10 @@ def read_settings(flags: Mapping[str, str], environment: Mapping[str, str]) -> S
     if not read(OPTIONS["enabled"]):
         return Settings()
     values = {name: read(option) for name, option in OPTIONS.items()}
+    for name in ("shard_replicate_queries", "shard_stride"):
+        if values[name] and not values["shard_kv"]:
+            raise ConfigError(f"{OPTIONS[name].flag} is for sharded KV. Add --dsv4-pools-shard-kv.")
+    values["indexer"] = values["indexer"] or values["shard_kv"]
     if values["indexer_scratch_mb"] and not values["indexer"]:
         raise ConfigError(
             "--dsv4-pools-indexer-scratch-mb bounds our indexer alone. Add --dsv4-pools-indexer."

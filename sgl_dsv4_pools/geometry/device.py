@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Entry, Layout
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, physical_page_count
+from sgl_dsv4_pools.geometry.split import MAP_BYTES_A_TOKEN, SPLIT_ENTRIES
 
 DEFAULT_WINDOW_RATIO = 0.1  # SGLang's for V4
 MIN_WINDOWS = 2  # SGLang admits no request with fewer
@@ -27,6 +28,8 @@ class DeviceRank:
     request_slots: int
     window_ratio: float = DEFAULT_WINDOW_RATIO
     window_cap: int = 0  # a number of windows that SGLang sets aside, in place of the ratio
+    shards: int = 1  # of the c4 pages
+    exchange_bytes: int = 0  # that those need
 
     def plan(self, tokens: int) -> DevicePlan:
         pages = tokens // LOGICAL_PAGE_TOKENS
@@ -47,10 +50,12 @@ class DeviceRank:
         priced = Layout(layout.model, options)
         window_bytes = sum(e.page_bytes for e in priced.state_entries if e.component == "window")
         ratio = 0 if self.window_cap else self.window_ratio
-        token_bytes = (ratio * window_bytes + priced.page_bytes) / LOGICAL_PAGE_TOKENS
+        page_bytes = sum(e.page_bytes / self._shards_of(e) for e in priced.kv_entries)
+        token_bytes = (ratio * window_bytes + page_bytes) / LOGICAL_PAGE_TOKENS
+        token_bytes += MAP_BYTES_A_TOKEN * (self.shards > 1)
         with_draft = (len(layout.layers) + bool(options.draft_tokens)) / len(layout.layers)
         token_bytes *= with_draft
-        budget_bytes -= int(self.window_cap * window_bytes * with_draft)
+        budget_bytes -= int(self.window_cap * window_bytes * with_draft) + self.exchange_bytes
         empty = DevicePlan(0, 0)
         set_aside = [e for e in layout.state_entries if e.component == "request"]
         set_aside += [e for e in layout.kv_entries if _ratio(e) in (1, 2)]  # their spare rows
@@ -70,13 +75,17 @@ class DeviceRank:
             slots = LOGICAL_PAGE_TOKENS // ratio
             if ratio in (1, 2) and entry.name.endswith("indexer"):  # in pages of 64 keys
                 return ((plan.pages + 1) * slots + 64) * entry.page_bytes // slots
-            rows = physical_page_count(plan.pages * slots, slots, LOGICAL_PAGE_TOKENS)
+            pages = ceil_div(plan.pages, self._shards_of(entry))
+            rows = physical_page_count(pages * slots, slots, LOGICAL_PAGE_TOKENS)
             return rows * entry.page_bytes
         ring = self.layout.ring_rows(ratio)
         rows = ((plan.windows if ratio == 4 else self.request_slots) + 1) * ring + 1
         if ratio == 128 and options.online_c128:
             return rows * (1 + options.draft_tokens) * entry.page_bytes
         return ceil_div(rows, ratio) * ratio * entry.page_bytes // (128 if ratio == 128 else ring)
+
+    def _shards_of(self, entry: Entry) -> int:
+        return self.shards if entry.name in SPLIT_ENTRIES else 1
 
 
 def windows_to_serve(

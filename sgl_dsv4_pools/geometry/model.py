@@ -30,6 +30,7 @@ class ModelShape:
     index_head_dim: int = 128
     output_groups: int = field(default=0, compare=False)  # attention TP divides these; 0 if unknown
     dspark_block: int = field(default=0, compare=False)  # tokens drafted at once; 0 if unknown
+    index_topk: int = field(default=512, compare=False)
 
     def owners(self, ratio: int, layers: range) -> list[int]:
         """The layers among `layers` that store records of `ratio`."""
@@ -45,7 +46,7 @@ class ModelShape:
 
 PRESETS = {
     "flash": ModelShape((0, 0, *(4, 128) * 20, 4), output_groups=8),
-    "pro": ModelShape((128, 128, *(4, 128) * 29, 4), output_groups=16),
+    "pro": ModelShape((128, 128, *(4, 128) * 29, 4), output_groups=16, index_topk=1024),
 }
 V41_FLASH = ModelShape(
     (0, 0, *(2,) * 18, *(1,) * 20), (2, 8, 14, 20), draft_layers=3, output_groups=8, dspark_block=5
@@ -103,6 +104,7 @@ def _parse(config: Any) -> ModelShape:
         index_head_dim=number("index_head_dim", 1),
         output_groups=number("o_groups", 0, 0),
         dspark_block=number("dspark_block_size", 0, 0),
+        index_topk=whole_number(stated("index_topk", 512), "index_topk", 1, 1 << 16),
     )
     _require_buildable(shape, num_layers)
     return shape

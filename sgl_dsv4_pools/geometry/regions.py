@@ -23,7 +23,9 @@ class Region(NamedTuple):
 
 
 def advertised_regions(
-    entries: Sequence[Entry], allocations: Sequence[Region], num_items: int | None = None
+    entries: Sequence[Entry],
+    allocations: Sequence[Region],
+    num_items: int | Sequence[int] | None = None,
 ) -> list[Region]:
     """The first `num_items` items of each entry's allocation, or all of its whole items."""
     if len(entries) != len(allocations):
@@ -31,7 +33,8 @@ def advertised_regions(
             f"the layout has {len(entries)} entries where the pools hold {len(allocations)}"
         )
     regions = []
-    for entry, allocation in zip(entries, allocations, strict=True):
+    counts = num_items if isinstance(num_items, Sequence) else [num_items] * len(entries)
+    for entry, allocation, wanted in zip(entries, allocations, counts, strict=True):
         label = f"{entry.name} of layer {entry.layer}"
         if allocation.item_bytes != entry.page_bytes:
             raise RegistrationError(
@@ -39,7 +42,7 @@ def advertised_regions(
                 f"says {entry.page_bytes:,} B"
             )
         held = allocation.length_bytes // entry.page_bytes
-        count = held if num_items is None else num_items
+        count = held if wanted is None else wanted
         if count > held:
             raise RegistrationError(f"{label} holds {held} pages where {count} are addressed")
         regions.append(allocation._replace(length_bytes=count * entry.page_bytes))

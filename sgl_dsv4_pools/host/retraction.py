@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from sgl_dsv4_pools.compat.seams import Hook
 from sgl_dsv4_pools.geometry.host import HUGE_PAGE_BYTES
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.geometry.split import SPLIT_ENTRIES, WHOLE, PageShard
 from sgl_dsv4_pools.host.memory import HostMemory
 from sgl_dsv4_pools.host.ranks import Ranks, free_bytes, share_memory
 from sgl_dsv4_pools.kernels.memory import page_rows
@@ -25,7 +26,12 @@ logger = logging.getLogger(__name__)
 _BATCH_BYTES = 4 << 20  # of GPU memory, while a copy runs
 _OUTCOMES = ("to_host", "resumed", "dropped", "recomputed_full", "recomputed_unsupported")
 Stock = Callable[..., Any]
-Part = tuple[torch.Tensor, torch.Tensor]  # a device buffer's rows, and those of one request
+
+
+class Part(NamedTuple):
+    rows: torch.Tensor  # of a device buffer
+    ids: torch.Tensor  # of one request's
+    shard: PageShard
 
 
 @dataclass
@@ -62,7 +68,7 @@ class Retractions:
         if parts is None:
             self._counts["recomputed_unsupported"].inc()
             return stock(req, *rest)
-        size = sum(rows.shape[1] * len(ids) for rows, ids in parts)
+        size = sum(rows.shape[1] * len(ids) for rows, ids, _ in parts)
         size = ceil_div(size, HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
         ranks, group = _twins()
         memory = self._refusal(ranks, size) or share_memory(ranks, group, size)
@@ -71,11 +77,13 @@ class Retractions:
             self._counts["recomputed_full"].inc()
             return stock(req, *rest)
         share = group.index(ranks.index)
-        for at, (rows, ids, host) in enumerate(_batches(parts, memory)):
-            if at % len(group) == share:
+        for at, ((rows, ids, shard), host) in enumerate(_batches(parts, memory)):
+            if shard.world > 1:
+                host[shard.owns(ids).cpu()] = rows[shard.local(ids[shard.owns(ids)])].cpu()
+            elif at % len(group) == share:
                 host.copy_(rows.index_select(0, ids))
         ranks.exchange(None)  # every share has landed
-        saved = _Saved(memory, [len(ids) for _, ids in parts])
+        saved = _Saved(memory, [len(part.ids) for part in parts])
         req.kv.retraction_backup = RetractionBackup(cpu_tensors=saved)
         self._account("to_host", size)
         return True
@@ -95,10 +103,12 @@ class Retractions:
             stock(req, *rest)
             return
         parts = self._parts(req)
-        if parts is None or [len(ids) for _, ids in parts] != saved.counts:
+        if parts is None or [len(part.ids) for part in parts] != saved.counts:
             raise RuntimeError("dsv4-pools: a retracted request came back with another length")
         self._pool.clear_request_scoped_state(req.kv.req_pool_idx)
-        for rows, ids, host in _batches(parts, saved.memory):
+        for (rows, ids, shard), host in _batches(parts, saved.memory):
+            if shard.world > 1:  # its pages are new, and so are their owners
+                ids, host = shard.local(ids[shard.owns(ids)]), host[shard.owns(ids).cpu()]
             rows.index_copy_(0, ids, host.to(rows.device))
         self._drop(req, outcome="resumed")
 
@@ -146,8 +156,10 @@ class Retractions:
         infos = (args.state_data_ptrs, args.state_data_lens, args.state_item_lens)
         groups = [(pages, args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)]
         groups += zip(state, *infos, strict=True)
+        entries = self._pool.layout.kv_entries
+        shards = (self._pool.shard if e.name in SPLIT_ENTRIES else WHOLE for e in entries)
         return [
-            (page_rows(region, device), on_device)
+            Part(page_rows(region, device), on_device, next(shards, WHOLE))  # the KV comes first
             for ids, *fields in groups
             if ids is not None and len(ids)
             for on_device in [torch.as_tensor(ids).to(device, torch.int64)]
@@ -174,10 +186,10 @@ def _twins() -> tuple[Ranks, list[int]]:
     return ranks, [at for at, node in enumerate(nodes) if node == parallel.node_rank]
 
 
-def _batches(parts: list[Part], memory: HostMemory) -> Iterator[tuple[torch.Tensor, ...]]:
+def _batches(parts: list[Part], memory: HostMemory) -> Iterator[tuple[Part, torch.Tensor]]:
     start = 0
-    for rows, ids in parts:
+    for rows, ids, shard in parts:
         for some in ids.split(max(_BATCH_BYTES // rows.shape[1], 1)):
             size = len(some) * rows.shape[1]
-            yield rows, some, memory.bytes[start : start + size].view(len(some), -1)
+            yield Part(rows, some, shard), memory.bytes[start : start + size].view(len(some), -1)
             start += size

@@ -4,7 +4,7 @@ import importlib.util
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.environ import envs
@@ -18,7 +18,7 @@ from sgl_dsv4_pools.compat.attention import (
     PagedIndexerMetadata,
 )
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, full_scores_bytes, plan_fold
+from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, Fold, full_scores_bytes, plan_fold
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.indexer.bank import BankPlan, PlanBank
 from sgl_dsv4_pools.indexer.fold import RowTopK, select_keys
@@ -27,6 +27,13 @@ from sgl_dsv4_pools.kernels.top_k import Selection
 
 _PLAN, _PAIRS = "_dsv4_pools_plan", "_dsv4_pools_pairs"  # on SGLang's indexer metadata
 _DENSE_MIN_CAP_BYTES = 8 << 20
+
+
+class Route(NamedTuple):
+    fold: Fold
+    scorer: scorers.Scorer
+    group: int
+    scratch: torch.Tensor | None
 
 
 class BoundedIndexer:
@@ -47,7 +54,7 @@ class BoundedIndexer:
         """`keys` is the configured context's. `max_requests` is 0 where nothing decodes."""
         self._device, self._cap_bytes, self._k = device, cap_bytes, k
         self._by_rows = sglang_top_k and device.type == "cuda"
-        has_deep_gemm = (
+        has_deep_gemm = self._has_deep_gemm = (
             device.type == "cuda"
             and not envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get()
             and importlib.util.find_spec("deep_gemm") is not None
@@ -84,7 +91,7 @@ class BoundedIndexer:
         self, stock: Callable[..., None], backend: DeepseekV4AttnBackend, *args: Any, **kwargs: Any
     ) -> None:
         """Around `forward_c4_indexer`."""
-        call = _Call(*args, **kwargs)
+        call = IndexerCall(*args, **kwargs)
         if call.batch.forward_mode.is_idle() or backend.hisparse_coordinator is not None:
             return stock(backend, *args, **kwargs)
         metadata = backend.forward_metadata.indexer_metadata
@@ -94,10 +101,8 @@ class BoundedIndexer:
             return stock(backend, *args, **kwargs)
 
         core, pool = backend.forward_metadata.core_metadata, backend.token_to_kv_pool
-        q, weights = call.prepare(backend, core.positions)
-        queries = Queries(q, weights, metadata.compressed_seq_lens.view(-1), metadata.page_table)
-        rows = min(rows, len(weights), len(core.c4_sparse_page_indices))  # any may be padded
-        queries = queries.rows(slice(rows))
+        queries = call.queries(backend)
+        rows = len(queries.lengths)
         keys, capturer = core.c4_sparse_raw_indices, get_global_indexer_capturer()
         if keys is None and capturer is not None:
             keys = torch.empty_like(core.c4_sparse_page_indices[:rows])
@@ -117,6 +122,18 @@ class BoundedIndexer:
         if capturer is not None:
             capturer.capture(pool.layer_mapping[call.indexer.layer_id].compress_layer_id, keys)
         return None
+
+    def route_for(self, metadata: PagedIndexerMetadata, lengths: torch.Tensor) -> Route:
+        """For other `lengths` of a decode or verify batch's rows, and the scores that it gets."""
+        rows, plan = len(lengths), getattr(metadata, _PLAN, None)
+        if plan is not None and rows % plan.group == 0:
+            in_pairs = hasattr(metadata, _PAIRS) and rows == len(metadata.compressed_seq_lens)
+            scorer = scorers.DeepGemmPairs(lengths) if in_pairs else self._paged
+            return Route(plan.fold, scorer, plan.group, self.bank.scratch)
+        keys = metadata.page_table.shape[1] * PAGE_KEYS
+        fold = plan_fold(rows, keys, self._k, self._cap_bytes, by_rows=self._by_rows)
+        is_stocks = self._has_deep_gemm and not self._passes_cap(rows, keys)
+        return Route(fold, scorers.deep_gemm_paged if is_stocks else self._paged, 1, None)
 
     def _passes_cap(self, rows: int, keys: int) -> bool:
         return full_scores_bytes(rows, keys) > self._cap_bytes
@@ -154,7 +171,7 @@ class BoundedIndexer:
         select_keys(fold, scorer, queries, pages, out, row_top_k=top_k)
 
 
-class _Call:
+class IndexerCall:
     """The arguments of `forward_c4_indexer`."""
 
     def __init__(
@@ -177,7 +194,15 @@ class _Call:
             else {"skip_compressor": skip_compressor, "q_lora_quant": q_lora_quant}
         )
 
-    def prepare(
+    def queries(self, backend: DeepseekV4AttnBackend) -> Queries:
+        core = backend.forward_metadata.core_metadata
+        metadata = backend.forward_metadata.indexer_metadata
+        q, weights = self._prepare(backend, core.positions)
+        queries = Queries(q, weights, metadata.compressed_seq_lens.view(-1), metadata.page_table)
+        sizes = map(len, (queries.lengths, weights, core.c4_sparse_page_indices))
+        return queries.rows(slice(min(sizes)))  # any may be padded
+
+    def _prepare(
         self, backend: DeepseekV4AttnBackend, positions: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """SGLang's own steps up to scoring: they store this batch's keys, and make q."""

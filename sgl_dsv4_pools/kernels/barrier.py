@@ -13,19 +13,27 @@ TAG_BITS = 16
 _FAULT, _FLAGS, _TAG_BITS = map(tl.constexpr, (FAULT, FLAGS, TAG_BITS))
 
 
-def meet(state: torch.Tensor, states: torch.Tensor, rank: int, tag: int, timeout_s: float) -> None:
+def meet(
+    state: torch.Tensor,
+    states: torch.Tensor,
+    rank: int,
+    tag: int,
+    timeout_s: float,
+    alarm: torch.Tensor | None = None,
+) -> None:
     """Hold the stream until all ranks are here. `states` has the address of each one's state.
 
     The fault becomes 1 + a rank that did not come, or minus that for one with another `tag`.
-    After a fault this does nothing, so that a graph of many barriers waits once.
+    After a fault this does nothing, so that a graph of many barriers waits once. With an `alarm`
+    in pinned memory, the fault is written there and the stream is held for good.
     """
     world, timeout_ms = len(states), int(timeout_s * 1000)
     size = triton.next_power_of_2(world)
-    _meet[(1,)](state, states, rank, world, tag, timeout_ms, SIZE=size, num_warps=1)
+    _meet[(1,)](state, states, rank, world, tag, timeout_ms, alarm, SIZE=size, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["rank", "world", "tag", "timeout_ms"])
-def _meet(state, states, rank, world, tag, timeout_ms, SIZE: tl.constexpr):
+def _meet(state, states, rank, world, tag, timeout_ms, alarm, SIZE: tl.constexpr):
     if tl.load(state + _FAULT) == 0:
         count = tl.load(state) + 1
         # Each rank starts with its next neighbour, so that no one link gets all first writes.
@@ -42,3 +50,10 @@ def _meet(state, states, rank, world, tag, timeout_ms, SIZE: tl.constexpr):
         fault = tl.where(late > 0, late, -tl.max(tl.where(astray, peer + 1, 0)))
         tl.store(state + _FAULT, fault.to(tl.int64))
         tl.store(state, count)
+        if alarm is not None:  # noqa: SIM102 (Triton decides this one as it builds)
+            if fault != 0:
+                held = fault.to(tl.int64)
+                tl.store(alarm, held, cache_modifier=".wt")
+                tl.debug_barrier()
+                while held != 0:
+                    held = tl.load(alarm, volatile=True)

@@ -17,6 +17,7 @@ from sgl_dsv4_pools.compat.connectors import CommonKVReceiver, KVManager, Prefil
 from sgl_dsv4_pools.pd.bootstrap import fetch_description
 from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.protocol.description import (
+    NO_SHARDS_SENT,
     ON_PROOF,
     Description,
     HandshakeError,
@@ -156,6 +157,8 @@ class PrefillPeers:
             return True
         options, weights = self._options, self._options.weights()
         bounds = bounds_of(self._manager.kv_args)
+        if options.shard.world > 1:
+            bounds = bounds._replace(kv_pages=options.addressed_pages, shard=options.shard)
         hello = Hello(self._address, options.description, bounds, weights, self.offer)
         for row in receiver.bootstrap_infos:
             row[_WEIGHTS] = weights
@@ -209,6 +212,8 @@ class PrefillPeers:
         if theirs is not None:
             draftless = speculates_on_decode_only(theirs, ours)
             return PrefillPeer(theirs, mismatch(theirs, ours), self._greets, draftless)
+        if self._options.shard.world > 1:
+            return PrefillPeer(refusal=NO_SHARDS_SENT)
         if not self._has_warned:
             self._has_warned = True
             logger.warning(

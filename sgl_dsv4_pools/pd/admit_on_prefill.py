@@ -18,6 +18,7 @@ from sgl_dsv4_pools.compat.connectors import (
     TransferInfo,
 )
 from sgl_dsv4_pools.geometry.layout import Entry
+from sgl_dsv4_pools.geometry.split import PageShard
 from sgl_dsv4_pools.pd import bootstrap
 from sgl_dsv4_pools.pd.liveness import Life, Lifelines
 from sgl_dsv4_pools.pd.options import Options, bounds_of
@@ -95,6 +96,9 @@ class DecodePeers:
 
     def has_wider_rings(self, info: KVArgsRegisterInfo | TransferInfo) -> bool:
         return self._peers.get((info.endpoint, info.dst_port), DecodePeer()).wider_rings
+
+    def shard_of(self, address: Address) -> PageShard:
+        return (self._recall(address) or DecodePeer()).bounds.shard
 
     def offer_of(self, address: Address) -> Offer | None:
         return self._peers.get(address, DecodePeer()).offer
@@ -181,6 +185,11 @@ class DecodePeers:
     def _judge(self, info: KVArgsRegisterInfo, greeting: Hello | Refusal | None) -> DecodePeer:
         if isinstance(greeting, Refusal):
             return DecodePeer(greeting.reason)
+        if greeting is None and self._options.shard.world > 1:
+            return DecodePeer(
+                "prefill has --dsv4-pools-shard-kv, and a stock decode would take one rank's "
+                "pages for all. Give decode --enable-dsv4-pools."
+            )
         if greeting is None:
             if not self._has_warned:
                 self._has_warned = True

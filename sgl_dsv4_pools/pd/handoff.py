@@ -4,9 +4,11 @@ import threading
 import time
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import NamedTuple, cast
 
+import numpy as np
 from sglang.srt.disaggregation.base.conn import KVPoll
 
 from sgl_dsv4_pools.compat.connectors import (
@@ -19,6 +21,7 @@ from sgl_dsv4_pools.compat.connectors import (
 )
 from sgl_dsv4_pools.config.features import MAPPED
 from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.geometry.split import SPLIT_ENTRIES
 from sgl_dsv4_pools.pd.admit_on_prefill import DecodePeers
 from sgl_dsv4_pools.pd.liveness import Lifelines
 from sgl_dsv4_pools.pd.mapped import MappedPools
@@ -27,9 +30,10 @@ from sgl_dsv4_pools.pd.send import relay
 from sgl_dsv4_pools.pd.send.copier import Copier
 from sgl_dsv4_pools.pd.send.costs import LinkCosts
 from sgl_dsv4_pools.pd.send.metrics import HandoffMetrics
-from sgl_dsv4_pools.pd.send.pipeline import Link, Parcel, Sender
+from sgl_dsv4_pools.pd.send.pipeline import Link, Parcel, Part, Sender
 from sgl_dsv4_pools.pd.send.plan import CostModel, Entries, PagePairs
 from sgl_dsv4_pools.pd.send.staging import Staging
+from sgl_dsv4_pools.pd.shards import split_pages
 from sgl_dsv4_pools.protocol.messages import Address
 
 _ANY_PAGE = 1 << 31
@@ -71,7 +75,7 @@ class Handoff:
         gathers = self.has_relay and self._options.staging_bytes and bounds.kv_pages
         staging = self._make_staging() if gathers else None
         if self.has_relay and MAPPED in self._options.features:
-            most_pages = (bounds.kv_pages or 1) + sum(bounds.state_items)
+            most_pages = 2 * (bounds.kv_pages or 1) + sum(bounds.state_items)
             copiers = [Copier(device_of(args), most_pages) for _ in self._prefill.transfer_queues]
             self.mapped = MappedPools(device_of(args), copiers, self._options.maps_fabric)
         self.sender = Sender(HandoffMetrics(self._options.metric_labels), staging)
@@ -91,6 +95,40 @@ class Handoff:
             link = self._make_link(peer, imported, our_keys, matched) if matched else None
             links[our_keys[0]] = (imported, link)
         return link
+
+    def kv_parts(
+        self,
+        peer: str,
+        match: Callable[[], EntryMatch | None],
+        source: PageIds,
+        target: PageIds,
+        target_pages: int | None = None,
+    ) -> list[Part] | None:
+        """None where only SGLang's own path will do."""
+        keys = self._prefill._local_keys.kv
+        if not self.is_split(peer):
+            link = self.link(peer, keys, match)
+            return link and [Part(link, checked_pages(link, source, target, target_pages), True)]
+        theirs, parts = self._decodes.shard_of(self._address_of(peer)), []
+        both = split_pages(source.tolist(), target.tolist(), self._options.shard, theirs)
+        for places, pages in zip(self._entry_groups, both, strict=True):
+            if places:
+                link = self.link(peer, [keys[at] for at in places], partial(_some, match, places))
+                if link is None:
+                    raise ValueError("SGLang's own path cannot send to or from sharded KV")
+                source, target = map(np.array, pages)
+                parts.append(Part(link, checked_pages(link, source, target), True))
+        return parts
+
+    def is_split(self, peer: str) -> bool:
+        return self._options.shard.world * self._decodes.shard_of(self._address_of(peer)).world > 1
+
+    @cached_property
+    def _entry_groups(self) -> tuple[list[int], list[int]]:
+        """The places of the KV entries that shards split, and of the others."""
+        entries = enumerate(self._options.layout.kv_entries)
+        split = [at for at, entry in entries if entry.name in SPLIT_ENTRIES]
+        return split, [at for at in range(len(self._prefill._local_keys.kv)) if at not in split]
 
     def steer(self, room: int, path: str) -> list[str]:
         """Send a canary's last chunk by `path`. The list gets the paths that it really takes."""
@@ -173,7 +211,16 @@ class Handoff:
         devices, address = wire.devices(keys[0], match.their_keys[0]), self._address_of(peer)
         offer = self._decodes.offer_of(address)
         mapping = self.mapped.mapping(address, offer, entries) if self.mapped and offer else None
-        return Link(wire, entries, LinkCosts(self.first_costs), held, devices, mapping)
+        staging = self.sender.staging
+        table = staging.copier.table(sources, match.page_bytes) if staging else None
+        return Link(wire, entries, LinkCosts(self.first_costs), held, devices, mapping, table)
+
+
+def _some(match: Callable[[], EntryMatch | None], places: Sequence[int]) -> EntryMatch | None:
+    if (matched := match()) is None:
+        return None
+    keys, sizes = matched
+    return EntryMatch([keys[at] for at in places], [sizes[at] for at in places])
 
 
 def checked_pages(

@@ -15,6 +15,7 @@ from sglang.srt.runtime_context import get_device, get_parallel, get_spec
 from sgl_dsv4_pools.compat.connectors import KVArgs
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.geometry.split import WHOLE, PageShard
 from sgl_dsv4_pools.pd.trouble import Trouble, trouble_of
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.protocol.checks import items_held
@@ -33,13 +34,15 @@ class Options:
     on_dead_thread: Callable[[], None]
     weights: Callable[[], WeightDigests] = dict  # as loaded now
     maps_fabric: bool = False
+    shard: PageShard = WHOLE
+    addressed_pages: int | None = None  # where the rank holds a shard of them
 
     @property
     def trouble(self) -> Trouble:
         return trouble_of(tuple(self.metric_labels.items()))
 
 
-def describe(pool: TokenToKVPool, backend: str) -> Description:
+def describe(pool: TokenToKVPool, backend: str, sends_shards: bool = False) -> Description:
     algorithm = get_spec().speculative_algorithm
     all_cp_ranks_send = envs.SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER.get()
     return Description.of(
@@ -50,6 +53,8 @@ def describe(pool: TokenToKVPool, backend: str) -> Description:
         sliding_window=pool.sliding_window,
         window_by_request=pool.request_window is not None,
         cp_shards=get_parallel().attn_cp_size > 1 and all_cp_ranks_send,
+        kv_shards=pool.shard.world,
+        sends_shards=sends_shards,
     )
 
 

@@ -56,11 +56,11 @@ class Capacity:
     @cached_property
     def device(self) -> DevicePlan:
         staging = self.gather_bytes * (self.launch.role == "prefill")
-        return self._device(staging + self._pinning_bytes(staging))
+        return self._device(self.stages, staging + self._pinning_bytes(staging))
 
     @cached_property
     def stock_device(self) -> DevicePlan:
-        return self._device(0)
+        return self._device([replace(s, shards=1, exchange_bytes=0) for s in self.stages], 0)
 
     @property
     def gather_bytes(self) -> int:
@@ -156,14 +156,14 @@ class Capacity:
     def _sharing_width(self) -> int:
         return 1 if HOST_SHARING in self.launch.plugin.disabled else self.launch.attn_tp
 
-    def _device(self, staging_bytes: int) -> DevicePlan:
+    def _device(self, stages: list[DeviceRank], staging_bytes: int) -> DevicePlan:
         if self.budget_bytes is None:
-            return self.stages[0].plan(self.tokens or 0)
-        fit = min(stage.tokens_in(self.budget_bytes - staging_bytes) for stage in self.stages)
+            return stages[0].plan(self.tokens or 0)
+        fit = min(stage.tokens_in(self.budget_bytes - staging_bytes) for stage in stages)
         if not fit:
-            state = max(s.allocated_bytes(DevicePlan(0, s.window_cap)) for s in self.stages)
+            state = max(s.allocated_bytes(DevicePlan(0, s.window_cap)) for s in stages)
             raise ConfigError(
                 f"{show_bytes(self.budget_bytes)} holds no token beside {show_bytes(state)} of "
                 "state for the running requests. Raise it, or lower --max-running-requests."
             )
-        return self.stages[0].plan(min(fit, self.tokens or fit))
+        return stages[0].plan(min(fit, self.tokens or fit))

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.config import sglang_settings
+from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
 from sgl_dsv4_pools.config.flags import OPTIONS, Settings, read_settings
 from sgl_dsv4_pools.geometry.device import DEFAULT_WINDOW_RATIO, DeviceRank, stage_layers
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -15,6 +16,7 @@ from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.layout import CacheOptions, Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
+from sgl_dsv4_pools.geometry.split import ExchangeSizes
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION, Description
 
 ROLES = ("prefill", "decode")
@@ -24,6 +26,7 @@ NAMES = {
 }
 _SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
 DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200
+_DEFAULT_CONTEXT = 1 << 20
 _DEFAULT_REQUESTS, _DSPARK_BLOCK, _RETIRE_TOKENS = 256, 7, 128
 
 
@@ -117,7 +120,31 @@ class Launch:
 
     def description(self, shape: ModelShape, gpu: str) -> Description:
         layout = self.layout(shape, gpu)
-        return Description.of(layout, backend=self.backend, speculation=self.speculation)
+        return Description.of(
+            layout,
+            backend=self.backend,
+            speculation=self.speculation,
+            kv_shards=self.shards,
+            sends_shards=self.plugin.enabled and not {HANDOFF, PAIRING} & self.plugin.disabled,
+        )
+
+    @property
+    def shards(self) -> int:
+        return self.attn_tp if self.plugin.shard_kv else 1
+
+    def exchange_bytes(self, shape: ModelShape) -> int:
+        if self.shards == 1:
+            return 0
+        context, chunk = self["--context-length"], self["--chunked-prefill-size"]
+        sizes = ExchangeSizes.of(
+            self.shards,
+            self._requests * (self.role != "prefill"),
+            self.draft_tokens(shape),
+            shape.index_topk,
+            int(context) if context.isdecimal() else _DEFAULT_CONTEXT,
+            None if self.role == "decode" else (chunk or DEFAULT_CHUNK_TOKENS) // self.attn_dp,
+        )
+        return sizes.size_bytes
 
     def stages(self, shape: ModelShape, gpu: str = HOPPER) -> list[DeviceRank]:
         whole = self.layout(shape, gpu)
@@ -127,6 +154,8 @@ class Launch:
                 self._requests + 1 + self._extra_slots,
                 self["--swa-full-tokens-ratio"] or DEFAULT_WINDOW_RATIO,
                 self.window_cap(shape),
+                self.shards,
+                self.exchange_bytes(shape),
             )
             for layers in stage_layers(len(shape.ratios), self["--pp-size"])
         ]

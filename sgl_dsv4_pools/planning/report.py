@@ -82,6 +82,7 @@ def staging_report(capacity: Capacity, pinning_bytes: int, headroom: int) -> dic
         "handoff": capacity.gather_bytes * may_send,
         "host copies": HOST_COPY_BYTES * bool(pinning_bytes),
         "pinning": pinning_bytes,
+        "shards": capacity.stages[0].exchange_bytes,
         "indexer": 2 * launch.plugin.scratch_bytes * launch.plugin.indexer,  # the bank, and a call
     }
     return {

@@ -10,11 +10,12 @@ from typing import Any
 from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.runtime_context import get_device, get_parallel
 
-from sgl_dsv4_pools.compat import attention, connectors, hicache, pools, server
+from sgl_dsv4_pools.compat import attention, connectors, hicache, pools, server, split
 from sgl_dsv4_pools.compat.seams import Hook, StartupError
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
 from sgl_dsv4_pools.config.flags import Settings
+from sgl_dsv4_pools.geometry.split import PageShard
 from sgl_dsv4_pools.pd.backends import manager_class
 from sgl_dsv4_pools.protocol.description import STATE_KEY
 from sgl_dsv4_pools.protocol.weights import WeightDigests
@@ -27,14 +28,15 @@ class Hooks:
         self.active = [feature for feature in features.FEATURES if feature not in self.off]
         self.staging_bytes = settings.staging_bytes if features.GATHER in self.active else 0
         self.weights: WeightDigests = {}
+        self._is_prefill = "prefill" in kind.roles
 
     def of(self, feature: str) -> Iterator[Hook]:
         """A feature's modules are imported only here: older releases lack their imports."""
         scheduler: Any = self._scheduler
         if feature == features.POOLS:
-            from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
-
-            yield pools.DeepSeekV4TokenToKVPool, "REPLACE", TokenToKVPool
+            yield pools.DeepSeekV4TokenToKVPool, "REPLACE", self._pool_class()
+            if self._settings.shard_kv:  # also where that feature is off
+                yield split.SplitScheduler.init_model_config, "AFTER", self.split.refuse
         elif feature in (features.HANDOFF, features.PAIRING):
             from sgl_dsv4_pools.pd.request import STEPS
 
@@ -104,10 +106,27 @@ class Hooks:
 
             yield from HostHitSend().hooks()
             yield from SendBeforeCaching().hooks()
+        elif feature == features.SHARD:
+            yield from self.split.hooks()
         elif feature == features.WINDOW_FIT:
             from sgl_dsv4_pools.pools.windows import add_chunk
 
             yield server.PrefillAdder.add_chunked_req, "AROUND", partial(add_chunk, scheduler)
+
+    def _pool_class(self) -> type:
+        from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+
+        if not self._settings.shard_kv:
+            return TokenToKVPool
+        from sgl_dsv4_pools.split.pool import SplitPool
+        from sgl_dsv4_pools.split.server import SplitServer
+
+        scheduler: Any = self._scheduler
+        shard = PageShard(get_parallel().attn_tp_rank, get_parallel().attn_tp_size)
+        self.split = SplitServer(
+            self._settings, shard, lambda: scheduler.model_config, _stop_server
+        )
+        return SplitPool.of(shard, self.split.peers_of)
 
     def digest_weights(self, *_: object, **__: object) -> None:
         from sgl_dsv4_pools.pd.weights import digest_weights
@@ -128,22 +147,36 @@ class Hooks:
             return found
         if not issubclass(self._manager, found):
             raise bypassed("KV manager", found)
-        self._manager.options = self._options()
+        options = self._manager.options = self._options()
+        if options.shard.world > 1 and self._is_prefill:
+            from sgl_dsv4_pools.pd.shards import as_shard_sender
+
+            if not options.description.fields.get("sends_shards"):
+                raise StartupError(
+                    "dsv4-pools: a prefill with --dsv4-pools-shard-kv needs the handoff's loop. "
+                    "Install a C++ compiler, or name one in CXX."
+                )
+            return as_shard_sender(self._manager, options.shard)
         return self._manager
 
     def _options(self) -> Any:
         from sgl_dsv4_pools.pd.options import Options, describe
+        from sgl_dsv4_pools.pd.send import relay
 
         pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
         return Options(
             self.active,
             pool.layout,
-            describe(pool, self._backend),
+            describe(
+                pool, self._backend, features.HANDOFF in self.active and bool(relay.library())
+            ),
             self.staging_bytes,
             rank_labels(),
             _stop_server,
             lambda: self.weights,
             self._settings.map_fabric,
+            pool.shard,
+            pool.addressed_pages,
         )
 
     def _add_description(self, reply: Any, *_: object, **__: object) -> None:

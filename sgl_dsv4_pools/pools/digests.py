@@ -5,11 +5,14 @@ from functools import cache
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_parallel
 
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
 from sgl_dsv4_pools.geometry.regions import Region
+from sgl_dsv4_pools.geometry.split import SPLIT_ENTRIES
 from sgl_dsv4_pools.kernels.memory import page_rows
+from sgl_dsv4_pools.pools.exchange import exchange_json
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.protocol.canary import Digests
 
@@ -40,11 +43,20 @@ def digests(pool: TokenToKVPool, items: Items) -> Digests:
     sums = []
     for entry, rows in chosen:
         ids = items[entry.component]
+        by_place = torch.arange(1, 2 * len(ids), 2, device=rows.device)
+        if entry.name in SPLIT_ENTRIES:
+            ids, by_place = pool.shard.local(ids), by_place * pool.shard.owns(ids)
         batches = ids.split(max(_BATCH_BYTES // entry.page_bytes, 1))
         weights = _weights(rows.shape[1], rows.device)
         by_item = torch.cat([rows.index_select(0, some).mul_(weights).sum(1) for some in batches])
-        sums.append((by_item * torch.arange(1, 2 * len(ids), 2, device=rows.device)).sum())
+        sums.append((by_item * by_place).sum())
     values = torch.stack(sums).tolist() if sums else []
+    if pool.shard.world > 1:  # every rank calls, and the shards' sums add up to the whole's
+        every = exchange_json(get_parallel().attn_tp_group.cpu_group, values)
+        values = [
+            sum(theirs[at] for theirs in every) if entry.name in SPLIT_ENTRIES else values[at]
+            for at, (entry, _) in enumerate(chosen)
+        ]
     return {f"{e.name}/{e.layer}": v % (1 << 64) for (e, _), v in zip(chosen, values, strict=True)}
 
 

@@ -13,6 +13,7 @@ from sgl_dsv4_pools.geometry.layout import CacheOptions, Component, Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import addressed_page_count
 from sgl_dsv4_pools.geometry.regions import Region, advertised_regions, require_disjoint
+from sgl_dsv4_pools.geometry.split import SPLIT_ENTRIES, WHOLE
 from sgl_dsv4_pools.pools.buffers import GIB, IndexerPool, KVPool, UniformFP8KVPool
 
 _OUR_KV_POOL = {
@@ -23,6 +24,7 @@ _OUR_KV_POOL = {
 
 class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
     shares_prefixes_on_decode = False  # safe only under the hooks of `pd/delta.py`
+    shard = WHOLE  # of the c4 pages
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -64,9 +66,13 @@ class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
             entries = [entry for entry in self.layout.state_entries if entry.component == component]
             return advertised_regions(entries, _as_regions(allocated))
 
-        kv_allocations = self._kv_allocations()
+        own_pages = 1 + self.shard.local(self.addressed_pages - 1)
+        counts = [
+            own_pages if entry.name in SPLIT_ENTRIES else self.addressed_pages
+            for entry in self.layout.kv_entries
+        ]
         regions: dict[Component, list[Region]] = {
-            "kv": advertised_regions(self.layout.kv_entries, kv_allocations, self.addressed_pages),
+            "kv": advertised_regions(self.layout.kv_entries, self._kv_allocations(), counts),
             "request": state("request", super().get_request_state_buf_infos()),
         }
         if self.request_window is None:

@@ -16,6 +16,10 @@ LIMIT_BYTES = 16 << 10
 NO_SPECULATION = "none"
 STATE_KEY = "dsv4_pools"  # of the description in a scheduler's state, in `/server_info`
 ON_PROOF = "acknowledges_on_proof"  # stated by a prefill that will acknowledge every abort
+NO_SHARDS_SENT = (
+    "decode has --dsv4-pools-shard-kv, and this prefill cannot send each rank its own pages. "
+    "Run prefill on this release of the plugin, with its handoff and a C++ compiler."
+)
 # These drafts read KV that their prefill wrote, so decode cannot run them alone.
 _NEEDS_PREFILL_DRAFT = ("DSPARK", "DFLASH")
 
@@ -86,6 +90,8 @@ class Description:
         sliding_window: int = 128,
         window_by_request: bool = False,
         cp_shards: bool = False,
+        kv_shards: int = 1,
+        sends_shards: bool = False,
     ) -> Description:
         model, options = layout.model, layout.options
         ratios = sorted(set(model.ratios) - {0})
@@ -106,6 +112,10 @@ class Description:
             "window_by_request": window_by_request,
             "cp_shards": cp_shards,
         }
+        if kv_shards > 1:
+            fields["kv_shards"] = kv_shards
+        if sends_shards:
+            fields["sends_shards"] = True
         # A setting counts only where the model has a layer that it changes.
         if 4 in ratios:
             fields["indexer_format"] = options.indexer_format
@@ -163,6 +173,8 @@ def mismatch(prefill: Description, decode: Description) -> str | None:
 def mismatches(prefill: Description, decode: Description) -> Iterator[tuple[str, str]]:
     """Each field that differs, and why it may not; but not one that follows from another."""
     passed = set(_SPECULATION_FIELDS if speculates_on_decode_only(prefill, decode) else ())
+    if "kv_shards" in decode.fields and not prefill.fields.get("sends_shards"):
+        yield "kv_shards", NO_SHARDS_SENT
     for name, field in MUST_MATCH.items():
         ours, theirs = prefill.fields.get(name), decode.fields.get(name)
         if name not in passed and None not in (ours, theirs) and ours != theirs:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from sgl_dsv4_pools.geometry.split import WHOLE, PageShard
 from sgl_dsv4_pools.protocol.description import Description, HandshakeError, parse_message, shown
 from sgl_dsv4_pools.protocol.offers import Offer, decode_offer, encode_offer
 from sgl_dsv4_pools.protocol.weights import WeightDigests
@@ -27,6 +28,7 @@ class Bounds(NamedTuple):
     kv_pages: int | None = None
     state_items: Sequence[int] = ()
     aux_rows: int | None = None
+    shard: PageShard = WHOLE  # of the c4 pages; `kv_pages` counts all shards'
 
 
 class Hello(NamedTuple):
@@ -93,7 +95,14 @@ def _bounds(body: dict[str, Any]) -> Bounds:
         None if pages is None else _count(pages),
         tuple(map(_count, state)),
         _count(body.get("aux_rows")),
+        _shard(body.get("shard", [0, 1])),
     )
+
+
+def _shard(value: object) -> PageShard:
+    if not (isinstance(value, list) and len(value) == 2 and _count(value[0]) < _count(value[1])):
+        raise HandshakeError(f"its handshake has {shown(value, 40)} where a rank's shard belongs")
+    return PageShard(*value)
 
 
 def _count(value: object) -> int:

@@ -79,7 +79,7 @@ class ShardedAttention:
             parts.append(self._partial(own_q, *window, scale)[None])
         if not parts:
             raise ConfigError("there is nothing to attend to. Pass slots, a window, or both.")
-        return _merge(torch.cat(parts), sink).to(q.dtype)
+        return merge_partials(torch.cat(parts), sink).to(q.dtype)
 
     def _compressed(
         self, layer: int, q: torch.Tensor, slots: torch.Tensor, scale: float
@@ -109,14 +109,17 @@ class ShardedAttention:
     def _partial(
         self, q: torch.Tensor, pages: torch.Tensor, indices: torch.Tensor, scale: float
     ) -> torch.Tensor:
-        """Each head's output in fp32, followed by its log-sum-exp."""
-        out, lse = self._kernel(q, pages, indices, scale)
-        empty = (indices < 0).all(1)[:, None, None]  # kernels differ in what they return there
-        out, lse = out.float().masked_fill(empty, 0), lse[..., None].masked_fill(empty, -torch.inf)
-        return torch.cat((out, lse), 2)
+        return partial_of(*self._kernel(q, pages, indices, scale), indices)
 
 
-def _merge(parts: torch.Tensor, sink: torch.Tensor | None) -> torch.Tensor:
+def partial_of(out: torch.Tensor, lse: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Each head's output in fp32, followed by its log-sum-exp."""
+    empty = (indices < 0).all(1)[:, None, None]  # kernels differ in what they return there
+    out, lse = out.float().masked_fill(empty, 0), lse[..., None].masked_fill(empty, -torch.inf)
+    return torch.cat((out, lse), 2)
+
+
+def merge_partials(parts: torch.Tensor, sink: torch.Tensor | None) -> torch.Tensor:
     outs, lses = parts[..., :-1], parts[..., -1]
     total = lses.logsumexp(0)
     if sink is not None:

@@ -18,12 +18,17 @@ class PeerMemory:
     """`addresses[rank][i]` is where that rank's `tensors[i]` starts, as seen from here."""
 
     def __init__(
-        self, group: ShardGroup, device: torch.device, tensors: Sequence[torch.Tensor]
+        self,
+        group: ShardGroup,
+        device: torch.device,
+        tensors: Sequence[torch.Tensor],
+        alarm: torch.Tensor | None = None,
     ) -> None:
-        self._group = group
+        self._group, self._alarm = group, alarm
         self._mapped = ExitStack()
         self._state = torch.zeros(barrier.FLAGS + group.shards.world, dtype=torch.int64).to(device)
         self.fault_address = self._state[barrier.FAULT].data_ptr()
+        self.meetings_at = self._state.data_ptr()
         tensors = [*tensors, self._state]
         offers = self._on_all(self._offer, tensors)
         self.addresses: list[list[int]] = []
@@ -31,7 +36,8 @@ class PeerMemory:
         self._states = torch.tensor([theirs.pop() for theirs in self.addresses], device=device)
 
     def meet(self, tag: int) -> None:
-        barrier.meet(self._state, self._states, self._group.rank, tag, self._group.timeout_s)
+        group = self._group
+        barrier.meet(self._state, self._states, group.rank, tag, group.timeout_s, self._alarm)
 
     def copy(self, target: torch.Tensor, address: int) -> None:
         if target.nbytes:
@@ -39,10 +45,12 @@ class PeerMemory:
             ipc.call("cuMemcpyAsync", target.data_ptr(), address, target.nbytes, stream)
 
     def check(self) -> None:
-        fault, limit_s = int(self._state[barrier.FAULT]), self._group.timeout_s
-        if fault:
-            what = f"did not arrive within {limit_s:g} s" if fault > 0 else "fetched another layer"
-            raise self._group.fail(f"rank {abs(fault) - 1} {what}")
+        if fault := int(self._state[barrier.FAULT]):
+            raise self._group.fail(self.cause_of(fault))
+
+    def cause_of(self, fault: int) -> str:
+        late = f"did not arrive within {self._group.timeout_s:g} s"
+        return f"rank {abs(fault) - 1} {late if fault > 0 else 'fetched another layer'}"
 
     def close(self) -> None:
         torch.cuda.synchronize(self._state.device)

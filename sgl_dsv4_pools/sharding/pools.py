@@ -1,11 +1,9 @@
 """One rank's share of the cache in SGLang's pools, and handing it to a replicated decode."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_parallel
 
 from sgl_dsv4_pools.config.features import PAIRING
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -14,9 +12,10 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, addressed_page_co
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.shards import Shards
+from sgl_dsv4_pools.geometry.split import PageShard
 from sgl_dsv4_pools.kernels.records import Plane
+from sgl_dsv4_pools.pd.shards import as_shard_sender
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
-from sgl_dsv4_pools.protocol.description import Description
 
 __all__ = ["ShardedPool", "with_shards"]
 
@@ -115,18 +114,4 @@ def with_shards(manager: type, pool: ShardedPool) -> type:
         )
     if given is None or PAIRING not in given.features:
         raise ConfigError("a sharded handoff needs the pairing feature. Do not disable it.")
-    description = Description({**given.description.fields, "cp_shards": shards.world > 1})
-
-    class ShardManager(manager):
-        kv_shard_size, kv_shard_rank = shards.world, pool.shard_rank  # SGLang's sender filters
-        options = replace(given, description=description)
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            as_cp = {"attn_cp_size": shards.world, "attn_cp_rank": pool.shard_rank}
-            with get_parallel().override(attn_tp_size=1, attn_tp_rank=0, **as_cp):
-                super().__init__(*args, **kwargs)
-
-        def _should_skip_cp_replicated_state_transfer(self) -> bool:
-            return pool.shard_rank != 0
-
-    return ShardManager
+    return as_shard_sender(manager, PageShard(pool.shard_rank, shards.world))

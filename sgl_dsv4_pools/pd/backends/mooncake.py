@@ -88,20 +88,26 @@ class Manager(MooncakeKVManager):
         is_ours = self.dsv4_pools.hands_off and call["src_keys"] and len(source)
         if not is_ours or call.get("dst_device_data_indices") is not None:  # HiSparse
             return stock_send()
-        match = partial(self._match, peer, call)
-        if not (link := self.dsv4_pools.handoff.link(peer, call["src_keys"], match)):
-            return stock_send()
+        handoff, match = self.dsv4_pools.handoff, partial(self._match, peer, call)
         try:
-            pages = checked_pages(link, source, target)
+            if is_kv:
+                parts = handoff.kv_parts(peer, match, source, target)
+            else:
+                link = handoff.link(peer, call["src_keys"], match)
+                parts = link and [Part(link, checked_pages(link, source, target))]
         except ValueError as error:
             return _failed(peer, error)
-        send_direct = partial(_through_sglang, stock_send) if self._posts_entry_by_entry else None
+        if parts is None:
+            return stock_send()
+        by_sglang = self._posts_entry_by_entry and not (is_kv and handoff.is_split(peer))
+        send_direct = partial(_through_sglang, stock_send) if by_sglang else None
         limit = self.max_transfer_batch_indices  # SGLang's bound on the pages in one batch
         waits, step = (limit <= 0 and self._ends_with_metadata(peer)), max(limit, 0) or len(source)
         for first in range(0, len(source), step):
-            some = PagePairs(*(ids[first : first + step] for ids in pages))
-            parcel = self.dsv4_pools.handoff.parcel_for(peer, link)
-            parcel.parts.append(Part(link, some, is_kv, send_direct))
+            for part in parts:
+                some = PagePairs(*(ids[first : first + step] for ids in part.pages))
+                parcel = handoff.parcel_for(peer, part.link)
+                parcel.parts.append(part._replace(pages=some, send_direct=send_direct))
             if not waits and self._send_parcel(peer):
                 return _FAILED
         return 0

@@ -83,10 +83,10 @@ class Manager(NixlKVManager):
 
     def send_kvcache(self, peer: str, source: PageIds, target: PageIds) -> list[Handle]:
         handoff, match = self.dsv4_pools.handoff, partial(self._match_kv, peer)
-        if not (link := handoff.link(peer, self._local_keys.kv, match)):
+        held = self.decode_kv_args_table[peer].dst_num_slots
+        if (parts := handoff.kv_parts(peer, match, source, target, held)) is None:
             return super().send_kvcache(peer, source, target)
-        pages = checked_pages(link, source, target, self.decode_kv_args_table[peer].dst_num_slots)
-        handoff.parcel_for(peer, link).parts.append(Part(link, pages, is_kv=True))
+        handoff.parcel_for(peer, parts[0].link).parts += parts
         return []
 
     def _send_kvcache_generic(self, peer_name: str, **call: Any) -> list[Handle]:  # type: ignore[override]

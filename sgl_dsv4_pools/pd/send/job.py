@@ -51,11 +51,16 @@ class Job:
         self._add_writes(_lay_out(self._stream(entries, pages), 0, rows, 0), devices, Step())
 
     def add_gathered(
-        self, entries: Entries, pages: PagePairs, devices: Devices, staging: Staging
+        self,
+        entries: Entries,
+        table: torch.Tensor,
+        pages: PagePairs,
+        devices: Devices,
+        staging: Staging,
     ) -> None:
         """Its batches take turns in the two slots."""
         copier, stream, last_readers = staging.copier, self._stream(entries, pages), [-1, -1]
-        context = self._keep(copier, copier.context(staging.table, pages.source))
+        context = self._keep(copier, copier.context(table, pages.source))
         cuts = batch_cuts(entries.page_bytes, len(pages.source), staging.slot_bytes)
         for number, (first, stop) in enumerate(pairwise(cuts)):
             out = staging.slots[slot := number % 2]

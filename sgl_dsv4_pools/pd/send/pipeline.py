@@ -56,6 +56,7 @@ class Link(NamedTuple):
     held_pages: int  # by each of our entries
     devices: Devices = (0, 0)
     mapping: MappedEntries | None = None
+    pack_table: torch.Tensor | None = None  # of our entries, for the staging's copier
 
 
 class Part(NamedTuple):
@@ -66,7 +67,7 @@ class Part(NamedTuple):
 
 
 class Parcel:
-    """For one decode rank. At most one part is KV."""
+    """For one decode rank."""
 
     def __init__(self, wire: Wire) -> None:
         self.wire, self.parts = wire, list[Part]()
@@ -99,11 +100,14 @@ class Sender(NamedTuple):
             for part in unmapped:
                 if not part.is_kv:
                     _add_direct(job, part, part.pages)
-            kv = next((part for part in parts if part.is_kv), None)
-            if kv and kv in unmapped:
-                return self._send_with_kv(job, kv)
-            if not (unfinished := _run(job, parcel.wire)) and kv:
-                self._count(kv.link, 1, {MAPPED: len(kv.pages.source)})
+            by_wire = [part for part in unmapped if part.is_kv]
+            unfinished = () if by_wire else _run(job, parcel.wire)
+            for kv in by_wire:  # two, where either side is sharded
+                unfinished = unfinished or self._send_with_kv(job, kv)
+                job = Job(parcel.wire.max_writes)
+            for part in () if unfinished else parts:
+                if part.is_kv and not any(part is kv for kv in by_wire):
+                    self._count(part.link, 1, {MAPPED: len(part.pages.source)})
             return unfinished
 
     def _add_mapped(self, job: Job, parts: list[Part], borrowed: ExitStack) -> list[Part]:
@@ -132,7 +136,7 @@ class Sender(NamedTuple):
                 _add_direct(job, kv, pages_of(plan.direct) if staging else kv.pages)
             if staging:
                 pages = pages_of(plan.gathered) if plan.direct else kv.pages
-                job.add_gathered(link.entries, pages, link.devices, staging)
+                job.add_gathered(link.entries, link.pack_table, pages, link.devices, staging)
             unfinished += _run(job, link.wire)
         finally:
             if staging and unfinished:

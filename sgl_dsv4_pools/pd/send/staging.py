@@ -16,6 +16,3 @@ class Staging:
         self.slots = (self.buffer.data_ptr(), self.buffer.data_ptr() + self.slot_bytes)
         self.turns = Turns()
         self.copier = Copier(device, max(r.length_bytes // r.item_bytes for r in regions))
-        self.table = self.copier.table(
-            [region.address for region in regions], [region.item_bytes for region in regions]
-        )

@@ -17,6 +17,7 @@ _SPECULATION = ("--speculative-algorithm",)
 _CP_SHARDS = "SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER"
 # The settings behind each field of the handshake. The others follow from the model.
 _SETTINGS = {
+    "kv_shards": ("--dsv4-pools-shard-kv", "SGLANG_DSV4_POOLS_SHARD_KV"),
     "backend": ("--disaggregation-transfer-backend",),
     "kv_layout": ("SGLANG_DSV4_KV_LAYOUT", "--dsv4-attn-backend"),
     "compressed_kv_layout": ("SGLANG_DSV4_COMPRESSED_KV_LAYOUT",),

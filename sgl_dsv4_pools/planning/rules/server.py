@@ -18,6 +18,8 @@ from sgl_dsv4_pools.config.features import (
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.config.sglang_settings import CHANGES
+from sgl_dsv4_pools.config.split import FLAG as SHARD_FLAG
+from sgl_dsv4_pools.config.split import shard_refusals
 from sgl_dsv4_pools.geometry.device import window_shortfall, windows_to_serve
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape
@@ -45,6 +47,7 @@ def server_findings(
         *_by_generation(launch, shape),
         *_prefix_cache(launch, release),
         *_plugin(launch, release),
+        *((True, SHARD_FLAG, reason) for reason in refusals_to_shard(launch, shape)),
     )
     yield from (Finding("error", launch.place_of(key), text) for is_so, key, text in rules if is_so)
     try:
@@ -56,6 +59,20 @@ def server_findings(
         if is_so:
             yield Finding("warning", launch.place_of(key), text)
     yield from _variables(launch, release)
+
+
+def refusals_to_shard(launch: Launch, shape: ModelShape) -> Iterator[str]:
+    typed = {item.name for item in launch.typed}
+    if launch.plugin.shard_kv:
+        yield from shard_refusals(
+            launch.plugin,
+            shape,
+            launch.role,
+            launch.backend,
+            launch.attn_tp,
+            launch["--tp-size"] * launch["--pp-size"] // launch["--nnodes"],
+            lambda flag: launch[flag] if flag in NAMES else flag in typed,
+        )
 
 
 def require_windows(launch: Launch, windows: int, release: str) -> None:

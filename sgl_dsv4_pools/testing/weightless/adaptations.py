@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from sgl_dsv4_pools.testing.patching import Patch, patch_on_import
-from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE
+from sgl_dsv4_pools.testing.weightless.setup import BUDGET_VARIABLE, FLIP_FILE_VARIABLE
 
 _keep_alive: list[object] = []
 
@@ -34,6 +34,8 @@ def install() -> None:
         }
     if FLIP_FILE_VARIABLE in os.environ:
         patches["sglang.srt.disaggregation.decode"] = _flip_on_arrival
+    if BUDGET_VARIABLE in os.environ:
+        patches["sglang.srt.model_executor.model_runner"] = _fix_budget
     patch_on_import(patches)
     sys.meta_path.append(_AbsentKernels())  # last, so that an installed package wins
 
@@ -74,6 +76,12 @@ def _flip_on_arrival(decode: Any) -> None:
         return commit(queue, arrived, *args, **kwargs)
 
     decode.DecodeTransferQueue._commit_transfer_to_req = flip_and_commit
+
+
+def _fix_budget(_: Any) -> None:
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    KVCacheConfigurator._profile_available_bytes = lambda *_, **__: int(os.environ[BUDGET_VARIABLE])
 
 
 def _allow_fp8_cache(configurator: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS
+from sgl_dsv4_pools.geometry.split import WHOLE
 
 _SUM_BYTES = 8
 
@@ -89,8 +90,23 @@ class Step:
         slots = self._slots[closing] // ratio
         new = closing[self._start // ratio :]
         data = _pattern(name, layer, sums[new - self._start], new, records)
+        if ratio == 4 and getattr(self._pool, "shard", WHOLE).world > 1:
+            return self._through_shards(name, layer, records, slots, data)
         _store(records, slots[self._start // ratio :], data)
         return self._read(name, records, slots)
+
+    def _through_shards(self, name: str, layer: int, records: Any, slots: Any, new: Any) -> int:
+        """`flip` may name a shard too, as in "c4@1"."""
+        shard, size = self._pool.shard, records.shape[1]
+        own = shard.local_slots(slots)
+        _store(records, own[len(own) - len(new) :], new)
+        if not len(slots):
+            return 0
+        pages = _records(self._pool.peers().pages(name, layer, slots[::size] // size), size)
+        digest = zlib.crc32(pages.flatten(0, 1)[: len(slots)].cpu().numpy())
+        if self._flip in (name, f"{name}@{shard.rank}") and own.any():
+            records[own.max() // size, own.max() % size, -1] ^= 1
+        return digest
 
     def _page_tails(self, count: int) -> torch.Tensor:
         """The new positions among the last `count` of their page or of the sequence."""

@@ -14,6 +14,8 @@ from sgl_dsv4_pools.testing.judge import (
 
 # Names a file that holds an entry's name: the model then flips one bit in those buffers.
 FLIP_FILE_VARIABLE = "DSV4_WEIGHTLESS_FLIP_FILE"
+# The bytes that a rank has for its KV cache, in place of what the machine has free.
+BUDGET_VARIABLE = "DSV4_WEIGHTLESS_KV_BYTES"
 
 
 def write_model(folder: Path, shape: ModelShape) -> None:

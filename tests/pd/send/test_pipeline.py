@@ -86,7 +86,13 @@ class Rig:
         self.wire = LateWire(polls, failing_write, max_writes)
         starts = ([rows.ctypes.data for rows in side] for side in (self.sources, self.targets))
         entries = Entries(*starts, sizes)
-        self.link = Link(self.wire, entries, LinkCosts(cost), pool_pages)
+        self.link = Link(
+            self.wire,
+            entries,
+            LinkCosts(cost),
+            pool_pages,
+            pack_table=self.staging.copier.table(entries.sources, sizes),
+        )
         self.sender = Sender(HandoffMetrics({"rank": "test"}), self.staging)
 
     def send(self, pages):

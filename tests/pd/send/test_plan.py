@@ -51,7 +51,9 @@ def test_pages_that_are_apart_on_decode_are_never_gathered():
 def test_a_bounded_buffer_adds_at_most_one_write_a_batch(num_pages, slot_bytes):
     pages, job = PagePairs([*range(0, 2 * num_pages, 2)], [*range(num_pages)]), Job()
     regions = [Region(0, 2 * num_pages * size, size) for size in SIZES]
-    job.add_gathered(FLASH, pages, (0, 0), Staging(regions, 2 * slot_bytes, torch.device("cpu")))
+    job.add_gathered(
+        FLASH, torch.zeros(1), pages, (0, 0), Staging(regions, 2 * slot_bytes, torch.device("cpu"))
+    )
     assert job.num_writes < 62 + len(job.batches)
     assert len(job.batches) <= num_pages * sum(SIZES) // (slot_bytes - max(SIZES)) + 1
     assert all(batch[:, 2].sum() <= slot_bytes for batch, _ in job.batches.values())

@@ -1,0 +1,1 @@
+"""`--dsv4-pools-shard-kv`: a server whose attention-TP ranks each hold some c4 pages."""

@@ -1,0 +1,63 @@
+"""SGLang's V4 pool, addressed as a whole and holding one rank's c4 pages."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sgl_dsv4_pools.geometry.pages import ceil_div
+from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.split import PageShard
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+
+
+class SplitPool(TokenToKVPool):
+    peers: Callable[[], Any]  # the way to the other ranks' pages
+
+    @classmethod
+    def of(cls, shard: PageShard, peers: Callable[[Any], Any] | None = None) -> type["SplitPool"]:
+        """SGLang calls the constructor."""
+        return type(cls.__name__, (cls,), {"shard": shard, "peers": lambda p: peers and peers(p)})
+
+    @property
+    def c4_layers(self) -> list[int]:
+        return self.layout.model.owners(4, self.layout.layers)
+
+    @property
+    def record_widths(self) -> tuple[int, int]:
+        """The bytes of a record's values, and of its scales where those lie apart."""
+        form = self.c4_kv_pool.kv_layout
+        if form.is_interleaved or not form.scale_bytes:
+            return form.bytes_per_token, 0
+        return form.data_bytes, form.scale_bytes
+
+    def own_pages(self, name: str, layer: int) -> torch.Tensor:
+        buffers, at = self._place(name, layer)
+        return buffers[at].view(torch.uint8)
+
+    @contextmanager
+    def standing_in(self, name: str, layer: int, pages: torch.Tensor) -> Iterator[None]:
+        """Meanwhile SGLang reads `pages` for this entry."""
+        buffers, at = self._place(name, layer)
+        own, buffers[at] = buffers[at], pages.view(buffers[at].dtype)
+        try:
+            yield
+        finally:
+            buffers[at] = own
+
+    def _place(self, name: str, layer: int) -> tuple[list[torch.Tensor], int]:
+        keys = self.index_pools[4].index_k_with_scale_buffer
+        return self.c4_kv_pool.kv_buffer if name == "c4" else keys, self.c4_layers.index(layer)
+
+    def _make_kv_pool(self, **arguments: Any) -> Any:
+        # The 64-token window pages of SM120 come through here too, before the compressed ones.
+        if arguments["page_size"] == PAGE_KEYS and hasattr(self, "kv_pools"):
+            arguments["size"] = self._share_of(arguments["size"])
+        return super()._make_kv_pool(**arguments)
+
+    def _make_indexer_pool(self, size: int, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+        return super()._make_indexer_pool(self._share_of(size), *rest, **options)
+
+    def _share_of(self, records: int) -> int:
+        return ceil_div(records, PAGE_KEYS * self.shard.world) * PAGE_KEYS
