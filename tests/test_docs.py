@@ -30,7 +30,7 @@ def test_the_sharding_example_runs_from_an_installed_wheel(tmp_path):
         shutil.copy(ROOT / name, source)
     install = ["install", "-q", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]
     subprocess.run([sys.executable, "-m", "pip", *install, source], check=True)
-    (example,) = blocks("docs/sharding.md", "python")
+    (example,) = blocks("docs/sharding-library.md", "python")
     where = "import sgl_dsv4_pools; print(sgl_dsv4_pools.__file__)"
     (tmp_path / "example.py").write_text(f"{example}\n{where}")
     variables = os.environ | {"PYTHONPATH": str(site), "GLOO_SOCKET_IFNAME": "lo"}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.pool_configurator import DSV4PoolConfigurator
+from sglang.srt.runtime_context import get_schedule
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from sgl_dsv4_pools.bench import runtime
@@ -38,7 +39,10 @@ def server_tokens(device: str) -> Iterator[Case]:
             flags = [*_DECODE, f"--tp-size={world}", f"--swa-full-tokens-ratio={ratio}"]
             runtime.publish_settings(device, flags)
             name = f"server-tokens/w{world}" + f"/windows-{ratio}" * (ratio != _WINDOW_RATIOS[0])
-            yield Case(name, "tokens", _tokens(DSV4PoolConfigurator), _tokens(SplitSizer), None)
+            # SGLang notes this as it resolves a real model's flags.
+            with get_schedule().override(_swa_full_tokens_ratio_explicitly_set=True):
+                tokens = _tokens(DSV4PoolConfigurator), _tokens(SplitSizer)
+            yield Case(name, "tokens", *tokens, None)
     runtime.publish_settings(device)
 
 

@@ -26,6 +26,7 @@ from sgl_dsv4_pools.pd.reuse import ALIVE, ENDED, Holds, silent
 from sgl_dsv4_pools.protocol import messages
 from sgl_dsv4_pools.protocol.checks import items_held, out_of_bounds, size_mismatch
 from sgl_dsv4_pools.protocol.description import (
+    NO_SHARDS_TAKEN,
     ON_PROOF,
     Description,
     mismatch,
@@ -186,10 +187,7 @@ class DecodePeers:
         if isinstance(greeting, Refusal):
             return DecodePeer(greeting.reason)
         if greeting is None and self._options.shard.world > 1:
-            return DecodePeer(
-                "prefill has --dsv4-pools-shard-kv, and a stock decode would take one rank's "
-                "pages for all. Give decode --enable-dsv4-pools."
-            )
+            return DecodePeer(NO_SHARDS_TAKEN)
         if greeting is None:
             if not self._has_warned:
                 self._has_warned = True

@@ -20,6 +20,10 @@ NO_SHARDS_SENT = (
     "decode has --dsv4-pools-shard-kv, and this prefill cannot send each rank its own pages. "
     "Run prefill on this release of the plugin, with its handoff and a C++ compiler."
 )
+NO_SHARDS_TAKEN = (
+    "prefill has --dsv4-pools-shard-kv, and a stock decode would take one rank's pages for all. "
+    "Give decode --enable-dsv4-pools."
+)
 # These drafts read KV that their prefill wrote, so decode cannot run them alone.
 _NEEDS_PREFILL_DRAFT = ("DSPARK", "DFLASH")
 

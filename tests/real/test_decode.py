@@ -23,6 +23,7 @@ def test_decodes_cache_changes_no_bit_and_verify_proves_it(
     pair = start(cleanup, tmp_path, backend, prefill, [ON, CHECKSUM, CACHE], judge)
     assert differing(ask_all(pair), stock.result()[0]) == []
     assert pair.decode.metric("sglang:dsv4_pools_unsent_bytes_total") > 0
+    pytest.importorskip("sglang_router")
     router = start_router(cleanup, tmp_path, pair)
     assert eventually(lambda: routed(router, PROMPTS[0]), 90)
     with ThreadPoolExecutor(4) as clients:

@@ -11,7 +11,12 @@ from sgl_dsv4_pools.config.releases import (
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.launch import HOPPER, SM100, SM120, Launch
-from sgl_dsv4_pools.protocol.description import Description, mismatches, speculates_on_decode_only
+from sgl_dsv4_pools.protocol.description import (
+    NO_SHARDS_TAKEN,
+    Description,
+    mismatches,
+    speculates_on_decode_only,
+)
 
 _SPECULATION = ("--speculative-algorithm",)
 _CP_SHARDS = "SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER"
@@ -48,6 +53,8 @@ def pair_findings(
             finding = finding._replace(severity="warning", message=message)
         yield finding
     has_pairing = [_has_pairing(side, release) for side in pair]
+    if pair[0].shards > 1 and not has_pairing[1]:
+        yield _mismatch(pair, "kv_shards", NO_SHARDS_TAKEN)
     yield from _topology(*pair)
     yield from _decode_only_speculation(pair, described, has_pairing, release)
     prefill, decode = pair
