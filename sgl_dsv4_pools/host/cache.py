@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sgl_dsv4_pools.compat import older
 from sgl_dsv4_pools.compat.hicache import CacheInitParams
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.host.metrics import HostMetrics
 from sgl_dsv4_pools.host.proof import round_trip
 from sgl_dsv4_pools.host.resume import ENDS, Match, Point, ResumePoints, page_prints
@@ -246,7 +246,7 @@ class HostCache(UnifiedRadixCache):
 
     def _admit(self, point: Point | None, tokens: int, page_tokens: int) -> bool:
         pool = self.swa_kv_pool_host
-        wanted = tokens + -(-page_tokens // (pool.width * _PAGE)) * _PAGE * self._shares_blocks
+        wanted = tokens + ceil_div(page_tokens, pool.width * _PAGE) * _PAGE * self._shares_blocks
         stay = self._resume.worth.stay[point.kind] if point else LEAST_STAY
         is_resumed = bool(point and point.kind in RESUME_KINDS)
         is_leaving = self.is_write_back or bool(point and point.node == self._leaving)

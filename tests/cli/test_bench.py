@@ -1,8 +1,10 @@
 import json
+import statistics
 
 import pytest
 from support.surface import RELEASED, keys_of
 
+from sgl_dsv4_pools.bench.intervals import interval
 from sgl_dsv4_pools.cli.main import main
 
 MAPS = {"pool_pages": 99, "requests": [{"prefill": [[9, 2], [1, 1], [20, 3]], "decode": [[4, 6]]}]}
@@ -27,6 +29,20 @@ def test_transfer_prints_the_agreed_json(tmp_path, capsys):
     names = [case["name"] for case in report["cases"]]
     assert names == ["mooncake/aged-both", "mooncake/contiguous", "mooncake/raw-write"]
     assert all(case["verified"] for case in report["cases"])
+
+
+@pytest.mark.slow
+@pytest.mark.servers
+def test_ttft_hits_the_tier_that_each_case_names(capsys):
+    words = ["--backend=mooncake", "--layers=4", "--rounds=3", "--case=cached", "--case=host"]
+    assert main(["bench", "ttft", "--json", *words]) == 0
+    cases = [(c["name"], c["verified"]) for c in json.loads(capsys.readouterr().out)["cases"]]
+    assert cases == [("mooncake/cached-4k", True), ("mooncake/host-4k", True)]
+
+
+def test_an_interval_holds_the_median_and_narrows_with_more_rounds():
+    few, many = (interval([*range(11)] * repeats, statistics.median) for repeats in (1, 20))
+    assert few[0] < many[0] <= 5 <= many[1] < few[1]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import time
 from array import array
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -58,6 +59,19 @@ class CheckedRank(HostRankBench):
 
     def skip_meetings(self):
         self.cache.cache_controller.l2_transfer_engine._meet = lambda _: None
+
+    def may_send_first(self, prompt):
+        """As prefill would decide it during the prompt's last forward pass."""
+        from sgl_dsv4_pools.pd.early import _may_send_first
+
+        def forward(req, *_):
+            req.pending_bootstrap = False
+            batch = SimpleNamespace(reqs=[req], chunked_req=None)
+            verdicts.append(_may_send_first(SimpleNamespace(tree_cache=self.cache), batch))
+
+        verdicts = []
+        self.serve(array("q", prompt), self.chunk, forward)
+        return verdicts[-1]
 
     def in_session(self, prompt):
         served = self.serve(array("q", prompt), self.chunk, session="open")
