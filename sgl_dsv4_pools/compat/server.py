@@ -62,6 +62,7 @@ class SendingScheduler(Protocol):
     device_module: Any
     waiting_queue: Any
     inflight_steps: Any
+    disagg_prefill_bootstrap_queue: Any
     chunked_req: Any
 
     def process_batch_result_disagg_prefill(self, batch: Any, result: Any) -> None: ...

@@ -10,6 +10,9 @@ FLAG = OPTIONS["shard_kv"].flag
 _EXCLUDED = (
     "--enable-hierarchical-cache",
     "--enable-hisparse",
+    "--enable-unified-cache-external-linker",
+    "--enable-lmcache",
+    "--enable-flexkv",
     features.KV_CHECKSUM,
     "--disaggregation-decode-enable-offload-kvcache",
     "--enable-pd-role-switch",

@@ -46,8 +46,8 @@ class ExchangeSizes(NamedTuple):
     def of(
         cls, world: int, requests: int, draft_tokens: int, k: int, context: int, chunk: int | None
     ) -> "ExchangeSizes":
-        """`requests` is 0 where nothing decodes, and `chunk` None where nothing prefills."""
-        rows = requests and (requests + world) * max(draft_tokens, 1)  # batches are padded
+        """`chunk` is None where nothing prefills. A PD prefill warms up by decoding."""
+        rows = (requests + world) * max(draft_tokens, 1)  # batches are padded
         chunk_tokens = 0 if chunk is None else chunk if chunk > 0 else context
         return cls(rows, k, ceil_div(context, LOGICAL_PAGE_TOKENS) + 1, chunk_tokens)
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
+from uuid import UUID
 
 import torch
 
+from sgl_dsv4_pools.geometry.host import HUGE_PAGE_BYTES
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.pools import Buffer, DeviceBuffers
-from sgl_dsv4_pools.host.ranks import Ranks
+from sgl_dsv4_pools.host.ranks import Ranks, share_memory
 from sgl_dsv4_pools.kernels import ipc
 from sgl_dsv4_pools.kernels.host_copy import MAX_PEERS, Peer
 
@@ -50,7 +52,7 @@ class Exchange:
         ]
         rows = [buffer.rows for group in self.buffers for buffer in group]
         return {
-            "gpu": device.type == "cuda" and f"GPU-{torch.cuda.get_device_properties(device).uuid}",
+            "gpu": str(ipc.gpu_of(device)),
             "shapes": [list(each.shape) for each in rows],
             "places": ipc.places_of([tensor.data_ptr() for tensor in (*self._first_slots, *rows)]),
         }
@@ -61,8 +63,7 @@ class Exchange:
         for theirs in others:
             if theirs["shapes"] != ours["shapes"]:
                 raise RuntimeError("the ranks' pools differ in size")
-            if theirs["gpu"] != ours["gpu"]:
-                _require_nvlink(ours["gpu"], theirs["gpu"])
+            ipc.require_nvlink(*(UUID(offer["gpu"]) for offer in (ours, theirs)))
             addresses = iter(ipc.map_places(self._mappings, theirs["places"]))
             lists = next(addresses), next(addresses)
             self.buffers = DeviceBuffers(
@@ -75,6 +76,9 @@ class Exchange:
 
 def why_no_exchange(ranks: Ranks, group: Sequence[int], device: torch.device) -> str | None:
     """Tried on a few bytes, as the memory budget must know before there are pools."""
+    if isinstance(memory := share_memory(ranks, list(group), HUGE_PAGE_BYTES), str):
+        return memory
+    memory.close()
     trial = [Buffer(0, torch.zeros((1, 16), dtype=torch.uint8, device=device), "trial", False)]
     exchange = Exchange(DeviceBuffers(trial, trial))
     failure = exchange.join(ranks, group)
@@ -86,17 +90,3 @@ def why_no_exchange(ranks: Ranks, group: Sequence[int], device: torch.device) ->
 def _with_peer(buffer: Buffer, address: int, slots_at: int) -> Buffer:
     peer = Peer(address - buffer.rows.data_ptr(), slots_at)
     return buffer._replace(peers=(*buffer.peers, peer))
-
-
-def _require_nvlink(*gpus: str) -> None:
-    """Between GPUs, PCIe can be slower than from the host."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByUUID, gpus)
-        status = pynvml.nvmlDeviceGetP2PStatus(*handles, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
-    except pynvml.NVMLError as error:
-        raise RuntimeError(f"NVML cannot tell how the GPUs are linked ({error})") from None
-    if status != pynvml.NVML_P2P_STATUS_OK:
-        raise RuntimeError("the GPUs have no NVLink between them")

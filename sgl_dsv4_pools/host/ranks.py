@@ -35,7 +35,7 @@ class Ranks:
         failure = None
         try:
             step()
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, ImportError) as error:
             failure = f"rank {self.index}: {ascii(str(error))[1:-1][:200]}"
         return self.first_of(failure)
 

@@ -130,6 +130,12 @@ class HostTier(_DeepSeekV4Strategy):
             reasons = self._unshared_because, self._no_exchange_because
             self.copy = map_host_copy(ranks, self._request, sizes, self._buffers, *reasons)
             self.plan = self.copy.plan
+            failure = self.copy.no_exchange_because or self.copy.unshared_because
+            if failure and self._has_tried_exchange and not self._no_exchange_because:
+                raise ConfigError(
+                    f"the GPUs' memory was budgeted for pinning a share each, but {failure}. "
+                    f"Pass --dsv4-pools-disable {HOST_EXCHANGE}."
+                )
 
     def page_counts(
         self, stock: Callable[..., tuple[int, int, int]], **arguments: object

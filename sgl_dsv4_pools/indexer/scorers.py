@@ -73,7 +73,7 @@ class DeepGemmPairs:
             pages.view(len(pages), PAGE_KEYS, 1, -1),
             queries.weights,
             self._lengths,
-            queries.page_table[::2],
+            queries.page_table[1::2],  # the longer row's
             self._schedule,
             len(keys),
             False,

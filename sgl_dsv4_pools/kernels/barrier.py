@@ -1,6 +1,6 @@
 """A barrier between GPUs that a CUDA graph can replay: its count lives on the device.
 
-A rank's state is int64s: the barriers passed, a fault, then one flag for each rank.
+A rank's state is int64s: the barriers passed, a fault, its patience in ms, then a flag a rank.
 """
 
 import torch
@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
-FAULT, FLAGS = 1, 2
+FAULT, PATIENCE, FLAGS = 1, 2, 3
 TAG_BITS = 16
-_FAULT, _FLAGS, _TAG_BITS = map(tl.constexpr, (FAULT, FLAGS, TAG_BITS))
+_FAULT, _PATIENCE, _FLAGS, _TAG_BITS = map(tl.constexpr, (FAULT, PATIENCE, FLAGS, TAG_BITS))
 
 
 def meet(
@@ -18,7 +18,6 @@ def meet(
     states: torch.Tensor,
     rank: int,
     tag: int,
-    timeout_s: float,
     alarm: torch.Tensor | None = None,
 ) -> None:
     """Hold the stream until all ranks are here. `states` has the address of each one's state.
@@ -27,13 +26,13 @@ def meet(
     After a fault this does nothing, so that a graph of many barriers waits once. With an `alarm`
     in pinned memory, the fault is written there and the stream is held for good.
     """
-    world, timeout_ms = len(states), int(timeout_s * 1000)
+    world = len(states)
     size = triton.next_power_of_2(world)
-    _meet[(1,)](state, states, rank, world, tag, timeout_ms, alarm, SIZE=size, num_warps=1)
+    _meet[(1,)](state, states, rank, world, tag, alarm, SIZE=size, num_warps=1)
 
 
-@triton.jit(do_not_specialize=["rank", "world", "tag", "timeout_ms"])
-def _meet(state, states, rank, world, tag, timeout_ms, alarm, SIZE: tl.constexpr):
+@triton.jit(do_not_specialize=["rank", "world", "tag"])
+def _meet(state, states, rank, world, tag, alarm, SIZE: tl.constexpr):
     if tl.load(state + _FAULT) == 0:
         count = tl.load(state) + 1
         # Each rank starts with its next neighbour, so that no one link gets all first writes.
@@ -41,7 +40,7 @@ def _meet(state, states, rank, world, tag, timeout_ms, alarm, SIZE: tl.constexpr
         theirs = tl.load(states + peer).to(tl.pointer_type(tl.int64))
         # A plain store: earlier kernels have ended, and PCIe has no atomics between GPUs.
         tl.store(theirs + _FLAGS + rank, (count << _TAG_BITS) + tag, cache_modifier=".wt")
-        deadline = globaltimer() + timeout_ms.to(tl.int64) * 1000000
+        deadline = globaltimer() + tl.load(state + _PATIENCE) * 1000000
         flags = tl.load(state + _FLAGS + peer, volatile=True)
         while (tl.min(flags) >> _TAG_BITS < count) & (globaltimer() < deadline):
             flags = tl.load(state + _FLAGS + peer, volatile=True)

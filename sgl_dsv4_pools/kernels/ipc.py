@@ -4,6 +4,9 @@ import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
+from uuid import UUID
+
+import torch
 
 from sgl_dsv4_pools.protocol.offers import HANDLE_BYTES, IPC
 
@@ -44,6 +47,27 @@ class Mapping:
                 self.address = map_physical(undo, memory, size)
             _, self.size = allocation_at(self.address)
             self.close = undo.pop_all().close
+
+
+def gpu_of(device: torch.device) -> UUID:
+    on_gpu = device.type == "cuda"
+    return UUID(str(torch.cuda.get_device_properties(device).uuid)) if on_gpu else UUID(int=0)
+
+
+def require_nvlink(ours: UUID, theirs: UUID) -> None:
+    """Or one GPU. A kernel's stores to another over PCIe are slow, and hold SMs meanwhile."""
+    if ours == theirs:
+        return
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        handles = (pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu}") for gpu in (ours, theirs))
+        status = pynvml.nvmlDeviceGetP2PStatus(*handles, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    except pynvml.NVMLError as error:
+        raise RuntimeError(f"NVML cannot tell how the GPUs are linked ({error})") from None
+    if status != pynvml.NVML_P2P_STATUS_OK:
+        raise RuntimeError("the GPUs have no NVLink between them")
 
 
 def places_of(addresses: Sequence[int]) -> list[tuple[str, int]]:

@@ -45,7 +45,8 @@ class HostHitSend:
         allow_send: bool = True,
     ) -> None:
         controller = getattr(scheduler.tree_cache, "cache_controller", None)
-        if allow_send or controller is None:
+        # The last chunks of a pass that is in flight would queue behind the whole prefix.
+        if allow_send or controller is None or scheduler.inflight_steps:
             return stock(scheduler, req, allow_send)
         self._loaded = scheduler.device_module.Event()
         self._loaded.record(controller.l2_transfer_engine.host_to_device_stream)
@@ -58,7 +59,8 @@ class HostHitSend:
     def _await_load(self, _: SendingScheduler, req: Req, *__: object, **___: object) -> None:
         if self._loaded is not None:
             sender = req.disagg_kv_sender
-            sender._next_send_wait_event = _Events((sender._next_send_wait_event, self._loaded))
+            before = getattr(sender, "_next_send_wait_event", None)  # a fake sender has none
+            sender._next_send_wait_event = _Events((before, self._loaded))
 
 
 class SendBeforeCaching:
@@ -81,7 +83,7 @@ class SendBeforeCaching:
             self._put_off = None
         req: Any
         for req in put_off or ():
-            if not (scheduler.waiting_queue or scheduler.inflight_steps or scheduler.chunked_req):
+            if _is_idle(scheduler):
                 _leave_gil_to(req.disagg_kv_sender)
             if not req.finished():
                 scheduler.checkpoint_disagg_prefill(req)
@@ -107,6 +109,13 @@ def _may_send_first(scheduler: SendingScheduler, batch: Any) -> bool:
     tokens, tree = req.full_untruncated_fill_ids[: req.extend_end], cache.tree_core
     key = RadixKey.from_req(req, tokens, is_bigram=tree.is_eagle)
     return bool(tree.match_full_device_prefix(key)[0] <= req.kv.cache_protected_len)
+
+
+def _is_idle(scheduler: SendingScheduler) -> bool:
+    """Under DP attention the other ranks may be waiting for this one."""
+    queued = scheduler.waiting_queue or scheduler.disagg_prefill_bootstrap_queue.queue
+    running = scheduler.inflight_steps or scheduler.chunked_req
+    return not (queued or running or get_parallel().attn_dp_size > 1)
 
 
 def _leave_gil_to(sender: Any) -> None:

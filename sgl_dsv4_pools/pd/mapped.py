@@ -40,7 +40,8 @@ def offer_pools(
         try:
             spans = sorted(set(map(ipc.allocation_at, addresses)))
             allocations = tuple(Allocation(*span, ipc.export(kind, span[0])) for span in spans)
-            return probe, Offer(kind, _machine(), nonce, probe.data_ptr(), allocations)
+            gpu = ipc.gpu_of(device).bytes
+            return probe, Offer(kind, _machine(), gpu, nonce, probe.data_ptr(), allocations)
         except _CANNOT_MAP as error:  # expandable segments, say
             reason = error
     logger.info("dsv4-pools: no prefill can map these pools (%s), so it will gather", reason)
@@ -148,6 +149,8 @@ class MappedPools:
             self._close_unused()
         pool = self._pools[peer] = _Pool(offer)
         try:
+            if offer.kind == IPC:
+                ipc.require_nvlink(ipc.gpu_of(self._device), uuid.UUID(bytes=offer.gpu))
             pool.open()
             self._try_out(pool, copier)
         except BaseException:

@@ -138,7 +138,7 @@ class Launch:
         context, chunk = self["--context-length"], self["--chunked-prefill-size"]
         sizes = ExchangeSizes.of(
             self.shards,
-            self._requests * (self.role != "prefill"),
+            self._requests,
             self.draft_tokens(shape),
             shape.index_topk,
             int(context) if context.isdecimal() else _DEFAULT_CONTEXT,

@@ -58,6 +58,7 @@ class Verifier:
         self.num_canaries = 0
         self._results: dict[tuple[Group, str], Result] = {}
         self._unable: set[Group] = set()
+        self._asked_to_map: dict[Group, set[Group]] = {}  # the decodes, by prefill
         for url, info in self._infos().items():
             self._expect(url, info)
         for role in ("prefill", "decode"):
@@ -81,7 +82,7 @@ class Verifier:
                 if result.outcome == NOT_REACHED and group not in self._unable
             ]
             if not left or self.errors or any(r.outcome == DIFFERS for r in self.results):
-                return
+                break
             say(f"Round {number}: {len(left)} of {len(self._results)} paths to go")
             sent = [
                 self._send_prompt() for _ in range(min(len(groups) // 2, _MOST_PROMPTS_A_ROUND))
@@ -89,6 +90,8 @@ class Verifier:
             infos = self._infos()
             for rids in sent:
                 self._judge({path: list(_seen(infos, rid)) for path, rid in rids.items()})
+        for prefill in self._asked_to_map:
+            self._excuse_from_mapping(prefill)
 
     def _infos(self) -> dict[str, Info]:
         return {url: server_info(url, self._key) for url in self._servers}
@@ -139,9 +142,11 @@ class Verifier:
                         self._note(prefill.group, HOST, rank, record.host_changed)
             if prefill and (decode := sides.get("decode")):
                 self._compare(prefill, decode)
-                mapped = self._results.get((prefill.group, MAPPED))
-                if path == MAPPED and mapped and mapped.outcome == NOT_REACHED:
-                    del self._results[prefill.group, MAPPED]  # that decode is out of its reach
+                if path == MAPPED:
+                    met = self._asked_to_map.setdefault(prefill.group, set())
+                    met.add(decode.group)
+                    if met >= {group for group, _ in self._results if group.role == "decode"}:
+                        self._excuse_from_mapping(prefill.group)
         if DELTA in canaries:
             first, again = ({s.group: s.by_rank for s in canaries[p]} for p in (GATHERED, DELTA))
             for group in first.keys() & again.keys():
@@ -150,6 +155,11 @@ class Verifier:
                         self._note(
                             group, DELTA, rank, differing(first[group][rank].kept, record.kept)
                         )
+
+    def _excuse_from_mapping(self, prefill: Group) -> None:
+        """If no decode that it has met is within its reach."""
+        if (result := self._results.get((prefill, MAPPED))) and result.outcome == NOT_REACHED:
+            del self._results[prefill, MAPPED]
 
     def _compare(self, prefill: _Seen, decode: _Seen) -> None:
         # For MTP on decode alone the state rings are widened on their way.
@@ -163,8 +173,6 @@ class Verifier:
                     self._note(prefill.group, path, sender, entries)
 
     def _note(self, group: Group, path: str, rank: int, entries: list[str]) -> None:
-        if path == MAPPED:
-            self._results.setdefault((group, path), Result(*group, path, NOT_REACHED, [], ""))
         result = self._results.get((group, path))
         if result and result.outcome != DIFFERS:
             names = ", ".join(map(shown, entries[:4])) + f" and {len(entries) - 4} more" * (

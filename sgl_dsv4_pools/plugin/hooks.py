@@ -140,7 +140,10 @@ class Hooks:
 
         allocator: Any = self._scheduler.token_to_kv_pool_allocator
         stream = self._scheduler.forward_stream if get_device().device == "cuda" else None
-        self._best_fit = BestFit(getattr(allocator, "full_attn_allocator", allocator), stream)
+        agree = self.split.least_of_ranks if self._settings.shard_kv else int
+        self._best_fit = BestFit(
+            getattr(allocator, "full_attn_allocator", allocator), stream, agree
+        )
 
     def _our_manager(self, found: type, transfer_backend: Any, class_type: Any) -> type:
         if (transfer_backend.value, class_type.name) != (self._backend, "MANAGER"):

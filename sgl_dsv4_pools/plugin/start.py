@@ -76,6 +76,8 @@ class Start:
             from sgl_dsv4_pools.pd.delta import refuse_dense_draft
 
             refuse_dense_draft(scheduler.disagg_decode_prealloc_queue)  # type: ignore[attr-defined]
+        if features.SHARD in self._active:
+            self._hooks.split.started()
         if features.BEST_FIT in self._active:
             self._hooks.start_best_fit()
         if features.WEIGHTS_CHECK in self._active:

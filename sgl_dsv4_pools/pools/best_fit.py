@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 
 import torch
 
@@ -56,9 +57,13 @@ class BestFit:
     """
 
     def __init__(
-        self, allocator: PagedTokenToKVPoolAllocator, forward_stream: torch.Stream | None = None
+        self,
+        allocator: PagedTokenToKVPoolAllocator,
+        forward_stream: torch.Stream | None = None,
+        least_of_ranks: Callable[[int], int] = int,
     ) -> None:
-        self._allocator = allocator
+        """`least_of_ranks` is for ranks that must give a request the same pages."""
+        self._allocator, self._least_of_ranks = allocator, least_of_ranks
         self._forward_stream = forward_stream
         self._order: Callable[[torch.Tensor, int], torch.Tensor] = fewest_runs_first
         if allocator.free_pages.is_cuda:
@@ -89,15 +94,16 @@ class BestFit:
 
     def _reclaim_idle_pages(self) -> None:
         allocator = self._allocator
-        guard = allocator._staged_guard_event
-        if not allocator.staged_pages or (guard is not None and not guard.query()):
+        guard, parked = allocator._staged_guard_event, allocator.staged_pages
+        if not parked:
             return
-        last_idle = None
-        while self._frees and (self._frees[0][1] is None or self._frees[0][1].query()):
-            last_idle = self._frees.popleft()[0]
-        parked = allocator.staged_pages
-        count = next((at + 1 for at, pages in enumerate(parked) if pages is last_idle), 0)
-        if count:
+        places = {id(pages): at + 1 for at, pages in enumerate(parked)}
+        ended = takewhile(lambda free: free[1] is None or free[1].query(), self._frees)
+        idle_counts = [places.get(id(last), 0) for last, _ in ended]
+        is_guarded = guard is not None and not guard.query()
+        if count := self._least_of_ranks(0 if is_guarded else max(idle_counts, default=0)):
+            while self._frees and places.get(id(self._frees[0][0]), 0) <= count:
+                self._frees.popleft()
             idle, allocator.staged_pages = parked[:count], parked[count:]
             allocator.num_staged_pages -= sum(pages.numel() for pages in idle)
             allocator.free_pages = torch.cat((allocator.free_pages, *idle))

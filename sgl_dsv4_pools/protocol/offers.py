@@ -7,7 +7,7 @@ IPC, FABRIC = 1, 2  # kinds of handle: for one machine, and for one NVLink domai
 HANDLE_BYTES, NONCE_BYTES = 64, 16
 MAX_ALLOCATIONS = 4096
 _VERSION = 1
-_HEAD = struct.Struct(f"<BB16s{NONCE_BYTES}sQ")
+_HEAD = struct.Struct(f"<BB16s16s{NONCE_BYTES}sQ")
 _ALLOCATION = struct.Struct(f"<QQ{HANDLE_BYTES}s")
 
 
@@ -20,6 +20,7 @@ class Allocation(NamedTuple):
 class Offer(NamedTuple):
     kind: int
     machine: bytes  # its boot id
+    gpu: bytes  # its UUID
     nonce: bytes
     probe: int  # the address of the nonce, with room for a copy of it
     allocations: tuple[Allocation, ...]
@@ -38,8 +39,8 @@ def decode_offer(frame: bytes) -> Offer | None:
     count, rest = divmod(len(frame) - _HEAD.size, _ALLOCATION.size)
     if rest or not 0 < count <= MAX_ALLOCATIONS:
         return None
-    version, kind, machine, nonce, probe = _HEAD.unpack_from(frame)
+    version, kind, machine, gpu, nonce, probe = _HEAD.unpack_from(frame)
     if version != _VERSION or kind not in (IPC, FABRIC):
         return None
     rows = _ALLOCATION.iter_unpack(frame[_HEAD.size :])
-    return Offer(kind, machine, nonce, probe, tuple(map(Allocation._make, rows)))
+    return Offer(kind, machine, gpu, nonce, probe, tuple(map(Allocation._make, rows)))

@@ -28,6 +28,7 @@ class PeerMemory:
         self._mapped = ExitStack()
         self._state = torch.zeros(barrier.FLAGS + group.shards.world, dtype=torch.int64).to(device)
         self.fault_address = self._state[barrier.FAULT].data_ptr()
+        self.be_patient_for(group.timeout_s)
         self.meetings_at = self._state.data_ptr()
         tensors = [*tensors, self._state]
         offers = self._on_all(self._offer, tensors)
@@ -35,9 +36,12 @@ class PeerMemory:
         self._on_all(self._map_all, offers, tensors)
         self._states = torch.tensor([theirs.pop() for theirs in self.addresses], device=device)
 
+    def be_patient_for(self, seconds: float) -> None:
+        """Also in graphs that have been captured."""
+        self._patience_s, self._state[barrier.PATIENCE] = seconds, int(seconds * 1000)
+
     def meet(self, tag: int) -> None:
-        group = self._group
-        barrier.meet(self._state, self._states, group.rank, tag, group.timeout_s, self._alarm)
+        barrier.meet(self._state, self._states, self._group.rank, tag, self._alarm)
 
     def copy(self, target: torch.Tensor, address: int) -> None:
         if target.nbytes:
@@ -49,7 +53,7 @@ class PeerMemory:
             raise self._group.fail(self.cause_of(fault))
 
     def cause_of(self, fault: int) -> str:
-        late = f"did not arrive within {self._group.timeout_s:g} s"
+        late = f"did not arrive within {self._patience_s:g} s"
         return f"rank {abs(fault) - 1} {late if fault > 0 else 'fetched another layer'}"
 
     def close(self) -> None:

@@ -50,7 +50,7 @@ class MappedPages:
         own = {key: pool.own_pages(*key) for key in product(SPLIT_ENTRIES, pool.c4_layers)}
         counts = zip(SPLIT_ENTRIES, (sizes.slab_pages, sizes.gathered_pages + 1), strict=True)
         self.slabs = {n: own[n, first].new_zeros((c, own[n, first].shape[1])) for n, c in counts}
-        shape, device = (2, max(sizes.rows, 1), sizes.k), own["c4", first].device
+        shape, device = (2, sizes.rows, sizes.k), own["c4", first].device
         self._outboxes = torch.zeros(shape, dtype=torch.int64, device=device)
         self._merged = torch.zeros(shape, dtype=torch.int32, device=device)
         self.memory = connect([self._outboxes, *own.values()])

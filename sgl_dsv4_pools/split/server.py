@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+import torch
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import (
     get_device,
     get_disagg,
@@ -29,6 +31,7 @@ from sgl_dsv4_pools.split.pool import SplitPool
 from sgl_dsv4_pools.split.sizing import SplitSizer, exchange_sizes
 
 Stock = Callable[..., Any]
+_A_DAY_S = 86400
 
 
 class SplitServer:
@@ -53,14 +56,14 @@ class SplitServer:
     def peers_of(self, pool: SplitPool) -> MappedPages | SentPages:
         """Every rank makes its first call together."""
         if self._peers is None:
-            # Before SGLang's watchdog, which would not name the rank.
-            timeout_s = min(get_server_args().watchdog_timeout / 2, 3600)
-            ranks = get_parallel().attn_tp_group.cpu_group
-            group = ShardGroup(Shards(self._shard.world), ranks, timeout_s)
+            on_gpu, ranks = get_device().device == "cuda", get_parallel().attn_tp_group.cpu_group
+            group = ShardGroup(
+                Shards(self._shard.world), ranks, _A_DAY_S if on_gpu else _patience_s()
+            )
             try:
                 self._peers = (
                     MappedPages(pool, self._sizes, connect_or_stop(group, self._stop))
-                    if get_device().device == "cuda"
+                    if on_gpu
                     else SentPages(pool, group)
                 )
             except NoPeerAccess as error:
@@ -69,6 +72,16 @@ class SplitServer:
                     "Turn expandable_segments and Mooncake's own allocator off, or drop the flag."
                 ) from None
         return self._peers
+
+    def started(self) -> None:
+        """Until now one rank may have been building kernels for all."""
+        if isinstance(self._peers, MappedPages):
+            self._peers.memory.be_patient_for(_patience_s())
+
+    def least_of_ranks(self, count: int) -> int:
+        least, group = torch.tensor(count), get_parallel().attn_tp_group.cpu_group
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, group)
+        return int(least)
 
     @cached_property
     def _shape(self) -> ModelShape:
@@ -96,6 +109,8 @@ class SplitServer:
         graphs = get_exec().graph.cuda_graph_config.prefill.backend
         if role != "decode" and get_device().device == "cuda" and graphs != "disabled":
             reasons.append(f"{FLAG} prefills outside graphs. Add --disable-prefill-cuda-graph.")
+        if envs.SGLANG_FLASHINFER_AUTOTUNE_EXTEND.get():
+            reasons.append(f"{FLAG} cannot run with SGLANG_FLASHINFER_AUTOTUNE_EXTEND. Unset it.")
         if reasons:
             raise StartupError(f"dsv4-pools: {' '.join(reasons)}")
 
@@ -123,6 +138,11 @@ class SplitServer:
         if adder.can_run_list and pages > self._sizes.gathered_pages:
             return AddReqResult.OTHER
         return stock(adder, req, *args, **more)
+
+
+def _patience_s() -> float:
+    """A little less than SGLang's watchdog has, which would not name the rank."""
+    return float(min(0.9 * get_server_args().watchdog_timeout, _A_DAY_S))
 
 
 def _attend(stock: Stock, backend: Any, *args: Any, **kwargs: Any) -> Any:

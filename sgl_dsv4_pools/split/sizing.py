@@ -36,7 +36,7 @@ def exchange_sizes(model_config: Any) -> ExchangeSizes:
     requests = max(schedule.max_running_requests // get_parallel().attn_dp_size, 1)
     return ExchangeSizes.of(
         get_parallel().attn_tp_size,
-        requests * (role != "prefill"),
+        requests,
         (spec.speculative_algorithm and spec.speculative_num_draft_tokens) or 0,
         model_config.hf_config.index_topk,
         model_config.context_len,

@@ -122,3 +122,18 @@ def test_nothing_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert take(allocator, 50).tolist() == list(range(1, 51))
+
+
+def test_ranks_that_must_agree_take_back_only_what_is_idle_on_all():
+    def pages_taken(has_fired, others_count):
+        allocator, stream = make_allocator(12), Stream()
+        steering = BestFit(allocator, stream, lambda count: min(count, others_count.pop(0)))
+        allocator.free(allocator.alloc(3 * 256))
+        stream.events[0].fired = has_fired
+        steering.prepare(3 * 256)
+        first = take(allocator, 3).tolist()
+        stream.events[0].fired = True
+        steering.prepare(3 * 256)
+        return first, take(allocator, 3).tolist()
+
+    assert pages_taken(True, [0, 1]) == pages_taken(False, [1, 1]) == ([4, 5, 6], [1, 2, 3])

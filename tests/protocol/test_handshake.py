@@ -161,7 +161,9 @@ def test_a_stage_without_a_component_has_no_bound_for_it():
 
 
 def test_an_offer_arrives_whole_and_a_damaged_one_is_passed_over():
-    offer = Offer(IPC, bytes(16), bytes(range(16)), 4096, (Allocation(4096, 512, b"h" * 64),))
+    offer = Offer(
+        IPC, bytes(16), bytes(16), bytes(range(16)), 4096, (Allocation(4096, 512, b"h" * 64),)
+    )
     *frames, last = messages.encode_hello(HELLO._replace(offer=offer))
     assert messages.decode([*frames, last]).offer == offer
     for damaged in (b"", last[:-1], last[:-80], b"\x09" + last[1:], last + last[-80:] * 4096):

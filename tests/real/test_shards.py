@@ -32,10 +32,17 @@ def singles(cleanup, folder, judge, asked, *sides):
 @pytest.mark.parametrize(("backend", "words"), [("nixl", []), ("mooncake", MTP)], ids=["", "mtp"])
 def test_a_sharded_decode_changes_no_bit(cleanup, tmp_path, judge, backend, words):
     def answers(prefix, decode):
-        prefill = [ON, *LONG, *words]
+        prefill = [ON, *LONG, *words, "--prefill-max-requests=1"]
+        decode = [*decode, "--max-running-requests=1"]  # a batch's size moves the last bits
         pair = start(cleanup, tmp_path, backend, prefill, [*decode, *words], judge, prefix)
         assert "Capture target" in pair.decode.log
-        return [Answer.of(*pair.replies(generate_body(p, True, 24))) for p in ASKED]
+
+        def ask(prompt):
+            return Answer.of(*pair.replies(generate_body(prompt, True, 24 + len(prompt) % 40)))
+
+        alone = list(map(ask, ASKED))
+        with ThreadPoolExecutor(3) as clients:  # pages are freed and taken beside running passes
+            return alone + list(clients.map(ask, ASKED[:-1] * 2))
 
     with ThreadPoolExecutor(2) as sides:
         assert differing(*sides.map(answers, ("", "whole-"), (SHARDED, REPLICATED))) == []
