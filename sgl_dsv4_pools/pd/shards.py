@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from sglang.srt.runtime_context import get_parallel
-
 from sgl_dsv4_pools.geometry.split import PageShard
 from sgl_dsv4_pools.pd.send.plan import PagePairs
 from sgl_dsv4_pools.protocol.description import Description
@@ -21,16 +19,18 @@ def as_shard_sender(manager: Any, shard: PageShard) -> Any:
     class ShardManager(manager):
         kv_shard_rank, kv_shard_size = shard  # SGLang's sender filters
         options = replace(given, description=description)
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            as_cp = {"attn_cp_size": shard.world, "attn_cp_rank": shard.rank}
-            with get_parallel().override(attn_tp_size=1, attn_tp_rank=0, **as_cp):
-                super().__init__(*args, **kwargs)
+        attn_tp_rank, attn_tp_size = _fixed(0), _fixed(1)
+        attn_cp_rank, attn_cp_size = _fixed(shard.rank), _fixed(shard.world)
 
         def _should_skip_cp_replicated_state_transfer(self) -> bool:
             return shard.rank != 0
 
     return ShardManager
+
+
+def _fixed(value: int) -> property:
+    """Whatever SGLang's constructor assigns."""
+    return property(lambda _: value, lambda *_: None)
 
 
 def split_pages(

@@ -48,6 +48,7 @@ def test_dynamo_gets_host_hits_our_metrics_and_kv_events(cleanup, folder, cold, 
     assert eventually(lambda: pair.frontend.metric(*applied))
 
 
+@pytest.mark.slow
 def test_dynamo_is_told_of_a_mismatch_by_name(cleanup, folder, release):
     prefill = [ON, "SGLANG_DSV4_COMPRESS_STATE_DTYPE=bf16"]
     pair = DynamoPair(cleanup, folder, "mooncake", prefill, [ON], ON_CPU)

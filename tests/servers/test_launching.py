@@ -73,6 +73,7 @@ def test_engine_takes_the_twins_and_stops_when_a_transfer_thread_dies(cleanup, f
     assert "still healthy" not in engine.log
 
 
+@pytest.mark.slow
 def test_another_model_stops_start_up(cleanup, folder):
     llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
     (folder / "model/config.json").write_text(json.dumps(llama | {"max_position_embeddings": 8192}))

@@ -1,7 +1,6 @@
-"""Servers with --dsv4-pools-shard-kv, whose model reads every page through the shards."""
+"""A decode with --dsv4-pools-shard-kv, whose model reads every page through the shards."""
 
 import os
-import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from support.commands import run
 from support.connectors import eventually
 from support.servers import (
     ON,
-    TWO_RANKS,
+    SHARDED,
     assert_answers_as_cold,
     holds_no_page,
     routed,
@@ -21,14 +20,10 @@ from support.servers import (
     start_router,
 )
 
-from sgl_dsv4_pools.testing.pair import cold_answer, generate_body, random_tokens
-from sgl_dsv4_pools.testing.process import RunFailed
-from sgl_dsv4_pools.testing.server import Server, wait_until_ready
-from sgl_dsv4_pools.testing.weightless.setup import BUDGET_VARIABLE, FLIP_FILE_VARIABLE, write_model
+from sgl_dsv4_pools.testing.pair import generate_body
+from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE, write_model
 
 pytestmark = pytest.mark.servers
-TP2 = [ON, "--tp-size=2", TWO_RANKS]
-SHARDED = [*TP2, "--dsv4-pools-shard-kv"]
 CACHE = "--disaggregation-decode-enable-radix-cache"
 
 
@@ -76,63 +71,16 @@ def test_a_flipped_bit_in_either_shard_shows(pair, cold, entry):
     assert pair.ask(prompt).tokens == answer
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_stops_the_server_with_a_message(pair):
     """The last test of this pair."""
     rank = max(
         (p for p in psutil.Process(pair.decode.pid).children(True) if "scheduler" in p.name()),
         key=lambda process: process.pid,
     )
+    steps = pair.decode.log.count("Decode batch")
     replies = pair.submit(generate_body([9] * 900, new_tokens=3000))
-    assert eventually(lambda: "#token: 1" in pair.decode.log.rpartition("Decode batch")[2], 60)
+    assert eventually(lambda: pair.decode.log.count("Decode batch") > steps, 60)
     os.kill(rank.pid, signal.SIGSTOP)
     assert eventually(lambda: replies[1].done() and not pair.decode.is_running, 120)
     assert "did not answer within" in pair.decode.log or "watchdog" in pair.decode.log.lower()
-
-
-@pytest.mark.parametrize(
-    ("backend", "decode"),
-    [("mooncake", SHARDED), pytest.param("nixl", [ON], marks=pytest.mark.slow)],
-)
-def test_a_sharded_prefill(cleanup, folder, cold, backend, decode):
-    assert_answers_as_cold(start(cleanup, folder, backend, SHARDED, decode), cold)
-
-
-@pytest.mark.slow
-def test_a_sharded_single_server(folder, cold):
-    with Server("single", folder, SHARDED) as server:
-        wait_until_ready(server)
-        assert [cold_answer(server, p) for p, _ in cold[0]] == [answer for _, answer in cold[0]]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("prefill", "decode", "cause"),
-    [([], SHARDED, "cannot send each rank its own pages"), (SHARDED, [], "a stock decode")],
-)
-def test_a_stock_peer_is_refused_by_name(cleanup, folder, prefill, decode, cause):
-    with pytest.raises(RunFailed, match=cause):
-        start(cleanup, folder, "mooncake", prefill, decode).ask([5] * 600)
-
-
-@pytest.mark.slow
-def test_the_host_tier_is_refused_by_name(folder):
-    with Server("single", folder, [*SHARDED, "--enable-hierarchical-cache"]) as server:
-        with pytest.raises(RunFailed):
-            wait_until_ready(server)
-        assert "cannot run with --enable-hierarchical-cache" in server.log
-
-
-@pytest.mark.slow
-def test_a_prompt_that_fits_only_when_sharded(cleanup, tmp_path):
-    write_model(tmp_path / "model", SMALL)
-    prompt = random_tokens(40_000, random.Random(0))
-    long = ["--context-length=65536", "--max-total-tokens=65536"]
-    tight = [*long, f"{BUDGET_VARIABLE}=24500000", "--swa-full-tokens-ratio=0.03"]
-    tight += ["--max-running-requests=1"]
-    with Server("single", tmp_path, long) as single:
-        wait_until_ready(single)
-        answer = cold_answer(single, prompt)
-    with ExitStack() as stop, pytest.raises(RunFailed, match="exceeds"):
-        start(stop, tmp_path, "mooncake", [ON, *long], [*TP2, *tight]).ask(prompt)
-    pair = start(cleanup, tmp_path, "mooncake", [ON, *long], [*SHARDED, *tight])
-    assert pair.ask(prompt).tokens == answer

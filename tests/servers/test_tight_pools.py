@@ -27,6 +27,7 @@ def test_a_window_pool_of_under_two_chunks_and_retracted_requests(cleanup, folde
     assert sum(reply["meta_info"]["num_retractions"] for reply in replies) > 0
 
 
+@pytest.mark.slow
 def test_a_window_pool_that_cannot_serve_stops_start_up(cleanup, folder):
     server = cleanup.enter_context(Server("single", folder, [ON, "--swa-full-tokens-ratio=0.04"]))
     with pytest.raises(RunFailed, match="did not start"):

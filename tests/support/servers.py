@@ -16,6 +16,8 @@ from support.commands import run
 ON = "--enable-dsv4-pools"
 ADMIN = "--admin-api-key=test"
 TWO_RANKS = "SGLANG_CPU_OMP_THREADS_BIND=0|1"
+TP2 = [ON, "--tp-size=2", TWO_RANKS]
+SHARDED = [*TP2, "--dsv4-pools-shard-kv"]
 
 
 def start(cleanup, folder, backend, prefill, decode, *more):

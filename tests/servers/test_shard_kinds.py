@@ -1,0 +1,66 @@
+"""Other servers with --dsv4-pools-shard-kv, and those that are refused."""
+
+import random
+from contextlib import ExitStack
+
+import pytest
+from support import SMALL
+from support.servers import (
+    ON,
+    SHARDED,
+    TP2,
+    assert_answers_as_cold,
+    start,
+)
+
+from sgl_dsv4_pools.testing.pair import cold_answer, random_tokens
+from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.server import Server, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import BUDGET_VARIABLE, write_model
+
+pytestmark = [pytest.mark.servers, pytest.mark.slow]
+
+
+@pytest.mark.parametrize(
+    ("backend", "decode"),
+    [("mooncake", SHARDED), ("nixl", [ON])],
+)
+def test_a_sharded_prefill(cleanup, folder, cold, backend, decode):
+    assert_answers_as_cold(start(cleanup, folder, backend, SHARDED, decode), cold)
+
+
+def test_a_sharded_single_server(folder, cold):
+    with Server("single", folder, SHARDED) as server:
+        wait_until_ready(server)
+        assert [cold_answer(server, p) for p, _ in cold[0]] == [answer for _, answer in cold[0]]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "cause"),
+    [([], SHARDED, "cannot send each rank its own pages"), (SHARDED, [], "a stock decode")],
+)
+def test_a_stock_peer_is_refused_by_name(cleanup, folder, prefill, decode, cause):
+    with pytest.raises(RunFailed, match=cause):
+        start(cleanup, folder, "mooncake", prefill, decode).ask([5] * 600)
+
+
+def test_the_host_tier_is_refused_by_name(folder):
+    with Server("single", folder, [*SHARDED, "--enable-hierarchical-cache"]) as server:
+        with pytest.raises(RunFailed):
+            wait_until_ready(server)
+        assert "cannot run with --enable-hierarchical-cache" in server.log
+
+
+def test_a_prompt_that_fits_only_when_sharded(cleanup, tmp_path):
+    write_model(tmp_path / "model", SMALL)
+    prompt = random_tokens(40_000, random.Random(0))
+    long = ["--context-length=65536", "--max-total-tokens=65536"]
+    tight = [*long, f"{BUDGET_VARIABLE}=24500000", "--swa-full-tokens-ratio=0.03"]
+    tight += ["--max-running-requests=1"]
+    with Server("single", tmp_path, long) as single:
+        wait_until_ready(single)
+        answer = cold_answer(single, prompt)
+    with ExitStack() as stop, pytest.raises(RunFailed, match="exceeds"):
+        start(stop, tmp_path, "mooncake", [ON, *long], [*TP2, *tight]).ask(prompt)
+    pair = start(cleanup, tmp_path, "mooncake", [ON, *long], [*SHARDED, *tight])
+    assert pair.ask(prompt).tokens == answer
