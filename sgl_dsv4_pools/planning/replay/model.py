@@ -7,7 +7,6 @@ first, so one pass gives, for every size at once, which are still held. Windows 
 from bisect import bisect_right, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.geometry.device import DevicePlan
@@ -31,10 +30,16 @@ class _Request(NamedTuple):
     from_turns: dict[int, int]  # `seen`, counted by the turn that last used it
 
 
-class _Keeps(IntEnum):
-    LATEST_ENDS = 0  # and forks
-    ALL_ENDS = 1
-    ALL = 2
+class _Keeps(NamedTuple):
+    """The windows that stay beside those of latest ends and forks."""
+
+    earlier_ends: bool = False
+    chunk_ends: bool = False
+    before_ends: bool = False
+    before_chunk_ends: bool = False
+
+
+_POLICIES = tuple(_Keeps(*[True] * count) for count in (0, 1, 2, 4))
 
 
 class Replay:
@@ -49,7 +54,7 @@ class Replay:
         pages = device.pages + host.pages if write_back else max(device.pages, host.pages)
         idle = max(device.windows - self._chunk, device.windows // 2)  # a chunk needs its own
         if host.window_blocks:  # the real tier learns which windows pay
-            return max(self._one_pool(device, idle, host, write_back, keeps) for keeps in _Keeps)
+            return max(self._one_pool(device, idle, host, write_back, keeps) for keeps in _POLICIES)
         cache = _Windows(idle, host.windows, ours, write_back)
         hits = 0
         for path, seen, usable, _ in self._requests:
@@ -69,7 +74,7 @@ class Replay:
     def _one_pool(
         self, device: DevicePlan, idle: int, host: HostPlan, write_back: bool, keeps: _Keeps
     ) -> int:
-        doubles = keeps > _Keeps.LATEST_ENDS and not write_back
+        doubles = any(keeps) and not write_back
         blocks = host.blocks + device.pages * write_back
         # Windows that wait on the device take no room.
         fixed = device.pages - idle * host.window_blocks * (not doubles) * (
@@ -77,7 +82,7 @@ class Replay:
         )
         pool = OnePool(blocks, fixed, host.window_blocks, idle, doubles)
         ends: set[Point] = set()
-        hits, keeps_all = 0, keeps == _Keeps.ALL
+        hits = 0
         for path, seen, usable, from_turns in self._requests:
             on_device, end = _held(seen, device.pages), path[-1][1]
             on_host = max((run.stop for run in seen if run.turn >= pool.oldest), default=0)
@@ -87,14 +92,14 @@ class Replay:
             if hit:
                 is_over = (start := _point(path, hit)) in ends and hit < end
                 ends.discard(start)
-                pool.add(start, not is_over or keeps > _Keeps.LATEST_ENDS)
+                pool.add(start, not is_over or keeps.earlier_ends)
             if hit < held:
                 pool.add(_point(path, held), True)
             for page in range(hit + self._chunk, end + 1, self._chunk):
-                pool.add(_point(path, max(page - 1, 1)), keeps_all)
-                pool.add(_point(path, page), keeps_all)
+                pool.add(_point(path, max(page - 1, 1)), keeps.before_chunk_ends)
+                pool.add(_point(path, page), keeps.chunk_ends)
             if hit < end - 1:
-                pool.add(_point(path, end - 1), keeps_all)
+                pool.add(_point(path, end - 1), keeps.before_ends)
             pool.add(path[-1], True)
             ends.add(path[-1])
             pool.end_turn()
