@@ -158,8 +158,10 @@ class PrefillPeers:
         options, weights = self._options, self._options.weights()
         bounds = bounds_of(self._manager.kv_args)
         if options.shard.world > 1:
-            bounds = bounds._replace(kv_pages=options.addressed_pages, shard=options.shard)
-        hello = Hello(self._address, options.description, bounds, weights, self.offer)
+            bounds = bounds._replace(kv_pages=options.addressed_pages)
+        hello = Hello(
+            self._address, options.description, bounds, weights, self.offer, options.shard
+        )
         for row in receiver.bootstrap_infos:
             row[_WEIGHTS] = weights
         return tell_prefill(receiver, encode_hello(hello))

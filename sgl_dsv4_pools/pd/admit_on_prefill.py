@@ -18,7 +18,7 @@ from sgl_dsv4_pools.compat.connectors import (
     TransferInfo,
 )
 from sgl_dsv4_pools.geometry.layout import Entry
-from sgl_dsv4_pools.geometry.split import PageShard
+from sgl_dsv4_pools.geometry.split import WHOLE, PageShard
 from sgl_dsv4_pools.pd import bootstrap
 from sgl_dsv4_pools.pd.liveness import Life, Lifelines
 from sgl_dsv4_pools.pd.options import Options, bounds_of
@@ -51,6 +51,7 @@ class DecodePeer(NamedTuple):
     wider_rings: bool = False  # it speculates and we do not
     weights: WeightDigests = MappingProxyType({})
     offer: Offer | None = None
+    shard: PageShard = WHOLE
 
 
 class DecodePeers:
@@ -99,7 +100,7 @@ class DecodePeers:
         return self._peers.get((info.endpoint, info.dst_port), DecodePeer()).wider_rings
 
     def shard_of(self, address: Address) -> PageShard:
-        return (self._recall(address) or DecodePeer()).bounds.shard
+        return (self._recall(address) or DecodePeer()).shard
 
     def offer_of(self, address: Address) -> Offer | None:
         return self._peers.get(address, DecodePeer()).offer
@@ -203,7 +204,9 @@ class DecodePeers:
         ours, theirs = self._options.description, greeting.description
         wider_rings = speculates_on_decode_only(ours, theirs)
         refusal = mismatch(ours, theirs) or self._sizes_differ(info, wider_rings)
-        return DecodePeer(refusal, greeting.bounds, wider_rings, greeting.weights, greeting.offer)
+        return DecodePeer(
+            refusal, greeting.bounds, wider_rings, greeting.weights, greeting.offer, greeting.shard
+        )
 
     def _sizes_differ(self, info: KVArgsRegisterInfo, wider_rings: bool) -> str | None:
         # HiSparse receives c4 on the host, with a stride of its own that NIXL honours.

@@ -28,7 +28,6 @@ class Bounds(NamedTuple):
     kv_pages: int | None = None
     state_items: Sequence[int] = ()
     aux_rows: int | None = None
-    shard: PageShard = WHOLE  # of the c4 pages; `kv_pages` counts all shards'
 
 
 class Hello(NamedTuple):
@@ -39,6 +38,7 @@ class Hello(NamedTuple):
     bounds: Bounds
     weights: WeightDigests = MappingProxyType({})  # empty where they are not to be checked
     offer: Offer | None = None
+    shard: PageShard = WHOLE  # of the c4 pages; the bounds count all shards'
 
 
 class Refusal(NamedTuple):
@@ -50,7 +50,8 @@ class Refusal(NamedTuple):
 
 
 def encode_hello(hello: Hello) -> list[bytes]:
-    bounds = json.dumps(hello.bounds._asdict()).encode()
+    shard = {"shard": hello.shard} if hello.shard != WHOLE else {}
+    bounds = json.dumps(hello.bounds._asdict() | shard).encode()
     # Frames of their own, which older releases pass over.
     more = [json.dumps(dict(hello.weights)).encode()] if hello.weights or hello.offer else []
     more += [encode_offer(hello.offer)] if hello.offer else []
@@ -74,11 +75,12 @@ def decode(frames: Sequence[bytes]) -> Hello | Refusal:
         body = parse_message(bodies[0])
         return Refusal(sender, _count(body.get("room")), shown(body.get("reason"), 2000))
     try:
-        description, bounds = Description.decode(bodies[0]), _bounds(parse_message(bodies[1]))
+        description, bounds = Description.decode(bodies[0]), parse_message(bodies[1])
+        shard = _shard(bounds.get("shard", list(WHOLE)))
         weights = parse_message(frames[5]) if len(frames) > 5 else {}
         digests = {name: _count(digest) for name, digest in weights.items()}
         offer = decode_offer(frames[6]) if len(frames) > 6 else None
-        return Hello(sender, description, bounds, digests, offer)
+        return Hello(sender, description, _bounds(bounds), digests, offer, shard)
     except HandshakeError as error:
         return Refusal(sender, None, f"prefill cannot pair with this decode: {error}.")
 
@@ -95,7 +97,6 @@ def _bounds(body: dict[str, Any]) -> Bounds:
         None if pages is None else _count(pages),
         tuple(map(_count, state)),
         _count(body.get("aux_rows")),
-        _shard(body.get("shard", [0, 1])),
     )
 
 

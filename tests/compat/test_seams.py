@@ -21,7 +21,7 @@ from sgl_dsv4_pools.plugin import entry, hooks  # noqa: F401  They import every 
 
 SERVING = [
     path
-    for package in ("pools", "pd", "host", "indexer", "sharding", "plugin")
+    for package in ("pools", "pd", "host", "indexer", "sharding", "split", "plugin")
     for path in (ROOT / "sgl_dsv4_pools" / package).rglob("*.py")
 ]
 ADAPTER = ROOT / "sgl_dsv4_pools" / "compat" / "older.py"
