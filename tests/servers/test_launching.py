@@ -22,7 +22,7 @@ started = pathlib.Path(__file__).with_name("started")
 if __name__ != "__main__":  # in the scheduler: a transfer thread dies once the engine is up
     from sglang.srt.disaggregation.common.utils import FastQueue
 
-    def broken_get(queue):
+    def broken_get(self):
         while not started.exists():
             time.sleep(0.1)
         raise MemoryError
