@@ -3,17 +3,21 @@
 import argparse
 import importlib.metadata
 import json
+import math
+import os
 import re
 import shlex
 import shutil
 from collections import Counter
 from contextlib import ExitStack
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from sgl_dsv4_pools.cli.output import add_command, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, load_paged_model, workspace
 from sgl_dsv4_pools.config.features import BACKENDS
+from sgl_dsv4_pools.config.sglang_settings import SETTINGS
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
@@ -127,6 +131,16 @@ def _words(text: str, option: str) -> list[str]:
         raise ConfigError(f"{option} cannot be split into words: {error}") from None
 
 
+def _with_a_core_a_rank(words: list[str]) -> list[str]:
+    """On a CPU, SGLang would otherwise want a NUMA node for each."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--tp-size", "--pp-size", "--dp-size"):
+        parser.add_argument(flag, *SETTINGS[flag].aliases, type=int, default=1)
+    ranks = math.prod(vars(parser.parse_known_args(words)[0]).values())
+    cores = islice(cycle(sorted(os.sched_getaffinity(0))), ranks)
+    return [f"SGLANG_CPU_OMP_THREADS_BIND={'|'.join(map(str, cores))}"] * (ranks > 1) + words
+
+
 def _start_weightless(
     cleanup: ExitStack, folder: Path, args: argparse.Namespace, shape: ModelShape, words: Words
 ) -> tuple[Pair | DynamoPair, Expected]:
@@ -134,7 +148,8 @@ def _start_weightless(
     progress("Starting three SGLang servers; this takes a minute")
     judge = Weightless(args.device)
     kind = DynamoPair if args.launcher == "dynamo" else Pair
-    pair = kind(cleanup, folder, args.backend, *words, judge)
+    prefill, decode = map(_with_a_core_a_rank, words) if args.device == "cpu" else words
+    pair = kind(cleanup, folder, args.backend, prefill, decode, judge)
     with Server("single", folder, ["--disable-radix-cache"], judge) as single:
         wait_until_ready(single, pair.prefill, pair.decode)
         progress("Asking the cold single server")

@@ -5,9 +5,10 @@ import re
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support.commands import run
-from support.connectors import DEVICE
+from support.connectors import DEVICE, eventually
 from support.host import shared_bytes
 from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
 
@@ -59,6 +60,10 @@ def test_two_ranks_answer_from_one_copy(cleanup, folder, cold):
     for name in ("load_back", "hicache_backup"):
         assert server.metric(f"sglang:{name}_bytes_total") > 0
         assert server.metric(f"sglang:{name}_duration_seconds_sum") > 0
+    children = psutil.Process(server.pid).children(recursive=True)
+    max((p for p in children if "scheduler" in p.name()), key=lambda p: p.pid).kill()
+    assert eventually(lambda: not server.is_running, 120)
+    assert re.search("sigquit|crashed", server.log, re.I)
 
 
 @pytest.mark.slow

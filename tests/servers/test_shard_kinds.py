@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 from support import SMALL
+from support.commands import run
 from support.servers import (
     ON,
     SHARDED,
@@ -16,7 +17,7 @@ from support.servers import (
 from sgl_dsv4_pools.testing.pair import cold_answer, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
-from sgl_dsv4_pools.testing.weightless.setup import BUDGET_VARIABLE, write_model
+from sgl_dsv4_pools.testing.weightless.setup import BUDGET_VARIABLE, FLIP_FILE_VARIABLE, write_model
 
 pytestmark = [pytest.mark.servers, pytest.mark.slow]
 
@@ -64,3 +65,14 @@ def test_a_prompt_that_fits_only_when_sharded(cleanup, tmp_path):
         start(stop, tmp_path, "mooncake", [ON, *long], [*TP2, *tight]).ask(prompt)
     pair = start(cleanup, tmp_path, "mooncake", [ON, *long], [*SHARDED, *tight])
     assert pair.ask(prompt).tokens == answer
+
+
+@pytest.mark.parametrize(
+    ("backend", "flipped"), [("nixl", ""), ("mooncake", ""), ("mooncake", "c4@1")]
+)
+def test_the_pair_command(tmp_path, backend, flipped):
+    (flip := tmp_path / "flip").write_text(flipped)
+    decode = f"--tp-size 2 --dsv4-pools-shard-kv {FLIP_FILE_VARIABLE}={flip}"
+    done = run("pair", "--json", "--layers=6", "--backend", backend, "--decode-args", decode)
+    assert done.status == bool(flipped)
+    assert "did not start" not in done.json.get("error", "")
