@@ -226,7 +226,7 @@ def _host_request(
             else fraction(typed, "--dram-utilization")
         )
         if not (size_gb or ratio):
-            ranks = capacity.ranks_a_node * launch.replicas
+            ranks = capacity.launch.ranks_a_node * launch.replicas
             size_gb = max(int(node_bytes * share) // ranks // GB, 1)
     if not (size_gb or ratio or launch[HICACHE]):
         return None, None

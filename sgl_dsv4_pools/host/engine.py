@@ -86,9 +86,9 @@ class Engine(L2TransferEngine):
             both = zip(blocks, self._pools, strict=True)
             numbers = [ids.ravel() + pool.blocks.first_number for ids, pool in both]
             number = self.fence.enter(kind, np.concatenate(numbers))
-        # The pages' pairs, then those of each block of the windows.
         exchange = self._exchange if kind == LOAD else None
         share = self.fence.share if self.fence and (exchange or kind == BACKUP) else None
+        # The pages' pairs, then those of each block of the windows.
         pairs = [
             # By host block, so that two ranks never write the same one, however far apart they are.
             pair if share is None else pair[pair[:, 1] // pool.blocks.stretch == share]

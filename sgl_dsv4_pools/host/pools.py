@@ -78,9 +78,8 @@ class Blocks:
         self.clear()
 
     def clear(self) -> None:
-        self._free = np.argsort(np.arange(len(self.rows)) % self.stretch, kind="stable")[
-            ::-1
-        ].copy()
+        in_turn = np.argsort(np.arange(len(self.rows)) % self.stretch, kind="stable")
+        self._free = in_turn[::-1].copy()
         self.num_free = len(self.rows)
 
     def take(self, count: int) -> HostIds:

@@ -67,11 +67,6 @@ class Capacity:
         plugin = self.launch.plugin
         return 0 if {GATHER, HANDOFF} & plugin.disabled else plugin.staging_bytes
 
-    @property
-    def ranks_a_node(self) -> int:
-        """Of one data-parallel replica."""
-        return self.launch["--tp-size"] * self.launch["--pp-size"] // self.launch["--nnodes"]
-
     def pools(self) -> list[Pool]:
         counts: Counter[tuple[str, int, str]] = Counter()
         sizes: Counter[str] = Counter()
@@ -93,7 +88,7 @@ class Capacity:
         launch, device = self.launch, self.device if ours else self.stock_device
         shares = ours and not self._keeps_stock_pools
         width, tp = self._sharing_width if shares else 1, launch["--tp-size"]
-        places = [(n // self.ranks_a_node, n // width) for n in range(tp * len(self.stages))]
+        places = [(n // self.launch.ranks_a_node, n // width) for n in range(tp * len(self.stages))]
         sharers = Counter(places)
         sizes = [
             HostRank.of(stage.layout, device_pages=device.pages, device_windows=device.windows)
@@ -144,7 +139,7 @@ class Capacity:
         request = replace(
             self.host_request, window_fraction=self.launch.plugin.host_window_fraction
         )
-        sharers = min(self._sharing_width, self.ranks_a_node)
+        sharers = min(self._sharing_width, self.launch.ranks_a_node)
         return pinning_bytes(request, sharers, self.budget_bytes - staging_bytes, self.exchanges)
 
     @property

@@ -129,6 +129,11 @@ class Launch:
         )
 
     @property
+    def ranks_a_node(self) -> int:
+        """Of one data-parallel replica."""
+        return self["--tp-size"] * self["--pp-size"] // self["--nnodes"]
+
+    @property
     def shards(self) -> int:
         return self.attn_tp if self.plugin.shard_kv else 1
 

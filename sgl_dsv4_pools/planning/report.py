@@ -59,7 +59,7 @@ def host_report(
     each = [rank.region_bytes(plan) // rank.sharers if request else 0 for rank in ranks]
     whole = [size * rank.sharers for size, rank in zip(each, ranks, strict=True)]
     size_gb = (request and request.size_gb) or round(max(each) / GB, 3)
-    stock, per_node = capacity.stock_host(size_gb), capacity.ranks_a_node
+    stock, per_node = capacity.stock_host(size_gb), capacity.launch.ranks_a_node
     by_node = (sum(each[at : at + per_node]) for at in range(0, len(each), per_node))
     return {
         "host_gb_per_rank": size_gb,

@@ -44,6 +44,14 @@ class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
     def is_hisparse(self) -> bool:
         return isinstance(self.kv_pools.get(4), stock.HiSparseC4DevicePool)
 
+    @property
+    def record_widths(self) -> tuple[int, int]:
+        """The bytes of a c4 record's values, and of its scales where those lie apart."""
+        form = self.c4_kv_pool.kv_layout
+        if form.is_interleaved or not form.scale_bytes:
+            return form.bytes_per_token, 0
+        return form.data_bytes, form.scale_bytes
+
     def get_contiguous_buf_infos(self) -> BufInfos:
         if self.is_hisparse:  # its c4 pool holds fewer pages than are addressed, on purpose
             return super().get_contiguous_buf_infos()

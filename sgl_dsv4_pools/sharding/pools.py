@@ -52,11 +52,8 @@ class ShardedPool(TokenToKVPool):
     @cached_property
     def planes(self) -> dict[int, list[Plane]]:
         """For an `Exchange`: each c4 layer's values and scales."""
-        form = self.c4_kv_pool.kv_layout
-        if form.is_interleaved or not form.scale_bytes:
-            fields = [(form.bytes_per_token, 0)]
-        else:
-            fields = [(form.data_bytes, 0), (form.scale_bytes, PAGE_KEYS * form.data_bytes)]
+        values, scales = self.record_widths
+        fields = [(values, 0), (scales, PAGE_KEYS * values)] if scales else [(values, 0)]
         return {
             layer: [Plane(self._pages(layer), *field) for field in fields]
             for layer in self.layout.model.owners(4, self.layout.layers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,17 +21,9 @@ class SplitPool(TokenToKVPool):
         """SGLang calls the constructor."""
         return type(cls.__name__, (cls,), {"shard": shard, "peers": lambda p: peers and peers(p)})
 
-    @property
+    @cached_property
     def c4_layers(self) -> list[int]:
         return self.layout.model.owners(4, self.layout.layers)
-
-    @property
-    def record_widths(self) -> tuple[int, int]:
-        """The bytes of a record's values, and of its scales where those lie apart."""
-        form = self.c4_kv_pool.kv_layout
-        if form.is_interleaved or not form.scale_bytes:
-            return form.bytes_per_token, 0
-        return form.data_bytes, form.scale_bytes
 
     def own_pages(self, name: str, layer: int) -> torch.Tensor:
         buffers, at = self._place(name, layer)

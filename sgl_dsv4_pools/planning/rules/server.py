@@ -70,7 +70,7 @@ def refusals_to_shard(launch: Launch, shape: ModelShape) -> Iterator[str]:
             launch.role,
             launch.backend,
             launch.attn_tp,
-            launch["--tp-size"] * launch["--pp-size"] // launch["--nnodes"],
+            launch.ranks_a_node,
             lambda flag: launch[flag] if flag in NAMES else flag in typed,
         )
 
