@@ -17,6 +17,7 @@ from sgl_dsv4_pools.host.fence import BACKUP, LOAD, MEETING, Fence
 from sgl_dsv4_pools.host.pools import HostIds, HostPool
 from sgl_dsv4_pools.kernels.host_copy import Batch, HostPages, PageCopy, copy_pages_reference
 from sgl_dsv4_pools.kernels.meeting import Meeting
+from sgl_dsv4_pools.kernels.upload import Upload
 
 # Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
 # (0.15 ms of the link) and a quarter of what came before (which the model is busy with).
@@ -115,8 +116,8 @@ class Engine(L2TransferEngine):
                 pages = range(0)
             if exchange:
                 self._meet(stream)
-            for layer in layers if on_layer_done else ():
-                on_layer_done(layer)  # type: ignore[misc]
+            if on_layer_done:
+                on_layer_done(layers[-1])
         if self.fence:
             self._count(self.fence, kind, number, stream)
         finish.record(stream)
@@ -174,14 +175,16 @@ class CudaEngine(Engine):
         super().__init__(pools, *args)
         self.host_to_device_stream = torch.cuda.Stream(priority=-1)  # the model waits for loads
         self._kernel = PageCopy(pools[0].mirrors, pools[1].mirrors)
-        self.device_bytes = self._kernel.device_bytes
+        streams = self.host_to_device_stream, self.device_to_host_stream
+        self._uploads = {stream.cuda_stream: Upload(stream) for stream in streams}
+        uploads_bytes = sum(upload.device_bytes for upload in self._uploads.values())
+        self.device_bytes = self._kernel.device_bytes + uploads_bytes
         # Build both kernels now, not in the first request.
         self._kernel((range(0), range(0)), (Batch(), Batch()), False)
         word = torch.zeros(1, dtype=torch.int64, device="cuda")
         self._kernel.store(word.data_ptr(), 0)
         torch.cuda.current_stream().synchronize()
         self._slots_made = torch.cuda.Event()
-        self._in_use: list[torch.Tensor] = []
         if fence := self._exchange and self.fence:
             counts = [fence.count_address(MEETING, share) for share in range(fence.sharers)]
             self._meeting = Meeting(counts.pop(fence.share), counts)
@@ -192,23 +195,16 @@ class CudaEngine(Engine):
     def _prepare(
         self, slots: list[torch.Tensor], pairs: list[HostIds], stream: torch.Stream
     ) -> Any:
-        pinned = torch.empty((sum(map(len, pairs)), 2), dtype=torch.int64, pin_memory=True)
-        np.concatenate(pairs, out=pinned.numpy())
-        current = torch.cuda.current_stream(stream.device_index)
-        torch.cuda.set_stream(stream)
-        try:
-            uploaded = pinned.to(stream.device, non_blocking=True)
-        finally:
-            torch.cuda.set_stream(current)
         slots[:] = [
             at if at is None else at.to(stream.device, torch.int64).contiguous() for at in slots
         ]
-        self._slots_made.record(current)
+        self._slots_made.record(torch.cuda.current_stream(stream.device_index))
+        address = self._uploads[stream.cuda_stream](np.concatenate(pairs))
         self._slots_made.wait(stream)
-        self._in_use = [uploaded, *(at for at in slots if at is not None)]  # until launched
-        for at in self._in_use[1:]:
-            at.record_stream(stream)
-        return batches_at(slots, pairs, uploaded.data_ptr())
+        for at in slots:
+            if at is not None:
+                at.record_stream(stream)
+        return batches_at(slots, pairs, address)
 
     def _copy(
         self, mirrors: list[range], batches: Any, to_host: bool, stream: torch.Stream
@@ -254,14 +250,18 @@ def _numbered(blocks: HostIds) -> HostIds:
 
 
 class LayerEvents(LayerLoadingEvent):
-    """Records on a known stream: looking up the current one for each layer takes 0.4 ms."""
+    """The layers of one launch share an event, recorded on a known stream."""
 
     def __init__(self, num_layers: int, stream: torch.Stream) -> None:
         super().__init__(num_layers)
-        self._stream = stream
+        self._stream, self._own, self._first = stream, list(self.load_events), 0
 
     def complete(self, layer_index: int) -> None:
-        self.load_events[layer_index].record(self._stream)
+        """With every layer since the last call."""
+        (event := self._own[layer_index]).record(self._stream)
+        stop = layer_index + 1
+        self.load_events[self._first : stop] = [event] * (stop - self._first)
+        self._first = stop % len(self._own)
 
 
 class _ClockEvent(torch.cpu.Event):

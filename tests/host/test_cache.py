@@ -158,3 +158,13 @@ def test_a_failed_pin_leaves_the_gpu_usable():
         memory.pin()
     assert torch.ones(2, device="cuda").sum() == 2
     memory.close()
+
+
+def test_a_layer_waits_for_the_launch_that_loads_it():
+    from sgl_dsv4_pools.host.engine import LayerEvents
+
+    events = LayerEvents(6, None)
+    for last_layers, firsts in (((1, 2, 5), [0, 0, 2, 3, 3, 3]), ((0, 5), [0, 1, 1, 1, 1, 1])):
+        for layer in last_layers:
+            events.complete(layer)
+        assert list(map(events.load_events.index, events.load_events)) == firsts

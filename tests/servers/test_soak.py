@@ -9,21 +9,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from support.connectors import eventually
+from support.connectors import DEVICE, eventually
 from support.links import slow_link
 from support.servers import ON, check_live, holds_no_page, route, start
 
 from sgl_dsv4_pools.testing.pair import cold_answer, generate_body, prompts
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import Weightless
 
 pytestmark = pytest.mark.servers
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 100))
 SEED = int(os.environ.get("SOAK_SEED", 0))
 BACKEND = os.environ.get("SOAK_BACKEND", "mooncake")
-KILLS = max(REQUESTS // 1000, 1)
+KILLS = int(os.environ.get("SOAK_KILLS", max(REQUESTS // 1000, 1)))
 CLIENTS = 4
 # Mooncake gives up on a slow write, and NIXL takes the link that can be slowed.
-IMPATIENT = ("MC_TRANSFER_TIMEOUT=5", "UCX_TLS=tcp,self")
+IMPATIENT = ("MC_TRANSFER_TIMEOUT=5", *["UCX_TLS=tcp,self"] * (DEVICE == "cpu"))
+UNMAPPED = ["--dsv4-pools-disable=mapped"] * (os.environ.get("SOAK_MAPPED") == "0")
 KEEPING = (
     *("--disaggregation-decode-enable-radix-cache", "SGLANG_TEST_RETRACT=1"),
     "SGLANG_TEST_RETRACT_INTERVAL=3",
@@ -32,7 +34,7 @@ KEEPING = (
 
 def more_cold_answers(folder):
     """The same few prompts would let a stale page pass for a delivered one."""
-    server = Server("single", folder, ["--disable-radix-cache"])
+    server = Server("single", folder, ["--disable-radix-cache"], Weightless(DEVICE))
     try:
         wait_until_ready(server)
         return [(p, cold_answer(server, p)) for seed in range(1, 9) for p in prompts(seed)]
@@ -59,7 +61,8 @@ def frozen(server):
 @pytest.mark.timeout(600 + REQUESTS)
 def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
     cases = cold[0] + (more_cold_answers(folder) if REQUESTS > 500 else [])
-    pair = start(cleanup, folder, BACKEND, [ON, *IMPATIENT], [ON, *IMPATIENT, *KEEPING])
+    sides = [ON, *IMPATIENT, *UNMAPPED], [ON, *IMPATIENT, *KEEPING]
+    pair = start(cleanup, folder, BACKEND, *sides, Weightless(DEVICE))
     assert check_live(pair).json["findings"] == []
     rng, outcomes, spell = random.Random(SEED), Counter(), REQUESTS // (KILLS + 1)
     resumed = 0
@@ -78,9 +81,9 @@ def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
             assert pair.decode.metric("sglang:dsv4_pools_retraction_bytes") == 0
             resumed += pair.decode.metric("sglang:dsv4_pools_retractions_total", "resumed")
             if last:
-                for at, upset in enumerate(
-                    (frozen(pair.prefill), frozen(pair.decode), slow_link())
-                ):
+                upsets = [frozen(pair.prefill), frozen(pair.decode)]
+                upsets += [slow_link()] * (DEVICE == "cpu")  # a GPU's bytes take no network
+                for at, upset in enumerate(upsets):
                     names = (f"{kill}/{at}/{client}" for client in range(2 * CLIENTS))
                     in_flight = [clients.submit(ask, pair, cases, name) for name in names]
                     time.sleep(rng.uniform(0.05, 0.3))
@@ -103,6 +106,8 @@ def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
     assert outcomes["wrong"] == outcomes["hung"] == 0
     assert outcomes["right"] > 0.7 * REQUESTS
     assert outcomes["aborted"] > 0
+    mapped = pair.prefill.metric("sglang:dsv4_pools_handoff_bytes_total", 'path="mapped"')
+    assert (mapped > 0) == (DEVICE == "cuda" and not UNMAPPED)
     time.sleep(2)  # for SGLang's idle check
     assert pair.prefill.is_running
     assert pair.decode.is_running

@@ -1,0 +1,36 @@
+"""A few numbers for the kernels of one stream, sent without torch's allocators."""
+
+import ctypes
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+# CUDA takes this much pageable memory into the command itself, and so does not wait for the stream.
+_INLINE_BYTES = 64 << 10
+
+
+class Upload:
+    """Each call overwrites the last one's numbers, behind the kernels that read them."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._copy = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoDAsync_v2
+        self._copy.argtypes = (ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+        self._make_room(_INLINE_BYTES)
+
+    def __call__(self, numbers: npt.NDArray[np.int64]) -> int:
+        """Returns their address on the GPU. `numbers` must be contiguous."""
+        if numbers.nbytes > self.device_bytes:
+            self._make_room(2 * numbers.nbytes)
+        source, stream = numbers.ctypes.data, self._stream.cuda_stream
+        for at in range(0, numbers.nbytes, _INLINE_BYTES):
+            size = min(numbers.nbytes - at, _INLINE_BYTES)
+            if status := self._copy(self._address + at, source + at, size, stream):
+                raise RuntimeError(f"cuMemcpyHtoDAsync gave error {status}")
+        return self._address
+
+    def _make_room(self, size: int) -> None:
+        with torch.cuda.stream(self._stream):
+            self._room = torch.empty(size, dtype=torch.uint8, device=self._stream.device)
+        self._address, self.device_bytes = self._room.data_ptr(), size
