@@ -26,7 +26,6 @@ from sgl_dsv4_pools.planning.plan_settings import (
     Start,
     choose_server,
     completed,
-    context_tokens,
     is_cache_variable,
     launch_of,
 )
@@ -89,7 +88,7 @@ def _plan(args: argparse.Namespace) -> dict[str, Any]:
             f"a prompt of {longest:,} tokens is larger than the pool of "
             f"{capacity.device.tokens:,}. Give the cache more room, or its windows less."
         )
-    if (context := context_tokens(launch)) and longest > context:
+    if (context := launch.context_tokens) and longest > context:
         problems.append(
             f"a prompt of {longest:,} tokens is longer than the --context-length of "
             f"{context:,}. Raise that, or plan for shorter prompts."

@@ -99,8 +99,10 @@ def _may_send_first(scheduler: SendingScheduler, batch: Any) -> bool:
 
     Two requests of a batch could be each other's copy. Every rank decides alike.
     """
+    if len(batch.reqs) != 1:
+        return False
     req, cache = batch.reqs[0], scheduler.tree_cache
-    if len(batch.reqs) > 1 or req is batch.chunked_req or req.pending_bootstrap:
+    if req is batch.chunked_req or req.pending_bootstrap:
         return False
     if get_parallel().pp_size > 1 or cache.disable or not hasattr(cache, "tree_core"):
         return False

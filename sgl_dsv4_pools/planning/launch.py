@@ -86,6 +86,14 @@ class Launch:
         algorithm = self["--speculative-algorithm"]
         return algorithm.upper().replace("NEXTN", "EAGLE") if algorithm else NO_SPECULATION
 
+    @property
+    def context_tokens(self) -> int | None:
+        """None unless it is given as a size, such as 131072 or 128Ki."""
+        try:
+            return _tokens(self["--context-length"], "")
+        except ConfigError:
+            return None
+
     def draft_tokens(self, shape: ModelShape) -> int:
         asked, steps = self["--speculative-num-draft-tokens"], self["--speculative-num-steps"]
         if self.speculation == "DSPARK":
@@ -140,13 +148,13 @@ class Launch:
     def exchange_bytes(self, shape: ModelShape) -> int:
         if self.shards == 1:
             return 0
-        context, chunk = self["--context-length"], self["--chunked-prefill-size"]
+        chunk = self["--chunked-prefill-size"]
         sizes = ExchangeSizes.of(
             self.shards,
             self._requests,
             self.draft_tokens(shape),
             shape.index_topk,
-            int(context) if context.isdecimal() else _DEFAULT_CONTEXT,
+            self.context_tokens or _DEFAULT_CONTEXT,
             None if self.role == "decode" else (chunk or DEFAULT_CHUNK_TOKENS) // self.attn_dp,
         )
         return sizes.size_bytes
@@ -224,9 +232,7 @@ def _parse(key: str, item: Typed) -> Any:
             raise ConfigError(f"{what} must be one of {', '.join(known.kind)}; got {text[:40]!r}")
         return text.lower()
     if known.kind == sglang_settings.TOKENS:
-        if match := re.fullmatch(r"(\d{1,12}(?:\.\d{1,9})?)([kMG]|[KMG]i)", text):
-            text = str(int(Decimal(match[1]) * _SUFFIXES[match[2]]))
-        return whole_number(text, f"{what} (k, M, Ki or Mi may follow)", 1, 1 << 40)
+        return _tokens(text, what)
     if known.kind in (sglang_settings.COUNT, sglang_settings.INTEGER):
         return whole_number(
             text, what, known.least if known.kind == sglang_settings.COUNT else -1, 1 << 24
@@ -234,3 +240,9 @@ def _parse(key: str, item: Typed) -> Any:
     if known.kind in (sglang_settings.SHARE, sglang_settings.RATIO):
         return fraction(text, what, 1 if known.kind == sglang_settings.SHARE else 1000)
     return text
+
+
+def _tokens(text: str, what: str) -> int:
+    if match := re.fullmatch(r"(\d{1,12}(?:\.\d{1,9})?)([kMG]|[KMG]i)", text):
+        text = str(int(Decimal(match[1]) * _SUFFIXES[match[2]]))
+    return whole_number(text, f"{what} (k, M, Ki or Mi may follow)", 1, 1 << 40)

@@ -80,14 +80,6 @@ def launch_of(settings: dict[str, str]) -> Launch:
     return Launch([*typed, Typed("--enable-dsv4-pools", None, "")], "")
 
 
-def context_tokens(launch: Launch) -> int | None:
-    """SGLang reads it in the units of --max-total-tokens. None unless it is such a size."""
-    try:
-        return launch_of({"--max-total-tokens": launch["--context-length"]})["--max-total-tokens"]
-    except ConfigError:
-        return None
-
-
 def completed(settings: dict[str, str], shape: ModelShape, gpu: Gpu) -> dict[str, str]:
     """Spelled as the newest SGLang takes it, with what the plan depends on written out."""
     settings, typed_in = dict(settings), launch_of(settings)

@@ -23,6 +23,14 @@ def test_plan_has_the_tokens_of_the_servers_own_sizing(tmp_path):
     assert "--dsv4-pools-shard-kv" in plan["flags"]
 
 
+def test_the_slabs_follow_the_context_length_however_it_is_spelled(tmp_path):
+    def slabs(context):
+        (launch := tmp_path / "single.sh").write_text(f"{SHARDED} --context-length {context}")
+        return run("plan", "--json", launch, "--gpu-kv-gb", 40).json["gpu_staging"]["shards"]
+
+    assert slabs("128Ki") == slabs(131072) < slabs("1M")
+
+
 @pytest.mark.parametrize(
     ("prefill", "decode", "cause"),
     [

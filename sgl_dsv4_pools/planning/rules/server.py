@@ -79,11 +79,11 @@ def require_windows(launch: Launch, windows: int, release: str) -> None:
     """As a server with the plugin does at start-up. A stock one starts, and hangs."""
     if launch.role == "decode":
         return
-    plugin, context = launch.plugin, launch["--context-length"]
+    plugin = launch.plugin
     is_fitted = plugin.enabled and gets_every_feature(release) and WINDOW_FIT not in plugin.disabled
     needed = windows_to_serve(
         max(launch["--chunked-prefill-size"] or 0, 0) // launch.attn_dp,
-        int(context) if context.isdecimal() else None,
+        launch.context_tokens,
         frees_late=launch["--disable-radix-cache"] and not is_fitted,
         overlaps=not launch["--disable-overlap-schedule"],
     )
