@@ -1,6 +1,6 @@
 """A server that shards its KV beside one that does not: its tokens, and a step's cost."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +21,7 @@ from sgl_dsv4_pools.geometry.host import GB
 from sgl_dsv4_pools.geometry.model import PRESETS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
+from sgl_dsv4_pools.kernels import shard_select
 from sgl_dsv4_pools.split.sizing import SplitSizer
 
 _FLASH, _BUDGET_BYTES, _TOKENS, _ROWS, _REQUESTS = PRESETS["flash"], 40 * GB, 1 << 17, 4, 8
@@ -62,11 +63,33 @@ def fixed_cost(connect: Any, library_ms: float) -> Iterator[Case]:
     step(whole)
     is_right = _holds(whole, C4_LAYERS - 1, step(shard), shard.slots)
     yield Case("fixed-cost", "ms", library_ms, sharded_ms - replicated_ms, is_right)
+    one, many = (graph_ms(_merging(whole, world)) for world in (1, _MODELLED_WORLD))
+    added_ms = sharded_ms - replicated_ms + C4_LAYERS * (many - one)
+    yield Case(f"fixed-cost/merging-w{_MODELLED_WORLD}", "ms", library_ms, added_ms, is_right)
     others = 1 - 1 / _MODELLED_WORLD
     moved = C4_LAYERS * whole.slots.numel() * sum(RECORD_FIELDS) * others
-    added_ms = sharded_ms - replicated_ms + moved / _MODELLED_LINK_GB_PER_S / 1e6
+    added_ms += moved / _MODELLED_LINK_GB_PER_S / 1e6
     tokens = _TOKENS * added_ms / (replicated_ms * others)
     yield Case(f"modelled-break-even/w{_MODELLED_WORLD}", "tokens", None, tokens, None)
+
+
+def _merging(whole: StubBackend, world: int) -> Callable[[int], None]:
+    """The one part of a step that grows with the ranks."""
+    (rows, k), device = whole.slots.shape, whole.slots.device
+    table = whole.forward_metadata.indexer_metadata.page_table
+    columns = torch.arange(table.shape[1], dtype=torch.int32, device=device).repeat(rows, 1)
+    meetings = torch.zeros(1, dtype=torch.int64, device=device)
+    outboxes = meetings.new_zeros((world, 2, rows, k))
+    for rank, outbox in enumerate(outboxes):
+        own = columns[:, rank::world].contiguous()
+        scores = torch.randn((rows, own.shape[1] * PAGE_KEYS), device=device)
+        shard_select.offer(scores, scores.topk(k).indices.int(), own, outbox, meetings.data_ptr())
+    meetings += 1
+    addresses = torch.tensor([outbox.data_ptr() for outbox in outboxes], device=device)
+    out = shard_select.Merged(*table.new_empty((2, rows, k)))
+    return lambda _: shard_select.merge(
+        addresses, outboxes.stride(1), meetings.data_ptr(), table, out
+    )
 
 
 def _backend(device: str, requests: int, rows: int, layers: int) -> StubBackend:

@@ -128,7 +128,8 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _row(case: Case) -> tuple[str, ...]:
-    baseline, gain = "failed" if case.baseline is None else _figure(case.baseline), ""
+    absent = "-" if case.verified is None else "failed"  # a model has no baseline to run
+    baseline, gain = absent if case.baseline is None else _figure(case.baseline), ""
     if case.baseline is not None and min(case.baseline, case.ours) > 0:
         ratio = case.baseline / case.ours
         gain = f"{ratio if case.unit in LOWER_IS_BETTER else 1 / ratio:.2f}x"
