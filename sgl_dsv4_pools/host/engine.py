@@ -98,12 +98,11 @@ class Engine(L2TransferEngine):
         ]
         self.loaded_blocks += sum(map(len, pairs)) * (kind == LOAD)
 
-        start, finish = self._event(), self._event()
         batches = self._prepare(slots, pairs, stream)
         if exchange:
             self._publish(exchange, slots, stream)
             self._meet(stream)  # from here on no rank's earlier work uses the pages
-        start.record(stream)
+        (start := self._event()).record(stream)
         whole = [range(self._num_layers)]
         for layers in self._stages([len(ids) for ids in blocks]) if kind == LOAD else whole:
             pages, windows = (
@@ -120,7 +119,7 @@ class Engine(L2TransferEngine):
                 on_layer_done(layers[-1])
         if self.fence:
             self._count(self.fence, kind, number, stream)
-        finish.record(stream)
+        (finish := self._event()).record(stream)
         return TransferCompletion(start, finish, True)
 
     def _by_block(self, mirrors: range) -> Iterator[tuple[int, range]]:

@@ -18,7 +18,7 @@ from sgl_dsv4_pools.kernels.memory import page_rows
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 HostIds = npt.NDArray[np.int64]
-_PAGE_SLOTS = np.arange(LOGICAL_PAGE_TOKENS)
+_PAGE_SLOTS = torch.arange(LOGICAL_PAGE_TOKENS, device="cpu")
 
 
 class Buffer(NamedTuple):
@@ -133,7 +133,8 @@ class HostPool(LogicalHostPool):
         taken = self.blocks.take(_whole_pages(need_size) * self.width).reshape(-1, self.width)
         self.num_held += len(taken)
         self._further_blocks[taken[:, 0]] = taken[:, 1:]
-        return torch.from_numpy((taken[:, :1] * LOGICAL_PAGE_TOKENS + _PAGE_SLOTS).ravel())
+        firsts = torch.from_numpy(taken[:, :1])
+        return _PAGE_SLOTS.add(firsts, alpha=LOGICAL_PAGE_TOKENS).view(-1)
 
     def free(self, indices: torch.Tensor) -> int:
         self.num_held -= _whole_pages(len(indices))

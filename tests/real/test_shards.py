@@ -16,7 +16,11 @@ LONG = ["--context-length=163840", "--max-total-tokens=196608", "--chunked-prefi
 LONG += ["--swa-full-tokens-ratio=0.2"]
 TP2 = [ON, *LONG, "--tp-size=2"]
 REPLICATED, SHARDED = [*TP2, "--dsv4-pools-indexer"], [*TP2, "--dsv4-pools-shard-kv"]
-ASKED = [*PROMPTS[::3], PROMPTS[-1], random_tokens(131_072, random.Random(0))]
+NEW_TOKENS = 14  # few, as ranks that share a GPU take turns at every collective
+# The answers fill a first record, and go on into a page of the other rank's.
+SHORT = [random_tokens(tokens, random.Random(tokens)) for tokens in (3, 250, 508)]
+ASKED = [*SHORT, *PROMPTS[-3:]]
+LONGEST = random_tokens(131_072, random.Random(0))
 
 
 def singles(cleanup, folder, judge, asked, *sides):
@@ -38,11 +42,12 @@ def test_a_sharded_decode_changes_no_bit(cleanup, tmp_path, judge, backend, word
         assert "Capture target" in pair.decode.log
 
         def ask(prompt):
-            return Answer.of(*pair.replies(generate_body(prompt, True, 24 + len(prompt) % 40)))
+            return Answer.of(*pair.replies(generate_body(prompt, True, NEW_TOKENS)))
 
         alone = list(map(ask, ASKED))
         with ThreadPoolExecutor(3) as clients:  # pages are freed and taken beside running passes
-            return alone + list(clients.map(ask, ASKED[:-1] * 2))
+            together = list(clients.map(ask, ASKED))
+        return [*alone, *together, ask(LONGEST)]
 
     with ThreadPoolExecutor(2) as sides:
         assert differing(*sides.map(answers, ("", "whole-"), (SHARDED, REPLICATED))) == []
@@ -53,7 +58,7 @@ def test_a_sharded_single_server_changes_no_bit_and_replicated_queries_few(
 ):
     moving_queries = [*SHARDED, "--dsv4-pools-shard-replicate-queries=all"]
     sides = REPLICATED, SHARDED, moving_queries
-    whole, sharded, rounded = singles(cleanup, tmp_path, judge, ASKED[:-1], *sides)
+    whole, sharded, rounded = singles(cleanup, tmp_path, judge, ASKED, *sides)
     assert differing(sharded, whole) == []
     same = [a.tokens[:2] == b.tokens[:2] for a, b in zip(rounded, whole, strict=True)]
     assert sum(same) > 0.7 * len(same)
