@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs 5,000 requests through real servers, with seeded aborts, freezes, slow links and kills.
-# SOAK_REQUESTS, SOAK_SEED, SOAK_BACKEND and SOAK_DECODE_CACHE=0 change the run.
+# SOAK_REQUESTS, SOAK_SEED, SOAK_KILLS, SOAK_BACKEND, SOAK_MAPPED=0 and SOAK_DECODE_CACHE=0 change it.
 set -euo pipefail
 export SOAK_REQUESTS=${SOAK_REQUESTS:-5000}
 exec "$(dirname "$0")/test.sh" tests/servers/test_soak.py --capture=no

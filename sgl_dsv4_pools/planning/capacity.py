@@ -21,7 +21,7 @@ from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.launch import HOPPER, Launch
 
 MAX_RANKS = 1024
-HOST_COPY_BYTES = 1 << 20  # a bound: our copies keep only a table of addresses on the GPU
+HOST_COPY_BYTES = 1 << 20  # our copies keep only addresses and page ids on the GPU
 _STOCK_STAGING_PAGES = 64
 
 
