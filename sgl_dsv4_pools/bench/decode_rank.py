@@ -2,16 +2,12 @@
 
 from array import array
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.mem_cache import common, registry
-from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
-from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
-from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench import runtime
@@ -20,12 +16,10 @@ from sgl_dsv4_pools.compat.decode import DecodeCache
 from sgl_dsv4_pools.compat.seams import apply_hook
 from sgl_dsv4_pools.geometry.pages import (
     LOGICAL_PAGE_TOKENS,
-    WINDOW_TOKENS,
     ceil_div,
     pages_before_window,
 )
 from sgl_dsv4_pools.pd.delta import keep_sent_pages
-from sgl_dsv4_pools.planning.replay.traces import MAX_TOKENS
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 _PAGE = LOGICAL_PAGE_TOKENS
@@ -41,25 +35,8 @@ class DecodeRankBench:
         )
 
     def unsent_pages(self, prompts: Sequence[Prompt], is_eagle: bool = False) -> int:
-        allocator = runtime.build_allocator(self._pool)
-        table = ReqToTokenPool(1, MAX_TOKENS + _PAGE, self._spec.device, False)
-        kv_storage_of(table, allocator).bind_window_retention(WINDOW_TOKENS, None)
-        params = CacheInitParams(
-            False,
-            table,
-            allocator,
-            _PAGE,
-            sliding_window_size=WINDOW_TOKENS,
-            swa_gates_prefix_match=False,
-            is_eagle=is_eagle,
-        )
-        context = SimpleNamespace(
-            server_args=self._server_args,
-            params=params,
-            is_hybrid_swa=True,
-            is_hybrid_ssm=False,
-            model_config=None,
-            enable_hierarchical_cache=False,
+        context = runtime.cache_context(
+            self._server_args, self._pool, False, swa_gates_prefix_match=False, is_eagle=is_eagle
         )
         cache = registry.create_unified_radix_cache(context)
         pages = sum(

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Callable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,11 @@ from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.mem_cache import common, registry
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
-from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hicache_auto_size import auto_size_hicache
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
-from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
-from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench import runtime
@@ -32,12 +28,11 @@ from sgl_dsv4_pools.compat.hicache import AssemblerFunctions
 from sgl_dsv4_pools.compat.seams import apply_hook
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.host.ranks import Ranks
 from sgl_dsv4_pools.host.tier import HostTier
-from sgl_dsv4_pools.planning.replay.traces import MAX_TOKENS
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 
@@ -76,29 +71,16 @@ class HostRankBench:
     def start(self, ours: bool, request: Any = None, twins: int = 0) -> HostPlan:
         """Build a cache. `request` is a `HostRequest` for ours, or a `HostPlan` for either."""
         self.stop()
-        allocator = runtime.build_allocator(self.pool)
-        table = ReqToTokenPool(1, MAX_TOKENS + LOGICAL_PAGE_TOKENS, self.spec.device, False)
-        kv_storage_of(table, allocator).bind_window_retention(WINDOW_TOKENS, None)
-        params = CacheInitParams(
-            False,
-            table,
-            allocator,
-            LOGICAL_PAGE_TOKENS,
+        context = runtime.cache_context(
+            self._server_args,
+            self.pool,
+            True,
             tp_cache_group=self.cache_group,
-            sliding_window_size=WINDOW_TOKENS,
             enable_kv_cache_events=self.spec.events,
             enable_session_radix_cache="--enable-session-radix-cache" in self.spec.flags,
             mtp_draft_device_pools=self.drafts,
         )
-        context = SimpleNamespace(
-            server_args=self._server_args,
-            params=params,
-            is_hybrid_swa=True,
-            is_hybrid_ssm=False,
-            model_config=None,
-            enable_hierarchical_cache=True,
-            tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None),
-        )
+        params = context.params
         self._plan = request if isinstance(request, HostPlan) else None
         with self._ours(request, twins, params) if ours else host_memory_budget_scope((1 << 62, 0)):
             cache_class = HostCache if ours else None

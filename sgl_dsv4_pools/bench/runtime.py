@@ -3,6 +3,7 @@
 import argparse
 from array import array
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from sglang.srt.server_args import ServerArgs
 
 from sgl_dsv4_pools.bench.host_spec import Prompt
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS
+from sgl_dsv4_pools.planning.replay.traces import MAX_TOKENS
 
 NUM_SLOTS = 8  # window pages, request slots and metadata rows alike
 
@@ -74,6 +76,29 @@ def build_allocator(pool: Any) -> Any:
 
     sizes = (pool.full_size, pool.swa_size, LOGICAL_PAGE_TOKENS)
     return SWATokenToKVPoolAllocator(*sizes, pool.dtype, pool.device, pool, need_sort=True)
+
+
+def cache_context(server_args: Any, pool: Any, has_host_tier: bool, **options: Any) -> Any:
+    """What SGLang's registry makes a radix cache from. `options` are more of its `params`."""
+    from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+    from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+    from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+
+    allocator = build_allocator(pool)
+    table = ReqToTokenPool(1, MAX_TOKENS + LOGICAL_PAGE_TOKENS, pool.device, False)
+    kv_storage_of(table, allocator).bind_window_retention(WINDOW_TOKENS, None)
+    params = CacheInitParams(
+        False, table, allocator, LOGICAL_PAGE_TOKENS, sliding_window_size=WINDOW_TOKENS, **options
+    )
+    return SimpleNamespace(
+        server_args=server_args,
+        params=params,
+        is_hybrid_swa=True,
+        is_hybrid_ssm=False,
+        model_config=None,
+        enable_hierarchical_cache=has_host_tier,
+        tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None),
+    )
 
 
 def describe_buffers(pool: Any, draft_pool: Any, metadata: Any) -> Any:

@@ -22,9 +22,10 @@ from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, pinning_bytes
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.host.cache import HostCache, follows_own_order
+from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.exchange import why_no_exchange
 from sgl_dsv4_pools.host.mapping import HostCopy, map_host_copy
+from sgl_dsv4_pools.host.marking import follows_own_order
 from sgl_dsv4_pools.host.metrics import publish
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.host.ranks import Ranks

@@ -15,14 +15,14 @@ from sgl_dsv4_pools.geometry.shards import Shards
 from sgl_dsv4_pools.geometry.split import PageShard
 from sgl_dsv4_pools.kernels.records import Plane
 from sgl_dsv4_pools.pd.shards import as_shard_sender
-from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+from sgl_dsv4_pools.pools.c4_share import C4SharePool
 
 __all__ = ["ShardedPool", "with_shards"]
 
 _C128_RECORDS = LOGICAL_PAGE_TOKENS // 128  # in a page
 
 
-class ShardedPool(TokenToKVPool):
+class ShardedPool(C4SharePool):
     """Takes a replicated pool's arguments, and holds a `shards.world`th of its c4 pages.
 
     Every rank holds all c128 pages, ordered by their place in a stripe. So the pages that one
@@ -78,14 +78,8 @@ class ShardedPool(TokenToKVPool):
     def _pages(self, layer: int) -> torch.Tensor:
         return self.get_extra_key_buffer(layer).view(torch.uint8)
 
-    def _make_kv_pool(self, **arguments: Any) -> Any:
-        # The 64-token window pages of SM120 come through here too, before the compressed ones.
-        if arguments["page_size"] == PAGE_KEYS and hasattr(self, "kv_pools"):
-            arguments["size"] //= self.shards.world
-        return super()._make_kv_pool(**arguments)
-
-    def _make_indexer_pool(self, size: int, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
-        return super()._make_indexer_pool(size // self.shards.world, *rest, **options)
+    def _num_shares(self) -> int:
+        return self.shards.world
 
     def _kv_allocations(self) -> list[Region]:
         regions = super()._kv_allocations()

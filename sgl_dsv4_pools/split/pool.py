@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.split import PageShard
-from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+from sgl_dsv4_pools.pools.c4_share import C4SharePool
 
 
-class SplitPool(TokenToKVPool):
+class SplitPool(C4SharePool):
     peers: Callable[[], Any]  # the way to the other ranks' pages
 
     @classmethod
@@ -43,14 +41,5 @@ class SplitPool(TokenToKVPool):
         keys = self.index_pools[4].index_k_with_scale_buffer
         return self.c4_kv_pool.kv_buffer if name == "c4" else keys, self.c4_layers.index(layer)
 
-    def _make_kv_pool(self, **arguments: Any) -> Any:
-        # The 64-token window pages of SM120 come through here too, before the compressed ones.
-        if arguments["page_size"] == PAGE_KEYS and hasattr(self, "kv_pools"):
-            arguments["size"] = self._share_of(arguments["size"])
-        return super()._make_kv_pool(**arguments)
-
-    def _make_indexer_pool(self, size: int, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
-        return super()._make_indexer_pool(self._share_of(size), *rest, **options)
-
-    def _share_of(self, records: int) -> int:
-        return ceil_div(records, PAGE_KEYS * self.shard.world) * PAGE_KEYS
+    def _num_shares(self) -> int:
+        return self.shard.world
