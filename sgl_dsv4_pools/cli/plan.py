@@ -8,6 +8,7 @@ from typing import Any
 from sgl_dsv4_pools.cli.output import add_command, one_line, progress
 from sgl_dsv4_pools.cli.plan_options import EXAMPLES, PASSED_ON, add_options, require_companions
 from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan
+from sgl_dsv4_pools.config.host import why_stock_path
 from sgl_dsv4_pools.config.quantities import parse_bytes, parse_tokens, show_bytes
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -231,4 +232,9 @@ def _host_request(
         return None, None
     if launch.role == "decode" or "host" in launch.plugin.disabled:
         raise ConfigError("this server would have no host tier of ours. Plan one for prefill.")
+    if size_gb and (cause := why_stock_path(launch.value)):
+        raise ConfigError(
+            f"with {cause} the host tier is SGLang's own, which takes no size in GB. "
+            "Give --hicache-ratio in its place."
+        )
     return HostRequest(size_gb=size_gb, ratio=ratio, memory_fraction=share), node_bytes

@@ -35,6 +35,7 @@ PASSED_ON = (
     *("--hicache-storage-backend", "--dsv4-pools-host-window-fraction", "--dsv4-pools-disable"),
     *("--dsv4-pools-staging-mb", "--dsv4-pools-indexer", "--dsv4-pools-indexer-scratch-mb"),
     *("--speculative-dspark-block-size", "--swa-prefix-tails", "--mem-fraction-static"),
+    *("--hicache-storage-key-scheme", "--hicache-host-memory-mode", "--enable-memory-saver"),
 )
 
 

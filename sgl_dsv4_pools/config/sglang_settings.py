@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from sgl_dsv4_pools.config.flags import OPTIONS
+from sgl_dsv4_pools.config.host import TORCH_ALLOCATOR
 from sgl_dsv4_pools.config.releases import number
 
 SWITCH, COUNT, INTEGER, TOKENS, RATIO, SHARE, TEXT = range(7)
@@ -75,6 +76,12 @@ SETTINGS = {
         "page_first",
     ),
     "--hicache-storage-backend": Setting(TEXT),
+    "--hicache-storage-key-scheme": Setting(TEXT),
+    "--hicache-host-memory-mode": Setting(TEXT),
+    "--enable-memory-saver": Setting(SWITCH, False),
+    "SGLANG_HUGEPAGE_SIZE": Setting(TEXT),
+    "SGLANG_MOONCAKE_CUSTOM_MEM_POOL": Setting(TEXT),
+    **dict.fromkeys(TORCH_ALLOCATOR, Setting(TEXT)),
     "SGLANG_OPT_USE_ONLINE_COMPRESS": Setting(SWITCH, False),
     "SGLANG_EXPERIMENTAL_ONLINE_C128_MTP": Setting(SWITCH, False),
     "SGLANG_DSV4_KV_LAYOUT": Setting(("v4", "v41", "v41_new", "auto"), "v4"),

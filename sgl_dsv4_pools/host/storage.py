@@ -9,13 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
-from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.runtime_context import get_memory
 
-from sgl_dsv4_pools.compat.older import IS_OLDER
-from sgl_dsv4_pools.config.features import STORAGE_BACKENDS
-from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.fence import Fence
 from sgl_dsv4_pools.host.pools import Buffer, DeviceBuffers, HostPool, Piece
@@ -82,32 +78,12 @@ def pool_name(buffer: Buffer) -> PoolName:
     return PoolName.SWA if buffer.name == "window" else PoolName(f"deepseek_v4_{buffer.name}")
 
 
-def needs_stock_pools(pool: TokenToKVPool, buffers: DeviceBuffers) -> str | None:
-    """What, of the storage that is asked for, our pools cannot serve."""
-    memory = get_memory()
-    if not (backend := memory.hicache_storage_backend):
+def unserved_layout(pool: TokenToKVPool, buffers: DeviceBuffers) -> str | None:
+    if not get_memory().hicache_storage_backend:
         return None
-    if IS_OLDER:
-        return f"a storage backend before SGLang {FULL_RELEASE}"
     theirs = {info.pool_name for info in pool.get_device_pool_infos()}
     ours = {pool_name(buffer) for group in buffers for buffer in group}
-    cases = {
-        f"the {backend} storage backend": backend not in STORAGE_BACKENDS,
-        "--hicache-storage-key-scheme unified": memory.hicache_storage_key_scheme == "unified",
-        "--hicache-host-memory-mode buffer_only": memory.hicache_host_memory_mode != "cache",
-        "Mooncake's standalone_storage": backend == "mooncake" and _is_standalone(),
-        "storage of this cache layout": theirs != ours or pool.extra_host_regions(),
-    }
-    return next((case for case, holds in cases.items() if holds), None)
-
-
-def _is_standalone() -> bool:
-    """Then another process maps the host pools, which must come from Mooncake's allocator."""
-    from sglang.srt.mem_cache.storage.mooncake_store import mooncake_store
-
-    text = get_memory().hicache_storage_backend_extra_config
-    extra, *_ = HybridCacheController.parse_storage_backend_extra_config(text)
-    return mooncake_store.load_mooncake_store_config(extra).standalone_storage
+    return "storage of this cache layout" if theirs != ours or pool.extra_host_regions() else None
 
 
 def _runs(pieces: Sequence[Piece]) -> list[list[int]]:

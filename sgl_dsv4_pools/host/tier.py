@@ -4,24 +4,22 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
-from sglang.srt.environ import envs
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import (
     _DeepSeekV4Strategy,
     register_stack_strategy,
 )
-from sglang.srt.runtime_context import get_exec, get_memory, get_parallel
+from sglang.srt.runtime_context import get_memory, get_parallel
 
 from sgl_dsv4_pools.compat import older
 from sgl_dsv4_pools.compat.hicache import CacheInitParams
 from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.config.features import HOST_EXCHANGE, HOST_SHARING
 from sgl_dsv4_pools.config.flags import Settings
+from sgl_dsv4_pools.config.host import why_stock_path, why_unmappable
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, pinning_bytes
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.cache import HostCache
 from sgl_dsv4_pools.host.exchange import why_no_exchange
 from sgl_dsv4_pools.host.mapping import HostCopy, map_host_copy
@@ -29,8 +27,9 @@ from sgl_dsv4_pools.host.marking import follows_own_order
 from sgl_dsv4_pools.host.metrics import publish
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.host.ranks import Ranks
+from sgl_dsv4_pools.host.settings import host_request, setting, unserved_storage, untested
 from sgl_dsv4_pools.host.stack import build_stack
-from sgl_dsv4_pools.host.storage import needs_stock_pools
+from sgl_dsv4_pools.host.storage import unserved_layout
 
 logger = logging.getLogger(__name__)
 
@@ -59,13 +58,16 @@ class HostTier(_DeepSeekV4Strategy):
         self.plan: HostPlan | None = None
         self.copy: HostCopy | None = None
         self.is_decided = False
+        self._more_alone = 0  # GPU bytes beyond the budget, were each rank to pin its own copy
 
     def less_pinning(self, available_bytes: int, *_: object, **__: object) -> int:
         """After `_profile_available_bytes`, which every rank calls before it has pools."""
         parallel = get_parallel()
         on_node = max(parallel.tp_size * parallel.pp_size // parallel.nnodes, 1)
-        sharers = 1 if self._unshared_because else min(parallel.attn_tp_size, on_node)
+        is_alone = self._unshared_because or why_stock_path(setting) or unserved_storage()
+        sharers = 1 if is_alone else min(parallel.attn_tp_size, on_node)
         cost = pinning_bytes(self._request, sharers, available_bytes, self._may_exchange())
+        self._more_alone = pinning_bytes(self._request, 1, available_bytes) - cost
         if available_bytes <= cost:
             raise StartupError(
                 f"dsv4-pools: pinning the host tier takes {cost >> 20} MiB of each GPU, and only "
@@ -76,9 +78,13 @@ class HostTier(_DeepSeekV4Strategy):
         return available_bytes - cost
 
     def _may_exchange(self) -> bool:
-        if not (self._no_exchange_because or self._has_tried_exchange):
-            ranks, device = self._ranks(), torch.device("cuda", torch.cuda.current_device())
-            self._no_exchange_because = why_no_exchange(ranks, ranks.groups()[0], device)
+        if not self._has_tried_exchange:
+            ranks = self._ranks()
+            # Nodes may differ in their variables, and the trial needs every rank.
+            self._no_exchange_because = ranks.first_of(self._no_exchange_because)
+            if not self._no_exchange_because:
+                device = torch.device("cuda", torch.cuda.current_device())
+                self._no_exchange_because = why_no_exchange(ranks, ranks.groups()[0], device)
             self._has_tried_exchange = True
         return not self._no_exchange_because
 
@@ -94,8 +100,9 @@ class HostTier(_DeepSeekV4Strategy):
         """Around `auto_size_hicache`, inside which SGLang builds its cache."""
         ranks, self.is_decided = self._ranks(), True
         # Only the last pipeline stage has drafts, and all stages must take one path.
-        if untested := ranks.first_of(_untested(params, draft_plan)):
-            logger.info("dsv4-pools host tier: %s keeps SGLang's own path", untested)
+        if reason := ranks.first_of(untested(params, draft_plan)):
+            logger.info("dsv4-pools host tier: %s keeps SGLang's own path", reason)
+            self._warn_of_own_copies()
             with stock(params, draft_plan, enabled=enabled):
                 yield
             return
@@ -120,7 +127,8 @@ class HostTier(_DeepSeekV4Strategy):
             logger.info("dsv4-pools: the host tier may take %g of this machine's memory", fraction)
         if not follows_own_order(params):
             self._request = replace(self._request, stock_pools=True)
-        if reason := ranks.first_of(needs_stock_pools(pool, self._buffers)):
+        if reason := ranks.first_of(unserved_storage() or unserved_layout(pool, self._buffers)):
+            self._warn_of_own_copies()
             self.plan = ranks.agree(replace(self._request, stock_pools=True), sizes)
             logger.info(
                 "dsv4-pools host tier: %s; SGLang's own host pools and copies, one a rank, for %s",
@@ -137,6 +145,16 @@ class HostTier(_DeepSeekV4Strategy):
                     f"the GPUs' memory was budgeted for pinning a share each, but {failure}. "
                     f"Pass --dsv4-pools-disable {HOST_EXCHANGE}."
                 )
+
+    def _warn_of_own_copies(self) -> None:
+        """Some causes show only in the pools, when the GPU's memory is spent."""
+        if self._more_alone > 0:
+            logger.warning(
+                "dsv4-pools: each rank pins its own host copy, which takes %d MiB of its GPU "
+                "beyond the budget. Pass --dsv4-pools-disable %s to have that counted.",
+                self._more_alone >> 20,
+                HOST_SHARING,
+            )
 
     def page_counts(
         self, stock: Callable[..., tuple[int, int, int]], **arguments: object
@@ -190,29 +208,10 @@ def tier_of_this_rank(
     settings: Settings, off: Mapping[str, str], labels: Mapping[str, str]
 ) -> HostTier:
     """`off` holds the features that are off, each with its reason."""
-    unmappable = {
-        "--enable-memory-saver": get_exec().features.enable_memory_saver,
-        "SGLANG_MOONCAKE_CUSTOM_MEM_POOL": envs.SGLANG_MOONCAKE_CUSTOM_MEM_POOL.get()
-        not in (None, "INTRA_NODE_NVLINK"),
-    }
-    reasons = (f"pools under {name} cannot be mapped" for name, on in unmappable.items() if on)
-    no_exchange = off.get(HOST_EXCHANGE) or next(reasons, None)
+    no_exchange = off.get(HOST_EXCHANGE) or why_unmappable(setting)
     tier = HostTier(host_request(settings), _this_rank, off.get(HOST_SHARING), no_exchange, labels)
     register_stack_strategy(tier)
     return tier
-
-
-def host_request(settings: Settings) -> HostRequest:
-    memory = get_memory()
-    # SGLang clears the fraction exactly when it is given a size or a ratio.
-    is_sized = memory.hicache_host_memory_fraction is None
-    wants_less = memory.hicache_host_memory_mode == "buffer_only"  # its default ratio is lower
-    return HostRequest(
-        size_gb=memory.hicache_size,
-        ratio=memory.hicache_ratio if is_sized or wants_less else None,
-        memory_fraction=memory.hicache_host_memory_fraction or settings.host_memory_fraction,
-        window_fraction=settings.host_window_fraction,
-    )
 
 
 def _this_rank() -> Ranks:
@@ -224,19 +223,6 @@ def _this_rank() -> Ranks:
         twins=parallel.attn_tp_group.ranks[0],
         replicas=parallel.dp_size,
     )
-
-
-def _untested(params: CacheInitParams, draft_plan: Any) -> str | None:
-    pool = params.token_to_kv_pool_allocator.get_kvcache()
-    drafts = params.mtp_draft_device_pools
-    cases = {
-        "a window kept by request": any(p.swa_kv_pool is None for p in (pool, *drafts)),
-        "a draft with a cache of another kind": draft_plan and draft_plan.mode.name == "SIDECAR",
-        "a cache sharded over CP ranks": older.shards_cache_over_cp(),
-        f"a page of {params.page_size} tokens": params.page_size != LOGICAL_PAGE_TOKENS,
-        "SGLANG_HUGEPAGE_SIZE": envs.SGLANG_HUGEPAGE_SIZE.get(),
-    }
-    return next((case for case, holds in cases.items() if holds), None)
 
 
 def _capacity(plan: HostPlan, sizes: HostRank) -> str:

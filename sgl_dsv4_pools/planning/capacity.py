@@ -5,13 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from sgl_dsv4_pools.config.features import (
-    GATHER,
-    HANDOFF,
-    HOST_EXCHANGE,
-    HOST_SHARING,
-    STORAGE_BACKENDS,
-)
+from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_EXCHANGE, HOST_SHARING
+from sgl_dsv4_pools.config.host import why_stock_path, why_stock_pools, why_unmappable
 from sgl_dsv4_pools.config.quantities import show_bytes
 from sgl_dsv4_pools.geometry.device import DevicePlan, DeviceRank
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -86,8 +81,7 @@ class Capacity:
 
     def host_ranks(self, ours: bool, node_bytes: int | None = None) -> list[HostRank]:
         launch, device = self.launch, self.device if ours else self.stock_device
-        shares = ours and not self._keeps_stock_pools
-        width, tp = self._sharing_width if shares else 1, launch["--tp-size"]
+        width, tp = self._sharing_width if ours else 1, launch["--tp-size"]
         places = [(n // self.launch.ranks_a_node, n // width) for n in range(tp * len(self.stages))]
         sharers = Counter(places)
         sizes = [
@@ -131,7 +125,7 @@ class Capacity:
 
     @property
     def _keeps_stock_pools(self) -> bool:
-        return self.launch["--hicache-storage-backend"] not in (None, *STORAGE_BACKENDS)
+        return bool(why_stock_path(self.launch.value) or why_stock_pools(self.launch.value))
 
     def _pinning_bytes(self, staging_bytes: int) -> int:
         if self.host_request is None or self.budget_bytes is None:
@@ -145,11 +139,13 @@ class Capacity:
     @property
     def exchanges(self) -> bool:
         """Whether each rank pins only its share. The GPUs are taken to have NVLink."""
-        return HOST_EXCHANGE not in self.launch.plugin.disabled
+        launch = self.launch
+        return not (HOST_EXCHANGE in launch.plugin.disabled or why_unmappable(launch.value))
 
     @property
     def _sharing_width(self) -> int:
-        return 1 if HOST_SHARING in self.launch.plugin.disabled else self.launch.attn_tp
+        is_alone = HOST_SHARING in self.launch.plugin.disabled or self._keeps_stock_pools
+        return 1 if is_alone else self.launch.attn_tp
 
     def _device(self, stages: list[DeviceRank], staging_bytes: int) -> DevicePlan:
         if self.budget_bytes is None:

@@ -69,10 +69,12 @@ class Launch:
         self.attn_cp: int = by_cp if self["--enable-prefill-cp"] else self["--attn-cp-size"]
         self.attn_tp: int = max(self["--tp-size"] // self.attn_dp // self.attn_cp, 1)
 
-    def __getitem__(self, key: str) -> Any:
+    def value(self, key: str) -> Any:
         return (
             self.given[key][-1][1] if key in self.given else sglang_settings.SETTINGS[key].default
         )
+
+    __getitem__ = value
 
     def place_of(self, *keys: str) -> str:
         return next((self.given[key][-1][0].place for key in keys if key in self.given), self.place)

@@ -7,6 +7,7 @@ import random
 import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -18,11 +19,14 @@ from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.mem_cache import deepseek_v4_memory_pool as stock
 from sglang.srt.model_executor.pool_configurator import DSV4PoolConfigurator
 from sglang.srt.server_args import ServerArgs
+from sglang.srt.speculative.base_spec_worker import HiCacheDraftMode
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from support import V41, release_folder
 from support.commands import run
 
 from sgl_dsv4_pools.bench import runtime
+from sgl_dsv4_pools.config.flags import read_settings
+from sgl_dsv4_pools.config.host import TORCH_ALLOCATOR
 from sgl_dsv4_pools.config.releases import TESTED_RELEASES
 from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS
 from sgl_dsv4_pools.geometry.device import stage_layers
@@ -30,6 +34,7 @@ from sgl_dsv4_pools.geometry.host import HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import PRESETS, V41_FLASH, ModelShape
 from sgl_dsv4_pools.host import tier
 from sgl_dsv4_pools.host.pools import DeviceBuffers
+from sgl_dsv4_pools.host.ranks import Ranks
 from sgl_dsv4_pools.planning.launch import NAMES, setting_for
 from sgl_dsv4_pools.planning.parsers import sglang_parser
 from sgl_dsv4_pools.planning.rules.server import _near_miss
@@ -177,6 +182,66 @@ def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkey
         assert (plan["host_tokens"], plan["host_windows"]) == (real.tokens, real.windows)
 
 
+_STORE = "--hicache-storage-backend"
+
+
+@pytest.mark.parametrize(
+    ("words", "sharers", "pinned_gb"),
+    [
+        ("--host-gb 100", 8, 100),
+        ("--hicache-ratio 5", 8, 150 / 8),
+        (f"--hicache-ratio 5 {_STORE} file", 8, 150 / 8),
+        (f"--hicache-ratio 5 {_STORE} nixl", 1, 150),
+        (f"--hicache-ratio 5 {_STORE} file --hicache-storage-key-scheme unified", 1, 150),
+        (f"--hicache-ratio 5 {_STORE} file --hicache-host-memory-mode buffer_only", 1, 150),
+        ("--hicache-ratio 5 --env SGLANG_HUGEPAGE_SIZE=2MB", 1, 150),
+        (f"--host-gb 100 {_STORE} nixl --enable-memory-saver", 1, 100),
+        ("--host-gb 100 --enable-memory-saver", 8, 800),
+        ("--host-gb 100 --env SGLANG_MOONCAKE_CUSTOM_MEM_POOL=True", 8, 800),
+        ("--host-gb 100 --env SGLANG_MOONCAKE_CUSTOM_MEM_POOL=INTRA_NODE_NVLINK", 8, 100),
+        ("--host-gb 100 --env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", 8, 800),
+        ("--host-gb 100 --env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False", 8, 100),
+    ],
+)
+def test_the_server_and_plan_budget_what_a_rank_will_pin(words, sharers, pinned_gb, planned_tier):
+    plan, host_tier = planned_tier(words)
+    left = host_tier.less_pinning(30 * 10**9)
+    assert 30 * 10**9 - left == pytest.approx(pinned_gb * 10**9 / 512, abs=1)
+    assert plan["host_sharers"] == sharers
+    assert plan["gpu_pinning_bytes"] <= 30 * 10**9 - left
+    bare = run("plan", "--json", "--model", "flash", "--tp", 8, "--gpu-kv-gb", f"{left}B").json
+    assert plan["device_tokens"] == bare["device_tokens"]
+
+
+def test_a_late_cause_of_own_copies_names_the_memory_beyond_the_budget(planned_tier, caplog):
+    _, host_tier = planned_tier("--hicache-ratio 5")
+    host_tier.less_pinning(30 * 10**9)
+    pool = runtime.build_pool(TokenToKVPool, ModelShape((4, 128)), 2048, "cpu")
+    params = runtime.cache_context(None, pool, True).params
+    sidecar = SimpleNamespace(mode=HiCacheDraftMode.SIDECAR)
+    with host_tier.sizing(lambda *_, **__: nullcontext(), params, sidecar, enabled=True):
+        assert "takes 244 MiB of its GPU beyond the budget" in caplog.text
+
+
+@pytest.fixture
+def planned_tier(tmp_path, monkeypatch):
+    """A TP8 plan, and the tier of a server with its flags, whose GPUs can map each other."""
+
+    def planned(words):
+        write_model(tmp_path, PRESETS["flash"])
+        words = ["--model", tmp_path, "--tp", 8, "--gpu-kv-gb", 30, *words.split()]
+        plan = run("plan", "--json", *words).json
+        os.environ.update(plan["environment"])
+        publish(resolved(plan["flags"]))
+        monkeypatch.setattr(tier, "_this_rank", lambda: Ranks(None))
+        monkeypatch.setattr(tier, "register_stack_strategy", lambda _: None)
+        monkeypatch.setattr(tier, "why_no_exchange", lambda *_: None)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        return plan, tier.tier_of_this_rank(read_settings({}, {}), {}, {})
+
+    return planned
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_v41s_windows_are_sized_by_its_requests_as_sglang_does(seed, tmp_path):
     rng = random.Random(seed)
@@ -303,7 +368,7 @@ def test_the_table_of_settings_fits_each_release(release):
     ] == []
     ours = {name for name in NAMES if "dsv4_pools" in name.lower().replace("-", "_")}
     changed = {name for name, all in CHANGES.items() if any(c.holds_in(release) for c in all)}
-    assert {name for name in NAMES if name.isupper()} - set(real) - ours == changed
+    assert {name for name in NAMES if name.isupper()} - {*real, *ours, *TORCH_ALLOCATOR} == changed
     assert all(
         any(sglang_parser(r).matches(n) for r in TESTED_RELEASES) for n in NAMES if n[0] == "-"
     )
