@@ -10,7 +10,10 @@ _BACKEND = "srt.layers.attention.deepseek_v4_backend"
 
 @describes("srt.managers.scheduler.Scheduler", needed_by=(SHARD,))
 class SplitScheduler(Protocol):
+    req_to_token_pool: Any
+
     def init_model_config(self) -> None: ...
+    def run_batch(self, batch: object) -> object: ...
 
 
 @describes("srt.model_executor.pool_configurator.", needed_by=(SHARD,))

@@ -28,6 +28,7 @@ DEFAULT_SCRATCH_MB, MAX_SCRATCH_MB = 256, 65536
 DEFAULT_RETRACTION_MB, MAX_RETRACTION_MB = 8192, 1 << 22
 
 Parse = Callable[[str, str], object]  # the text, and the flag or variable that it came from
+Lookup = Callable[[str], Any]  # the value of one of SGLang's flags or variables, or None
 
 
 class Option(NamedTuple):

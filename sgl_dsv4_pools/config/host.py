@@ -1,12 +1,11 @@
 """The settings under which the host tier does less, for a server and for `plan` alike."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from sgl_dsv4_pools.config.features import STORAGE_BACKENDS
+from sgl_dsv4_pools.config.flags import Lookup
 
-Lookup = Callable[[str], Any]  # the value of a flag or variable, or None
 TORCH_ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 
+TRUE_WORDS = ("1", "true", "yes", "y", "on")
+
 
 def read_json(path: Path, limit_mib: int) -> Any:
     return parse_json(read_bytes(path, limit_mib), str(path))
@@ -67,6 +69,6 @@ def fraction(value: object, what: str, high: float = 1.0) -> float:
 def boolean(text: str, what: str) -> bool:
     """In every spelling that SGLang takes."""
     word = text.strip().lower()
-    if word not in ("1", "true", "yes", "y", "on", "0", "false", "no", "n", "off"):
+    if word not in (*TRUE_WORDS, "0", "false", "no", "n", "off"):
         raise ConfigError(f"{what} must be 1 or 0, got {text[:40]!r}")
-    return word in ("1", "true", "yes", "y", "on")
+    return word in TRUE_WORDS

@@ -110,7 +110,7 @@ def completed(settings: dict[str, str], shape: ModelShape, gpu: Gpu) -> dict[str
         settings["--speculative-num-draft-tokens"] = str(drafts)
         settings.setdefault("--speculative-num-steps", str(drafts - 1))
         settings.setdefault("--speculative-eagle-topk", "1")
-    if typed_in.window_cap(shape) and typed_in.role != "decode":
+    if (typed_in.window_cap(shape) or typed_in.shards > 1) and typed_in.role != "decode":
         settings.setdefault("--chunked-prefill-size", str(gpu.chunk_tokens))
     return settings
 

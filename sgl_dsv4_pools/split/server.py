@@ -16,8 +16,8 @@ from sglang.srt.runtime_context import (
 
 from sgl_dsv4_pools.compat import split
 from sgl_dsv4_pools.compat.seams import Hook, StartupError
-from sgl_dsv4_pools.config.flags import OPTIONS, Settings
-from sgl_dsv4_pools.config.split import FLAG, shard_refusals
+from sgl_dsv4_pools.config.flags import Settings
+from sgl_dsv4_pools.config.split import FLAG, NEEDS_FLASH_MLA, PREFILL_GRAPHS, shard_refusals
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.shards import Shards
@@ -28,6 +28,7 @@ from sgl_dsv4_pools.sharding.ipc import NoPeerAccess
 from sgl_dsv4_pools.split.layers import SplitLayers
 from sgl_dsv4_pools.split.peers import MappedPages, SentPages, connect_or_stop
 from sgl_dsv4_pools.split.pool import SplitPool
+from sgl_dsv4_pools.split.same_pages import SamePages
 from sgl_dsv4_pools.split.sizing import SplitSizer, exchange_sizes
 
 Stock = Callable[..., Any]
@@ -52,6 +53,7 @@ class SplitServer:
         yield split.SplitBackend._forward_attention, "AROUND", _attend
         yield split.DSV4AttnMetadata.init_compression_metadata, "AFTER", self._store_own
         yield split.SplitAdder.add_one_req, "AROUND", self._add_what_fits
+        yield split.SplitScheduler.run_batch, "BEFORE", SamePages(self.least_of_ranks).before_step
 
     def peers_of(self, pool: SplitPool) -> MappedPages | SentPages:
         """Every rank makes its first call together."""
@@ -94,7 +96,7 @@ class SplitServer:
         return exchange_sizes(self._model_config())
 
     def refuse(self, *_: object) -> None:
-        parallel, role, given = get_parallel(), get_disagg().disaggregation_mode, get_server_args()
+        parallel, role = get_parallel(), get_disagg().disaggregation_mode
         reasons = list(
             shard_refusals(
                 self._settings,
@@ -103,24 +105,21 @@ class SplitServer:
                 get_disagg().disaggregation_transfer_backend,
                 parallel.attn_tp_size,
                 parallel.tp_size * parallel.pp_size // parallel.nnodes,
-                lambda flag: getattr(given, flag[2:].replace("-", "_"), None),
+                _setting,
             )
         )
         graphs = get_exec().graph.cuda_graph_config.prefill.backend
         if role != "decode" and get_device().device == "cuda" and graphs != "disabled":
-            reasons.append(f"{FLAG} prefills outside graphs. Add --disable-prefill-cuda-graph.")
-        if envs.SGLANG_FLASHINFER_AUTOTUNE_EXTEND.get():
-            reasons.append(f"{FLAG} cannot run with SGLANG_FLASHINFER_AUTOTUNE_EXTEND. Unset it.")
+            reasons.append(PREFILL_GRAPHS)
         if reasons:
-            raise StartupError(f"dsv4-pools: {' '.join(reasons)}")
+            raise StartupError(f"dsv4-pools: {' '.join(dict.fromkeys(reasons))}")
 
     def _attach(self, _: None, backend: Any, *__: object, **___: object) -> None:
         pool, listed = backend.token_to_kv_pool, self._settings.shard_replicate_queries
         if not (indexer := getattr(backend, OURS, None)):
             return  # a draft's
         if listed and not _calls_flash_mla(backend):
-            flag = OPTIONS["shard_replicate_queries"].flag
-            raise StartupError(f"dsv4-pools: {flag} needs --dsv4-attn-backend flashmla. Drop it.")
+            raise StartupError(f"dsv4-pools: {NEEDS_FLASH_MLA}")
         replicating = pool.c4_layers if isinstance(listed, str) else listed or ()
         peers: Any = self.peers_of(pool)
         stride = self._settings.shard_stride or 1
@@ -138,6 +137,12 @@ class SplitServer:
         if adder.can_run_list and pages > self._sizes.gathered_pages:
             return AddReqResult.OTHER
         return stock(adder, req, *args, **more)
+
+
+def _setting(name: str) -> Any:
+    if name.startswith("--"):
+        return getattr(get_server_args(), name[2:].replace("-", "_"), None)
+    return getattr(envs, name).get()
 
 
 def _patience_s() -> float:

@@ -1,5 +1,7 @@
 """Other servers with --dsv4-pools-shard-kv, and those that are refused."""
 
+import json
+import os
 import random
 from contextlib import ExitStack
 
@@ -14,10 +16,16 @@ from support.servers import (
     start,
 )
 
-from sgl_dsv4_pools.testing.pair import cold_answer, random_tokens
+from sgl_dsv4_pools.split.same_pages import EVERY_STEPS
+from sgl_dsv4_pools.testing.pair import cold_answer, generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
-from sgl_dsv4_pools.testing.weightless.setup import BUDGET_VARIABLE, FLIP_FILE_VARIABLE, write_model
+from sgl_dsv4_pools.testing.weightless.setup import (
+    BUDGET_VARIABLE,
+    FLIP_FILE_VARIABLE,
+    environment,
+    write_model,
+)
 
 pytestmark = [pytest.mark.servers, pytest.mark.slow]
 
@@ -45,11 +53,43 @@ def test_a_stock_peer_is_refused_by_name(cleanup, folder, prefill, decode, cause
         start(cleanup, folder, "mooncake", prefill, decode).ask([5] * 600)
 
 
-def test_the_host_tier_is_refused_by_name(folder):
-    with Server("single", folder, [*SHARDED, "--enable-hierarchical-cache"]) as server:
+def test_what_cannot_shard_is_refused_by_name(folder):
+    flags = ["--enable-hierarchical-cache", "--enable-streaming-session"]
+    variable = "SGLANG_PP_PARALLEL_DEEPGEMM_WARMUP"
+    with Server("single", folder, [*SHARDED, *flags, f"{variable}=1"]) as server:
         with pytest.raises(RunFailed):
             wait_until_ready(server)
-        assert "cannot run with --enable-hierarchical-cache" in server.log
+        assert all(f"cannot run with {name}" in server.log for name in (*flags, variable))
+
+
+_PARTED_FREE_LISTS = """
+from sgl_dsv4_pools.testing.patching import patch_on_import
+from sgl_dsv4_pools.testing.weightless.adaptations import install
+
+def reverse_on_rank_1(paged):
+    from sglang.srt.runtime_context import get_parallel
+
+    def clear(self, stock=paged.PagedTokenToKVPoolAllocator.clear):
+        stock(self)
+        if get_parallel().attn_tp_rank:
+            self.free_pages = self.free_pages.flip(0)
+
+    paged.PagedTokenToKVPoolAllocator.clear = clear
+
+install()
+patch_on_import({"sglang.srt.mem_cache.allocator.paged": reverse_on_rank_1})
+"""
+
+
+def test_ranks_whose_page_ids_differ_stop_the_server(folder, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(_PARTED_FREE_LISTS)
+    paths = os.pathsep.join((str(tmp_path), environment("cpu")["PYTHONPATH"]))
+    body = generate_body([9] * 600, new_tokens=EVERY_STEPS + 1)
+    with Server("single", folder, [*SHARDED, f"PYTHONPATH={paths}"]) as server:
+        wait_until_ready(server)
+        with pytest.raises(RunFailed):
+            server.request("POST", "/generate", json.dumps(body))
+        assert "have given a request different pages" in server.log
 
 
 def test_a_prompt_that_fits_only_when_sharded(cleanup, tmp_path):
