@@ -131,6 +131,31 @@ def test_a_write_that_goes_on_after_its_failure_keeps_its_pages_and_its_slot(clu
     assert (decode.call("held_pages"), prefill.call("staging_is_free")) == (0, True)
 
 
+@pytest.mark.parametrize("cluster", ["nixl"], indirect=True)
+def test_a_write_of_which_nixl_says_no_more_is_held_for_the_waiting_timeout(cluster):
+    prefill = cluster.prefill(variables={"SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "5"})
+    decode = cluster.decode(plugin=True)
+    on_all([prefill, decode], "open", request := cluster.request(8, 4, 2))
+    prefill.call("lose_sight_of_next_write")
+    prefill.call("send", request)
+    assert eventually(has_failed(decode, request))
+    assert not eventually(may_reuse_pages(decode, request), within_s=2.5)
+    assert eventually(may_reuse_pages(decode, request))
+    assert eventually(lambda: prefill.call("staging_is_free"))
+
+
+@pytest.mark.parametrize("cluster", ["nixl"], indirect=True)
+def test_a_write_that_nixl_would_not_post_holds_nothing(cluster, pair):
+    prefill, decode = pair
+    on_all(pair, "open", request := cluster.request(8, 4, 2))
+    prefill.call("forget_decode_before_next_post")
+    prefill.call("send", request)
+    assert eventually(has_failed(decode, request))
+    assert eventually(may_reuse_pages(decode, request))
+    assert eventually(lambda: prefill.call("staging_is_free"))
+    assert_still_serving(cluster, prefill, decode)
+
+
 def test_a_frozen_prefill_keeps_the_pages_past_every_timeout(cluster):
     timeouts = ("DEFERRED_DECODE_KV_RELEASE_TIMEOUT", "WAITING_TIMEOUT")
     variables = {f"SGLANG_DISAGGREGATION_{name}": "2" for name in timeouts}

@@ -14,7 +14,10 @@ from sgl_dsv4_pools.bench import peer
 CARD, LINK = "rxe0", "verbs0"
 PATIENCE_S = 300
 # NIXL's eight threads spin, and would leave the two emulated cores no time for the card.
-ONE_THREAD = {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": '{"num_threads": "0"}'}
+VARIABLES = {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": '{"num_threads": "0"}'}
+# This card fails a keepalive that is sent while its link is down, and UCX then aborts the process.
+VARIABLES["UCX_KEEPALIVE_INTERVAL"] = "inf"
+VARIABLES["SGLANG_DISAGGREGATION_WAITING_TIMEOUT"] = str(PATIENCE_S // 2)
 peer.CALL_TIMEOUT_S = 1800  # an emulated CPU imports SGLang for minutes
 
 
@@ -56,7 +59,7 @@ def passes(backend, folder):
     folder.mkdir()
     cluster = Cluster(backend, folder)
     shape = SMALL.first_layers(4)
-    cluster.spec = replace(cluster.spec, shape=shape, staging_mb=2, variables=ONE_THREAD).over_rdma(
+    cluster.spec = replace(cluster.spec, shape=shape, staging_mb=2, variables=VARIABLES).over_rdma(
         CARD
     )
     try:

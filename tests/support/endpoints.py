@@ -249,6 +249,37 @@ class EagerPrefill(Probed, Prefill):
         actor, failing = Wire.actor, relay.in_python(lambda _: relay.Outcome.FAILED)
         Wire.actor = lambda *args: actor(*args)._replace(poll=failing)
 
+    def lose_sight_of_next_write(self):
+        """NIXL repeats a backend's error at every later look, as after a cut link."""
+        from nixl._bindings import nixlBackendError
+
+        def look(_):
+            raise nixlBackendError("NIXL_ERR_BACKEND")
+
+        self.manager.transport._agent.check_xfer_state = look
+        self._fail_next_step()
+
+    def forget_decode_before_next_post(self):
+        """As when another thread's write fails between the making of a write and its posting."""
+        from sgl_dsv4_pools.pd.backends import nixl_writes
+
+        actor = nixl_writes.Wire.actor
+
+        def forgetful(wire, lists):
+            nixl_writes.Wire.actor = actor
+            agent, peer = wire._agent.agent, wire._remote.agent_name
+
+            def post(step):
+                sides = lists[int(step["writes"])]
+                write = nixl_writes._bindings.NIXL_WRITE
+                step["batch"] = agent.createXferReq(write, *sides, peer, b"", [])
+                wire._agent.remove_remote_agent(peer)
+                agent.postXferReq(int(step["batch"]), b"")
+
+            return actor(wire, lists)._replace(start=relay.in_python(post))
+
+        nixl_writes.Wire.actor = forgetful
+
     def fail_next_write(self):
         if self.spec.plugin:
             return self._fail_next_step()

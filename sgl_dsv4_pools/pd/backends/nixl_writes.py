@@ -3,6 +3,7 @@ failed, and the relay's."""
 
 import ctypes
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from threading import RLock
@@ -13,6 +14,7 @@ from nixl import _bindings
 from nixl._api import nixl_xfer_handle
 from sglang.srt.disaggregation.nixl.transport import NixlHandle, NixlTransport, _mem_kind
 from sglang.srt.disaggregation.transport.base import Copy, Result, Status
+from sglang.srt.environ import envs
 
 from sgl_dsv4_pools.compat.connectors import Key, NixlRemoteBuffers
 from sgl_dsv4_pools.pd.release import OpenWrites
@@ -63,13 +65,18 @@ class Transport(NixlTransport):
         try:
             if self._agent.check_xfer_state(handle.xfer) == "DONE":
                 return True
-        except _bindings.nixlRemoteDisconnectError:  # its endpoint is closed, with all it held
+            handle.silent_since = None
+        except (_bindings.nixlRemoteDisconnectError, _bindings.nixlNotPostedError):
             self._is_gone(handle.peer)
-            return True
+            return True  # its endpoint is closed, with all it held, or it never began
         except Exception:
             # No proof. Once one write has failed, NIXL hides the others until it knows the
-            # peer again, and they may be running over endpoints of their own.
-            pass
+            # peer again, and they may be running over endpoints of their own. A backend's error
+            # it repeats for good, so that write is held for as long as a silent host's.
+            now = time.monotonic()
+            handle.silent_since = handle.silent_since or now
+            if now - handle.silent_since >= envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get():
+                return True
         return self._is_gone(handle.peer)
 
     def _lock_of(self, remote: NixlRemoteBuffers | None) -> RLock:
@@ -80,7 +87,7 @@ class Transport(NixlTransport):
         noted: list[Any] = OpenWrites.of_this_thread()
         noted[:] = [write for write in noted if not _is_done(*write.args)]
         for handle in handles:
-            handle.peer = remote.agent_name
+            handle.peer, handle.silent_since = remote.agent_name, None
             noted.append(partial(self.has_ended, handle))
         return handles
 
