@@ -17,6 +17,7 @@ from support import ROOT
 
 from sgl_dsv4_pools.compat import seams
 from sgl_dsv4_pools.compat.seams import SEAMS, Seam, StartupError, apply_hook, members
+from sgl_dsv4_pools.config.features import FEATURES
 from sgl_dsv4_pools.plugin import entry, hooks  # noqa: F401  They import every Protocol.
 
 SERVING = [
@@ -61,6 +62,10 @@ def test_every_private_method_that_we_override_is_declared():
     }
     assert len(overridden) > 15
     assert overridden - DECLARED == set()
+
+
+def test_every_feature_finds_its_seams():
+    seams.require_seams(FEATURES, sglang.__version__)
 
 
 def test_every_declared_name_is_used():
