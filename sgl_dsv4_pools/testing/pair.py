@@ -124,6 +124,8 @@ class Pair:
         prefill, decode = self.submit(body)
         while True:
             done, pending = wait((prefill, decode), timeout=1, return_when=FIRST_EXCEPTION)
+            if prefill in done and prefill.exception():  # a stock one does not know decode's cause
+                done, pending = wait((prefill, decode), timeout=2)
             if any(reply.exception() for reply in done) or pending:
                 self._raise_if_a_thread_died()
             for reply in sorted(done, key=lambda reply: reply is prefill):
