@@ -3,11 +3,12 @@
 import http.client
 import json
 import random
+import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from itertools import count, cycle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -100,6 +101,16 @@ class _Bench:
     def _on_all(self, work: Callable[[Target], object]) -> None:
         list(self._threads.map(work, self._targets))
 
+    @contextmanager
+    def _only(self, at: int) -> Iterator[Target]:
+        """Idle servers spin, and on a CPU would take the cores of the one that is timed."""
+        with ExitStack() as thaw:
+            for other in self._targets if isinstance(self._setup.judge, Weightless) else ():
+                for server in _servers(other) if other is not self._targets[at] else ():
+                    thaw.callback(server.send_signal, signal.SIGCONT)
+                    server.send_signal(signal.SIGSTOP)
+            yield self._targets[at]
+
     def _cache_scattered(self, target: Target) -> None:
         """Another prompt takes a page between any two turns."""
         rng, tokens = random.Random(1), len(self._prefix)
@@ -118,7 +129,10 @@ class _Bench:
         as_planned = True
         for number in range(-_WARM_ROUNDS, self._setup.most_rounds):
             prompt, order = next(prompts), [(number + at) % 3 for at in range(3)]
-            results = {at: _first_token(self._targets[at], prompt) for at in order}
+            results = {}
+            for at in order:
+                with self._only(at) as target:
+                    results[at] = _first_token(target, prompt)
             if number < 0:
                 continue
             rounds.append([results[at][0] for at in range(3)])
@@ -146,11 +160,16 @@ class _Bench:
             for number in range(_LOAD_ROUNDS):
                 load = [next(prompts) for _ in range(_LOAD_REQUESTS)]
                 for side in (number % 2, 1 - number % 2):
-                    began = time.perf_counter()
-                    list(clients.map(_first_token, [self._targets[1 + side]] * len(load), load))
-                    rates[side].append(len(load) / (time.perf_counter() - began))
+                    with self._only(1 + side) as target:
+                        began = time.perf_counter()
+                        list(clients.map(_first_token, [target] * len(load), load))
+                        rates[side].append(len(load) / (time.perf_counter() - began))
         stock, ours = map(statistics.median, rates)
         return Case(f"{self._backend}/throughput", "requests/s", stock, ours, None)
+
+
+def _servers(target: Target) -> list[Server]:
+    return [target.prefill, target.decode] if isinstance(target, Pair) else [target]
 
 
 def _median_added(rounds: Sequence[Sequence[float]], at: int) -> float:
@@ -165,9 +184,7 @@ def _first_token(target: Target, prompt: Sequence[int]) -> tuple[float, int]:
     """The ms until it came, and the tokens that were cached. Returns once the servers are idle."""
     body = generate_body(prompt, new_tokens=2) | {"stream": True}
     if isinstance(target, Pair):
-        body, servers = target.in_new_room(body), [target.prefill, target.decode]
-    else:
-        servers = [target]
+        body = target.in_new_room(body)
     text, kind = json.dumps(body).encode(), {"Content-Type": "application/json"}
     with ExitStack() as cleanup, ThreadPoolExecutor(2) as threads:
 
@@ -183,5 +200,5 @@ def _first_token(target: Target, prompt: Sequence[int]) -> tuple[float, int]:
             return [(at, json.loads(row[5:])) for at, row in rows if b"{" in row]
 
         began = time.perf_counter()
-        replies = list(threads.map(events, servers))
+        replies = list(threads.map(events, _servers(target)))
     return (replies[-1][0][0] - began) * 1e3, replies[0][-1][1]["meta_info"]["cached_tokens"]
