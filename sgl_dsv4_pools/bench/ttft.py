@@ -128,9 +128,8 @@ class _Bench:
         rounds: list[list[float]] = []
         as_planned = True
         for number in range(-_WARM_ROUNDS, self._setup.most_rounds):
-            prompt, order = next(prompts), [(number + at) % 3 for at in range(3)]
-            results = {}
-            for at in order:
+            prompt, results = next(prompts), {}
+            for at in self._rng.sample(range(3), 3):  # so that none always follows another
                 with self._only(at) as target:
                     results[at] = _first_token(target, prompt)
             if number < 0:
