@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.bench.intervals import interval
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
+from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.testing.judge import Judge
 from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
@@ -26,7 +27,8 @@ CASES = ("cached", "throughput", "host", "cold")  # in this order: the last two 
 DEFAULT_ROUNDS = 100
 _NEW_TOKENS, _TURN_TOKENS = 2 * PAGE, 5 * PAGE  # an aged pool's runs are about five pages long
 _WARM_ROUNDS, _LEAST_ROUNDS, _LOOK_EVERY = 2, 15, 5
-_CLIENTS, _LOAD_REQUESTS, _LOAD_ROUNDS = 4, 12, 3
+_CLIENTS, _LOAD_REQUESTS, _LEAST_LOADS = 4, 12, 6
+_LOAD_TAKES_ROUNDS = 5  # about as long as this many rounds of another case
 _CPU_COPIES = ("--hicache-io-backend=direct", "--hicache-mem-layout=layer_first")  # for stock
 
 Target = Server | Pair
@@ -153,18 +155,28 @@ class _Bench:
         return Case(name, "ms", _median_added(rounds, 1), _median_added(rounds, 2), as_planned)
 
     def _throughput(self) -> Case:
-        rates: list[list[float]] = [[], []]
+        """Until the interval says which pair serves more."""
+        rounds: list[list[float]] = []
         prompts = self._continued([self._prefix])
-        with ThreadPoolExecutor(_CLIENTS) as clients:
-            for number in range(_LOAD_ROUNDS):
-                load = [next(prompts) for _ in range(_LOAD_REQUESTS)]
-                for side in (number % 2, 1 - number % 2):
-                    with self._only(1 + side) as target:
-                        began = time.perf_counter()
-                        list(clients.map(_first_token, [target] * len(load), load))
-                        rates[side].append(len(load) / (time.perf_counter() - began))
-        stock, ours = map(statistics.median, rates)
-        return Case(f"{self._backend}/throughput", "requests/s", stock, ours, None)
+        for number in range(ceil_div(self._setup.most_rounds, _LOAD_TAKES_ROUNDS)):
+            load = [next(prompts) for _ in range(_LOAD_REQUESTS)]
+            rates = {side: self._rate(1 + side, load) for side in (number % 2, 1 - number % 2)}
+            rounds.append([rates[0], rates[1]])
+            low, high = interval(rounds, lambda some: statistics.median(b / a for a, b in some))
+            if len(rounds) >= _LEAST_LOADS and not low <= 1 <= high:
+                break
+        name = f"{self._backend}/throughput"
+        self._setup.say(
+            f"  {name}: {len(rounds)} rounds. At 95%, ours is {low:.2f} to {high:.2f} times stock's"
+        )
+        stock, ours = map(statistics.median, zip(*rounds, strict=True))
+        return Case(name, "requests/s", stock, ours, None)
+
+    def _rate(self, at: int, load: Sequence[list[int]]) -> float:
+        with ThreadPoolExecutor(_CLIENTS) as clients, self._only(at) as target:
+            began = time.perf_counter()
+            list(clients.map(_first_token, [target] * len(load), load))
+            return len(load) / (time.perf_counter() - began)
 
 
 def _servers(target: Target) -> list[Server]:

@@ -35,9 +35,13 @@ def test_transfer_prints_the_agreed_json(tmp_path, capsys):
 @pytest.mark.servers
 def test_ttft_hits_the_tier_that_each_case_names(capsys):
     words = ["--backend=mooncake", "--layers=4", "--rounds=3", "--case=cached", "--case=host"]
-    assert main(["bench", "ttft", "--json", *words]) == 0
+    assert main(["bench", "ttft", "--json", "--case=throughput", *words]) == 0
     cases = [(c["name"], c["verified"]) for c in json.loads(capsys.readouterr().out)["cases"]]
-    assert cases == [("mooncake/cached-4k", True), ("mooncake/host-4k", True)]
+    assert cases == [
+        ("mooncake/cached-4k", True),
+        ("mooncake/throughput", None),
+        ("mooncake/host-4k", True),
+    ]
 
 
 def test_an_interval_holds_the_median_and_narrows_with_more_rounds():
