@@ -53,18 +53,21 @@ class HostPages(NamedTuple):
 def copy_pages_reference(mirrors: Sequence[Mirror], pages: HostPages, to_host: bool) -> None:
     on_device = pages.slots[pages.pairs[:, 0] * LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
     on_host = pages.pairs[:, 1].cpu()
-    for device, host, peers in mirrors:
+    for mirror in mirrors:
+        # Torch copies element by element, and a CPU server's scheduler waits for it.
+        device, host = mirror.device.view(torch.int64), mirror.host.view(torch.int64)
         if to_host:
             host.index_copy_(0, on_host, device.index_select(0, on_device).cpu())
             continue
         loaded = host.index_select(0, on_host).to(device.device)
         device.index_copy_(0, on_device, loaded)
-        for peer in peers:
-            span = (len(device) - 1) * device.stride(0) + device.shape[1]
+        for peer in mirror.peers:
+            span = 8 * ((len(device) - 1) * device.stride(0) + device.shape[1])
             theirs = page_rows(Region(device.data_ptr() + peer.shift, span, span), device.device)
             slots = page_rows(Region(peer.slots_at, 8 * len(device), 8), device.device)
             wanted = slots.view(torch.int64)[pages.pairs[:, 0], 0] // LOGICAL_PAGE_TOKENS
-            theirs.as_strided(device.shape, device.stride()).index_copy_(0, wanted, loaded)
+            theirs = theirs.view(torch.int64).as_strided(device.shape, device.stride())
+            theirs.index_copy_(0, wanted, loaded)
 
 
 class Batch(NamedTuple):

@@ -104,11 +104,13 @@ def _use_cpu_events(_: Any) -> None:
 
 def _copy_with_torch(host_pools: Any) -> None:
     """HiCache's `direct` backend with the `layer_first` layout has this one copy kernel."""
+    import torch
 
     def copy(
         src_layers: Any, dst_layers: Any, src_indices: Any, dst_indices: Any, page_size: int
     ) -> None:
-        for source, target in zip(src_layers, dst_layers, strict=True):
+        for layers in zip(src_layers, dst_layers, strict=True):
+            source, target = (layer.view(torch.int64) for layer in layers)  # as ours copies
             target.index_copy_(0, dst_indices, source.index_select(0, src_indices))
 
     host_pools.transfer_kv_direct = copy
