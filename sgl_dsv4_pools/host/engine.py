@@ -1,7 +1,7 @@
 """Backups and loads, submitted where SGLang submits its own."""
 
 import time
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
@@ -15,7 +15,13 @@ from sgl_dsv4_pools.compat.hicache import L2Transfer
 from sgl_dsv4_pools.host.exchange import Exchange
 from sgl_dsv4_pools.host.fence import BACKUP, LOAD, MEETING, Fence
 from sgl_dsv4_pools.host.pools import HostIds, HostPool
-from sgl_dsv4_pools.kernels.host_copy import Batch, HostPages, PageCopy, copy_pages_reference
+from sgl_dsv4_pools.kernels.host_copy import (
+    SKIPPED,
+    Batch,
+    HostPages,
+    PageCopy,
+    copy_pages_reference,
+)
 from sgl_dsv4_pools.kernels.meeting import Meeting
 from sgl_dsv4_pools.kernels.upload import Upload
 
@@ -46,7 +52,6 @@ class Engine(L2TransferEngine):
             [sum(mirror.host.shape[1] for mirror in pool.mirrors[:stop]) for stop in counts]
             for pool, counts in zip(pools, self._mirrors_before, strict=True)
         ]
-        self._window_blocks = [piece.block for piece in pools[1].pieces]
 
     def submit_device_to_host(
         self, transfers: Sequence[L2Transfer], after_stream: torch.Stream | None = None
@@ -89,30 +94,20 @@ class Engine(L2TransferEngine):
             number = self.fence.enter(kind, np.concatenate(numbers))
         exchange = self._exchange if kind == LOAD else None
         share = self.fence.share if self.fence and (exchange or kind == BACKUP) else None
-        # The pages' pairs, then those of each block of the windows.
-        pairs = [
-            # By host block, so that two ranks never write the same one, however far apart they are.
-            pair if share is None else pair[pair[:, 1] // pool.blocks.stretch == share]
-            for ids, pool in zip(blocks, self._pools, strict=True)
-            for pair in _numbered(ids)
-        ]
-        self.loaded_blocks += sum(map(len, pairs)) * (kind == LOAD)
+        routes = [_routes(ids) for ids in blocks]
+        if share is not None:
+            pools = zip(routes, self._pools, strict=True)
+            routes = [_share_of(each, pool.blocks.stretch, share) for each, pool in pools]
 
-        batches = self._prepare(slots, pairs, stream)
+        batches = self._prepare(slots, routes, stream)
         if exchange:
             self._publish(exchange, slots, stream)
             self._meet(stream)  # from here on no rank's earlier work uses the pages
         (start := self._event()).record(stream)
         whole = [range(self._num_layers)]
         for layers in self._stages([len(ids) for ids in blocks]) if kind == LOAD else whole:
-            pages, windows = (
-                range(at[layers.start], at[layers.stop]) for at in self._mirrors_before
-            )
-            for block, mirrors in self._by_block(windows if len(blocks[1]) else range(0)):
-                self._copy(
-                    [pages, mirrors], (batches[0], batches[1 + block]), kind == BACKUP, stream
-                )
-                pages = range(0)
+            mirrors = [range(at[layers.start], at[layers.stop]) for at in self._mirrors_before]
+            self._copy(mirrors, batches, kind == BACKUP, stream)
             if exchange:
                 self._meet(stream)
             if on_layer_done:
@@ -120,17 +115,10 @@ class Engine(L2TransferEngine):
         if self.fence:
             self._count(self.fence, kind, number, stream)
         (finish := self._event()).record(stream)
+        self._keep(slots, stream)
+        if kind == LOAD:
+            self.loaded_blocks += sum(int((each[:, 1:] != SKIPPED).sum()) for each in routes)
         return TransferCompletion(start, finish, True)
-
-    def _by_block(self, mirrors: range) -> Iterator[tuple[int, range]]:
-        """A launch takes one list of host blocks for the windows."""
-        if not mirrors:
-            yield 0, mirrors
-        while mirrors:
-            block = self._window_blocks[mirrors.start]
-            stop = min(bisect_right(self._window_blocks, block), mirrors.stop)
-            yield block, range(mirrors.start, stop)
-            mirrors = range(stop, mirrors.stop)
 
     def _stages(self, counts: Sequence[int]) -> Iterator[range]:
         (pages, windows), first, done = counts, 0, 0
@@ -144,15 +132,18 @@ class Engine(L2TransferEngine):
         return _ClockEvent()
 
     def _prepare(
-        self, slots: list[torch.Tensor], pairs: list[HostIds], stream: torch.Stream
+        self, slots: list[torch.Tensor], routes: list[HostIds], stream: torch.Stream
     ) -> Any:
-        return [HostPages(slots[at > 0], torch.from_numpy(pair)) for at, pair in enumerate(pairs)]
+        return list(map(HostPages, slots, map(torch.from_numpy, routes)))
+
+    def _keep(self, slots: list[Any], stream: torch.Stream) -> None:
+        """Until the copy has read them, which here it has."""
 
     def _copy(
         self, mirrors: list[range], batches: Any, to_host: bool, stream: torch.Stream
     ) -> None:
         for pool, chosen, pages in zip(self._pools, mirrors, batches, strict=True):
-            if len(pages.pairs):
+            if len(pages.routes):
                 copy_pages_reference(pool.mirrors[chosen.start : chosen.stop], pages, to_host)
 
     def _count(self, fence: Fence, kind: int, number: int, stream: torch.Stream) -> None:
@@ -183,7 +174,7 @@ class CudaEngine(Engine):
         word = torch.zeros(1, dtype=torch.int64, device="cuda")
         self._kernel.store(word.data_ptr(), 0)
         torch.cuda.current_stream().synchronize()
-        self._slots_made = torch.cuda.Event()
+        self._slots_made = torch.Event(word.device)  # finds the current stream without Python
         if fence := self._exchange and self.fence:
             counts = [fence.count_address(MEETING, share) for share in range(fence.sharers)]
             self._meeting = Meeting(counts.pop(fence.share), counts)
@@ -192,18 +183,20 @@ class CudaEngine(Engine):
         return torch.cuda.Event(enable_timing=True)
 
     def _prepare(
-        self, slots: list[torch.Tensor], pairs: list[HostIds], stream: torch.Stream
+        self, slots: list[torch.Tensor], routes: list[HostIds], stream: torch.Stream
     ) -> Any:
         slots[:] = [
             at if at is None else at.to(stream.device, torch.int64).contiguous() for at in slots
         ]
-        self._slots_made.record(torch.cuda.current_stream(stream.device_index))
-        address = self._uploads[stream.cuda_stream](np.concatenate(pairs))
+        self._slots_made.record()
+        address = self._uploads[stream.cuda_stream](np.concatenate(routes, axis=None))
         self._slots_made.wait(stream)
+        return batches_at(slots, routes, address)
+
+    def _keep(self, slots: list[Any], stream: torch.Stream) -> None:
         for at in slots:
             if at is not None:
                 at.record_stream(stream)
-        return batches_at(slots, pairs, address)
 
     def _copy(
         self, mirrors: list[range], batches: Any, to_host: bool, stream: torch.Stream
@@ -221,31 +214,32 @@ class CudaEngine(Engine):
         self._meeting(next(self._meetings), stream.cuda_stream)
 
 
-def batches_at(slots: list[torch.Tensor], pairs: list[HostIds], address: int) -> list[Batch]:
-    """For `pairs` that lie end to end at `address`."""
+def batches_at(slots: list[torch.Tensor], routes: list[HostIds], address: int) -> list[Batch]:
+    """For `routes` that lie end to end at `address`."""
     batches = []
-    for at, pair in enumerate(pairs):
-        batches.append(
-            Batch(slots[at > 0].data_ptr(), address, len(pair)) if len(pair) else Batch()
-        )
-        address += pair.nbytes
+    for at, each in zip(slots, routes, strict=True):
+        batches.append(Batch(at.data_ptr(), address, *each.shape) if len(each) else Batch())
+        address += each.nbytes
     return batches
 
 
 def _mirrors_before(pool: HostPool, num_layers: int) -> list[int]:
-    """A window of several blocks is copied a whole block at a time, to save launches."""
-    layers, blocks = [p.buffer.layer for p in pool.pieces], [p.block for p in pool.pieces]
-    counts = [bisect_left(layers, layer) for layer in range(num_layers + 1)]
-    if pool.width == 1:
-        return counts
-    return [stop and bisect_right(blocks, blocks[stop - 1]) for stop in counts]
+    layers = [piece.buffer.layer for piece in pool.pieces]
+    return [bisect_left(layers, layer) for layer in range(num_layers + 1)]
 
 
-def _numbered(blocks: HostIds) -> HostIds:
-    """[width, pages, 2]: each page's place in the transfer, and its block."""
-    pairs = np.empty((*blocks.T.shape, 2), np.int64)
-    pairs[..., 0], pairs[..., 1] = np.arange(len(blocks)), blocks.T
-    return pairs
+def _routes(blocks: HostIds) -> HostIds:
+    """Each page's place in the transfer, and then its blocks."""
+    routes = np.empty((len(blocks), 1 + blocks.shape[1]), np.int64)
+    routes[:, 0], routes[:, 1:] = np.arange(len(blocks)), blocks
+    return routes
+
+
+def _share_of(routes: HostIds, stretch: int, share: int) -> HostIds:
+    """By host block, so that two ranks never write the same one, however far apart they are."""
+    is_ours = routes[:, 1:] // stretch == share
+    routes[:, 1:][~is_ours] = SKIPPED
+    return routes[is_ours.any(1)]
 
 
 class LayerEvents(LayerLoadingEvent):

@@ -95,7 +95,6 @@ class Piece(NamedTuple):
     """The part of a device buffer's page that lies in one block."""
 
     buffer: Buffer
-    block: int  # among those of its page or window
     column: int
     mirror: Mirror
 
@@ -117,7 +116,7 @@ class HostPool(LogicalHostPool):
         in_memory = sorted(buffers, key=lambda buffer: buffer.name) if width == 1 else buffers
         self.pieces = sorted(_laid_out(in_memory, blocks.rows), key=lambda p: p.buffer.layer)
         self.mirrors = [piece.mirror for piece in self.pieces]
-        self._further_blocks = np.zeros((len(blocks.rows), width - 1), np.int32)
+        self._by_first = np.zeros((len(blocks.rows) * (width > 1), width), np.int32)
         self.destroy = release
 
     def clear(self) -> None:
@@ -132,7 +131,8 @@ class HostPool(LogicalHostPool):
             return None
         taken = self.blocks.take(_whole_pages(need_size) * self.width).reshape(-1, self.width)
         self.num_held += len(taken)
-        self._further_blocks[taken[:, 0]] = taken[:, 1:]
+        if self.width > 1:
+            self._by_first[taken[:, 0]] = taken
         firsts = torch.from_numpy(taken[:, :1])
         return _PAGE_SLOTS.add(firsts, alpha=LOGICAL_PAGE_TOKENS).view(-1)
 
@@ -143,8 +143,8 @@ class HostPool(LogicalHostPool):
 
     def blocks_of(self, indices: torch.Tensor) -> HostIds:
         """[pages, width]"""
-        first = indices.numpy()[::LOGICAL_PAGE_TOKENS, None] // LOGICAL_PAGE_TOKENS
-        return first if self.width == 1 else np.hstack((first, self._further_blocks[first[:, 0]]))
+        first = indices.numpy()[::LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
+        return first[:, None] if self.width == 1 else self._by_first[first].astype(np.int64)
 
 
 def _laid_out(buffers: Sequence[Buffer], rows: torch.Tensor) -> Iterator[Piece]:
@@ -155,7 +155,7 @@ def _laid_out(buffers: Sequence[Buffer], rows: torch.Tensor) -> Iterator[Piece]:
             block, column = divmod(at + done, rows.shape[1])
             count = min(size - done, rows.shape[1] - column)
             device, host = buffer.rows[:, done : done + count], rows[:, column : column + count]
-            yield Piece(buffer, block, column, Mirror(device, host, buffer.peers))
+            yield Piece(buffer, column, Mirror(device, host, buffer.peers, block))
             done += count
         at += size
 

@@ -89,9 +89,9 @@ def unserved_layout(pool: TokenToKVPool, buffers: DeviceBuffers) -> str | None:
 def _runs(pieces: Sequence[Piece]) -> list[list[int]]:
     """As block, column and size, with neighbours joined."""
     runs: list[list[int]] = []
-    for _, block, column, mirror in pieces:
-        if runs and (runs[-1][0], sum(runs[-1][1:])) == (block, column):
+    for _, column, mirror in pieces:
+        if runs and (runs[-1][0], sum(runs[-1][1:])) == (mirror.block, column):
             runs[-1][2] += mirror.host.shape[1]
         else:
-            runs.append([block, column, mirror.host.shape[1]])
+            runs.append([mirror.block, column, mirror.host.shape[1]])
     return runs

@@ -1,10 +1,10 @@
 """Copy scattered pages between device buffers and pinned host memory, with no staging.
 
-A host page is one row that holds the same logical page of many device buffers.
+A host page holds the same logical page of many device buffers, in one row or in several blocks.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from sgl_dsv4_pools.kernels.memory import page_rows
 # At most this many SMs are taken from the model. A prime, so that each gets pieces of every size.
 PROGRAMS = 31
 MAX_PEERS = 16
+SKIPPED = -1  # in place of a host block that another rank copies
 _WARPS = 4
 _LINE_BYTES = 128
 _PIECE_WORDS = tl.constexpr(1024)
@@ -41,18 +42,31 @@ class Mirror(NamedTuple):
     device: torch.Tensor
     host: torch.Tensor
     peers: tuple[Peer, ...] = ()  # equally many for all the mirrors of a copy
+    block: int = 0  # which of a host page's blocks holds it
 
 
 class HostPages(NamedTuple):
-    """The pages to move. `pairs[i]` is (j, h): page j of `slots` goes with host page h."""
+    """The pages to move. A route is (j, h0, h1, ...): page j of `slots`, and its host blocks."""
 
     slots: torch.Tensor  # [pages * 256] int64: SGLang's token indices on the device
-    pairs: torch.Tensor  # [pages moved, 2] int64
+    routes: torch.Tensor  # [pages moved, 1 + blocks a page] int64
 
 
 def copy_pages_reference(mirrors: Sequence[Mirror], pages: HostPages, to_host: bool) -> None:
-    on_device = pages.slots[pages.pairs[:, 0] * LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
-    on_host = pages.pairs[:, 1].cpu()
+    for block, group in groupby(mirrors, lambda mirror: mirror.block):
+        routes = pages.routes[pages.routes[:, 1 + block] != SKIPPED]
+        if len(routes):
+            _copy_block(list(group), pages.slots, routes[:, 0], routes[:, 1 + block].cpu(), to_host)
+
+
+def _copy_block(
+    mirrors: Sequence[Mirror],
+    slots: torch.Tensor,
+    places: torch.Tensor,
+    on_host: torch.Tensor,
+    to_host: bool,
+) -> None:
+    on_device = slots[places * LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
     for mirror in mirrors:
         # Torch copies element by element, and a CPU server's scheduler waits for it.
         device, host = mirror.device.view(torch.int64), mirror.host.view(torch.int64)
@@ -64,8 +78,8 @@ def copy_pages_reference(mirrors: Sequence[Mirror], pages: HostPages, to_host: b
         for peer in mirror.peers:
             span = 8 * ((len(device) - 1) * device.stride(0) + device.shape[1])
             theirs = page_rows(Region(device.data_ptr() + peer.shift, span, span), device.device)
-            slots = page_rows(Region(peer.slots_at, 8 * len(device), 8), device.device)
-            wanted = slots.view(torch.int64)[pages.pairs[:, 0], 0] // LOGICAL_PAGE_TOKENS
+            firsts = page_rows(Region(peer.slots_at, 8 * len(device), 8), device.device)
+            wanted = firsts.view(torch.int64)[places, 0] // LOGICAL_PAGE_TOKENS
             theirs = theirs.view(torch.int64).as_strided(device.shape, device.stride())
             theirs.index_copy_(0, wanted, loaded)
 
@@ -74,8 +88,9 @@ class Batch(NamedTuple):
     """The same by address, for one of a `PageCopy`'s two groups of mirrors."""
 
     slots_at: int = 0
-    pairs_at: int = 0
+    routes_at: int = 0
     num_pages: int = 0
+    route_words: int = 0
 
 
 class PageCopy:
@@ -111,9 +126,9 @@ class PageCopy:
 
 
 def _pieces(mirror: Mirror) -> list[tuple[int, ...]]:
-    """A page in even pieces: (device address, stride, host address, stride, 8-byte words), and
-    then each peer's two numbers."""
-    device, host, peers = mirror
+    """A page in even pieces: (device address, stride, host address, stride, 8-byte words, block),
+    and then each peer's two numbers."""
+    device, host, peers, block = mirror
     size = device.shape[1]
     facts = (device.data_ptr(), device.stride(0), host.data_ptr(), host.stride(0), size)
     if any(fact % ALIGNMENT_BYTES for fact in facts):
@@ -122,12 +137,12 @@ def _pieces(mirror: Mirror) -> list[tuple[int, ...]]:
     step = ceil_div(size, count * _LINE_BYTES) * _LINE_BYTES
     more = [number for peer in peers for number in peer]
     return [
-        (facts[0] + at, facts[1], facts[2] + at, facts[3], min(step, size - at) // 8, *more)
+        (facts[0] + at, facts[1], facts[2] + at, facts[3], min(step, size - at) // 8, block, *more)
         for at in range(0, size, step)
     ]
 
 
-_GROUP_ARGUMENTS = ("start", "pieces", "slots_at", "pairs_at", "count")
+_GROUP_ARGUMENTS = ("start", "pieces", "slots_at", "routes_at", "count", "width")
 
 
 @triton.jit(
@@ -145,13 +160,15 @@ def _copy_pages(
     start0: tl.int32,
     pieces0: tl.int32,
     slots_at0: tl.uint64,
-    pairs_at0: tl.uint64,
+    routes_at0: tl.uint64,
     count0: tl.int32,
+    width0: tl.int32,
     start1: tl.int32,
     pieces1: tl.int32,
     slots_at1: tl.uint64,
-    pairs_at1: tl.uint64,
+    routes_at1: tl.uint64,
     count1: tl.int32,
+    width1: tl.int32,
 ) -> None:
     words_type: tl.constexpr = tl.pointer_type(tl.int64)
     items0 = pieces0 * count0
@@ -159,26 +176,29 @@ def _copy_pages(
         first = item < items0
         index, pieces = tl.where(first, item, item - items0), tl.where(first, pieces0, pieces1)
         row = tl.where(first, start0, start1) + index % pieces
-        piece = table_at.to(words_type) + row * (5 + 2 * peers)
-        pair = tl.where(first, pairs_at0, pairs_at1).to(words_type) + index // pieces * 2
+        piece = table_at.to(words_type) + row * (6 + 2 * peers)
+        route = tl.where(first, routes_at0, routes_at1).to(words_type)
+        route += index // pieces * tl.where(first, width0, width1)
+        place, block = tl.load(route), tl.load(route + 1 + tl.load(piece + 5))
         slots = tl.where(first, slots_at0, slots_at1).to(words_type)
-        page = tl.load(slots + tl.load(pair) * _PAGE_TOKENS) // _PAGE_TOKENS
+        page = tl.load(slots + place * _PAGE_TOKENS) // _PAGE_TOKENS
         device = tl.load(piece) + page * tl.load(piece + 1)
-        host = tl.load(piece + 2) + tl.load(pair + 1) * tl.load(piece + 3)
+        host = tl.load(piece + 2) + block * tl.load(piece + 3)
         source = tl.multiple_of(tl.where(to_host != 0, device, host).to(words_type), 16)
         target = tl.multiple_of(tl.where(to_host != 0, host, device).to(words_type), 16)
         # Lanes start on a line of host memory: reads that straddle lines cost 4% of the link.
         lead = tl.multiple_of((host % _LINE // 8).to(tl.int32), 2)
         at = tl.arange(0, _PIECE_WORDS) - lead
-        inside = (at >= 0) & (at < tl.multiple_of(tl.load(piece + 4), 2))
+        words = tl.multiple_of(tl.where(block >= 0, tl.load(piece + 4), 0), 2)
+        inside = (at >= 0) & (at < words)
         values = tl.load(source + at, mask=inside, eviction_policy="evict_first")
         tl.store(target + at, values, mask=inside)
-        if (to_host == 0) & (peers > 0):
+        if (to_host == 0) & (peers > 0) & (block >= 0):
             # All peers' pages at once, as each is a read over the link.
             lanes = tl.arange(0, _PEER_LANES)
-            lists = tl.load(piece + 6 + 2 * lanes, mask=lanes < peers, other=0).to(words_type)
-            wanted = tl.load(lists + tl.load(pair), mask=lanes < peers, other=0) // _PAGE_TOKENS
-            shifts = tl.load(piece + 5 + 2 * lanes, mask=lanes < peers, other=0)
+            lists = tl.load(piece + 7 + 2 * lanes, mask=lanes < peers, other=0).to(words_type)
+            wanted = tl.load(lists + place, mask=lanes < peers, other=0) // _PAGE_TOKENS
+            shifts = tl.load(piece + 6 + 2 * lanes, mask=lanes < peers, other=0)
             targets = tl.load(piece) + shifts + wanted * tl.load(piece + 1)
             for peer in range(peers):
                 theirs = tl.sum(tl.where(lanes == peer, targets, 0)).to(words_type)

@@ -6,6 +6,7 @@ import torch
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.kernels import host_copy
 from sgl_dsv4_pools.kernels.host_copy import (
+    SKIPPED,
     Batch,
     HostPages,
     Mirror,
@@ -28,29 +29,39 @@ def mirrors(sizes, device_pages, host_pages, seed):
     return [Mirror(rows(device_pages, part.shape[1]).to(DEVICE), part) for part in columns]
 
 
-def pages(on_device, pairs):
+def pages(on_device, routes):
     slots = torch.tensor(on_device)[:, None] * 256 + torch.arange(256)
-    return HostPages(slots.flatten().to(DEVICE), torch.tensor(pairs, device=DEVICE))
+    return HostPages(slots.flatten().to(DEVICE), torch.tensor(routes, device=DEVICE))
 
 
 def batch(moved):
-    return Batch(moved.slots.data_ptr(), moved.pairs.data_ptr(), len(moved.pairs))
+    return Batch(moved.slots.data_ptr(), moved.routes.data_ptr(), *moved.routes.shape)
 
 
 @pytest.mark.parametrize("to_host", [True, False])
 @pytest.mark.parametrize("chosen", [(range(3), range(2)), (range(1, 2), range(0))])
 def test_the_kernel_moves_the_bytes_that_the_reference_moves_and_no_others(to_host, chosen):
     def groups():
-        return mirrors([37440, 8448, 1728], 9, 7, 0), mirrors([149760, 16], 4, 3, 1)
+        first, second = mirrors([149760, 16], 4, 3, 1)
+        return mirrors([37440, 8448, 1728], 9, 7, 0), [first, second._replace(block=1)]
 
     ours, expected = groups(), groups()
-    moves = pages([8, 1, 5, 2], [[0, 3], [2, 6], [3, 0]]), pages([3], [[0, 2]])
+    windows = pages([3, 0, 1], [[0, 2, 0], [1, SKIPPED, 1], [2, 1, SKIPPED]])
+    moves = pages([8, 1, 5, 2], [[0, 3], [2, 6], [3, 0]]), windows
     PageCopy(*ours)(chosen, [batch(move) for move in moves], to_host)
     for group, some, move in zip(expected, chosen, moves, strict=True):
         copy_pages_reference(group[some.start : some.stop], move, to_host)
     for got, wanted in zip(chain(*ours), chain(*expected), strict=True):
         assert torch.equal(got.device, wanted.device)
         assert torch.equal(got.host, wanted.host)
+
+
+def test_each_mirror_takes_its_own_block_unless_that_is_skipped():
+    group = [each._replace(block=at) for at, each in enumerate(mirrors([32, 48, 16], 2, 5, 0))]
+    wanted = group[0].host[4], group[1].device[1].cpu().clone(), group[2].host[2]
+    move = pages([1], [[0, 4, SKIPPED, 2]])
+    PageCopy(group, [])((range(3), range(0)), (batch(move), Batch()), False)
+    assert all(map(torch.equal, (mirror.device[1].cpu() for mirror in group), wanted))
 
 
 def test_pages_that_are_not_aligned_are_refused():
@@ -76,7 +87,7 @@ def test_offsets_past_4_gib_on_both_sides():
 
 @pytest.mark.parametrize("to_host", [True, False])
 def test_a_load_and_no_backup_also_writes_where_each_peer_wants_it(to_host):
-    move = pages([4, 1, 2], [[0, 3], [2, 6]])
+    move = pages([4, 1, 2], [[0, 3], [1, SKIPPED], [2, 6]])
     wanted = (torch.tensor([[1, 2, 3, 0, 0], [3, 0, 4, 0, 0], [2, 1, 0, 0, 0]]) * 256).to(DEVICE)
 
     def copied(copy):

@@ -195,10 +195,10 @@ class CheckedRank(HostRankBench):
         engine = self.cache.cache_controller.l2_transfer_engine
         kernel = PageCopy(*(pool.mirrors for pool in engine._pools))
 
-        def prepare(slots, pairs, _):
+        def prepare(slots, routes, _):
             slots = [at if at is None else at.long().contiguous() for at in slots]
-            engine.in_use = slots, np.concatenate(pairs)
-            return batches_at(slots, pairs, engine.in_use[1].ctypes.data)
+            engine.in_use = slots, np.concatenate(routes, axis=None)
+            return batches_at(slots, routes, engine.in_use[1].ctypes.data)
 
         engine._prepare = prepare
         engine._copy = lambda mirrors, batches, to_host, _: kernel(mirrors, batches, to_host)
