@@ -21,6 +21,9 @@ from sgl_dsv4_pools.host.mapping import HostCopy
 from sgl_dsv4_pools.host.pools import Blocks, DeviceBuffers, HostPool
 from sgl_dsv4_pools.host.storage import StoredPool, stored_pools
 
+# Shorter backups gain more from sharing SGLang's next launch than from starting at once.
+_LONG_BACKUP_TOKENS = 32768
+
 
 class Controller(HybridCacheController):
     def use(self, engine: Engine, stored: Mapping[PoolName, StoredPool]) -> None:
@@ -41,6 +44,16 @@ class Controller(HybridCacheController):
             for entry in self.mem_pool_host.entries
         ]
         super().attach_storage_backend(storage_backend, **options)
+
+    def write(self, device_indices: torch.Tensor, *args: Any, **more: Any) -> torch.Tensor | None:
+        """A long backup runs while its slots are named, at 1 MB for 128k tokens."""
+        if len(device_indices) < _LONG_BACKUP_TOKENS:
+            return super().write(device_indices, *args, **more)
+        self.start_writing()  # merging it with those that wait would read the slots
+        with self.mem_pool_host.anchor_entry.host_pool.naming_later():
+            slots = super().write(device_indices, *args, **more)
+            self.start_writing()
+        return slots
 
     def _move_op_indices(self, op: CacheOperation) -> tuple[torch.Tensor, torch.Tensor, object]:
         """Our copies read the indices where they are."""

@@ -19,7 +19,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
 from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.host import fence, ranks
+from sgl_dsv4_pools.host import fence, ranks, stack
 from sgl_dsv4_pools.host.engine import batches_at
 from sgl_dsv4_pools.kernels import ipc
 from sgl_dsv4_pools.kernels.host_copy import PageCopy
@@ -56,6 +56,16 @@ class CheckedRank(HostRankBench):
 
     def loaded_blocks(self):
         return self.cache.cache_controller.l2_transfer_engine.loaded_blocks
+
+    def take_two_pages_for_long(self):
+        stack._LONG_BACKUP_TOKENS = 512
+
+    def write_unflushed(self, tokens):
+        """As the tree does. Gives the backups that have started, and the slots."""
+        controller = self.cache.cache_controller
+        on_device = torch.arange(256, 256 + tokens, device=self.spec.device)
+        slots = controller.write(on_device, flush=False)
+        return len(controller.ack_write_queue), slots.tolist()
 
     def skip_meetings(self):
         self.cache.cache_controller.l2_transfer_engine._meet = lambda _: None
