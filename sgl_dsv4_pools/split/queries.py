@@ -34,7 +34,8 @@ def attend_in_place(
     every_q = group.all_gather(q[:, :, :heads].contiguous(), dim=2)
     ours = partial(every_q, places, k_cache=pages, topk_length=None)
     ours = ours.unflatten(1, (-1, heads)).transpose(0, 1).contiguous()
-    group.all_to_all_single(theirs := torch.empty_like(ours), ours)
+    theirs = torch.empty_like(ours)
+    group.all_to_all_single(theirs.view(-1), ours.view(-1))  # in a graph, SGLang takes only flat
     parts = torch.cat((theirs, partial(q, window)[None, :, :heads]))
     out = q.new_zeros(q.shape)
     out[:, 0, :heads] = merge_partials(parts, sink[:heads])
