@@ -38,9 +38,12 @@ class PeerMemory:
 
     def be_patient_for(self, seconds: float) -> None:
         """Also in graphs that have been captured."""
-        self._patience_s, self._state[barrier.PATIENCE] = seconds, int(seconds * 1000)
+        self._patience_s = self._group.timeout_s = seconds
+        self._state[barrier.PATIENCE].fill_(int(seconds * 1000))
 
     def meet(self, tag: int) -> None:
+        if self._group.timeout_s != self._patience_s:
+            self.be_patient_for(self._group.timeout_s)
         barrier.meet(self._state, self._states, self._group.rank, tag, self._alarm)
 
     def copy(self, target: torch.Tensor, address: int) -> None:
