@@ -161,8 +161,8 @@ class HostPool(LogicalHostPool):
 
     def blocks_of(self, indices: torch.Tensor) -> HostIds:
         """[pages, width]"""
-        if self._unnamed and indices in self._unnamed:
-            return self._unnamed[indices]
+        if (unnamed := self._unnamed) and indices in unnamed:  # storage's threads call it too
+            return unnamed[indices]
         first = indices.numpy()[::LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
         return first[:, None] if self.width == 1 else self._by_first[first].astype(np.int64)
 

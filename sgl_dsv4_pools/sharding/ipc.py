@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sgl_dsv4_pools.kernels import barrier, ipc
-from sgl_dsv4_pools.sharding.group import PeerError, ShardGroup
+from sgl_dsv4_pools.sharding.group import PeerError, ShardGroup, is_capturing
 
 
 class NoPeerAccess(RuntimeError):
@@ -42,7 +42,7 @@ class PeerMemory:
         self._state[barrier.PATIENCE].fill_(int(seconds * 1000))
 
     def meet(self, tag: int) -> None:
-        if self._group.timeout_s != self._patience_s:
+        if self._group.timeout_s != self._patience_s and not is_capturing(self._state):
             self.be_patient_for(self._group.timeout_s)
         barrier.meet(self._state, self._states, self._group.rank, tag, self._alarm)
 
