@@ -1,6 +1,7 @@
 """The host tier in real servers."""
 
 import os
+import random
 import re
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ from support.connectors import DEVICE, eventually
 from support.host import shared_bytes
 from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
 
-from sgl_dsv4_pools.testing.pair import cold_answer
+from sgl_dsv4_pools.testing.pair import cold_answer, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed, group_members
 from sgl_dsv4_pools.testing.server import LAUNCH_SERVER, Server, wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import Weightless
@@ -76,6 +77,17 @@ def test_one_rank_with_a_size(cleanup, folder, cold, write):
     assert 0.99 <= tier_gb(server) <= 1
     server.request("POST", "/flush_cache")
     assert_hits_as_cold(server, cold)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs a device a rank")
+@pytest.mark.slow
+@pytest.mark.parametrize("write", ["write_through", "write_back"])
+def test_backups_long_enough_to_start_at_once(cleanup, folder, write):
+    words = [*HICACHE, TWO_RANKS, "--tp-size=2", "--hicache-size=1", "--max-total-tokens=49152"]
+    words += ["--context-length=40960", "--chunked-prefill-size=40960"]
+    server = serve(cleanup, folder, [*words, f"--hicache-write-policy={write}"])
+    prompts = [random_tokens(36_000, random.Random(seed)) for seed in range(2)]
+    assert_hits_as_cold(server, [[(prompt, cold_answer(server, prompt)) for prompt in prompts]])
 
 
 @pytest.mark.slow
