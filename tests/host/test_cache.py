@@ -68,11 +68,20 @@ def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, 
 
 
 @pytest.mark.parametrize("write", POLICIES)
-@pytest.mark.parametrize("plan", [HostPlan(40, 4), HostPlan(40, 40), HostPlan(40, 8, 5)], ids=str)
-def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, plan):
+@pytest.mark.parametrize(
+    ("plan", "as_long"),
+    [
+        (HostPlan(40, 4), False),
+        (HostPlan(40, 40), False),
+        (HostPlan(40, 8, 5), False),
+        (HostPlan(40, 8, 5), True),
+    ],
+    ids=str,
+)
+def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, plan, as_long):
     (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write), events=True)
     rank.call("start", True, plan)
-    if plan.window_blocks:
+    if as_long:
         rank.call("take_two_pages_for_long")
     rng, prompts, outputs = random.Random(plan.windows), [[5]], [[]]
     for _ in range(50):
