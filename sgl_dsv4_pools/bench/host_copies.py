@@ -13,7 +13,8 @@ from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase, Co
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
 from sgl_dsv4_pools.geometry.host import pinning_bytes
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.host.pools import DeviceBuffers
+from sgl_dsv4_pools.host.pools import DeviceBuffers, HostIds
+from sgl_dsv4_pools.kernels.host_copy import SKIPPED
 
 _ROUNDS = 8
 
@@ -46,6 +47,7 @@ class CopyBench(HostRankBench):
         self.no_exchange_because = None if exchanges else "the baseline"
         before = self._free_on_gpu()
         self.start(True, request)
+        self.count_loads()
         planned = pinning_bytes(request, self.spec.world_size, 0, exchanges)
         return before - self._free_on_gpu(), planned
 
@@ -56,10 +58,21 @@ class CopyBench(HostRankBench):
         dist.barrier()
         return free + int(held)
 
+    def count_loads(self) -> None:
+        """From here on, the blocks that this rank's kernels are told to read from the host."""
+        engine = self.cache.cache_controller.l2_transfer_engine
+        prepare, self._loaded_blocks = engine._prepare, 0
+
+        def counting(slots: list[Any], routes: list[HostIds], stream: torch.Stream) -> Any:
+            if stream is engine.host_to_device_stream:
+                self._loaded_blocks += sum(int((each[:, 1:] != SKIPPED).sum()) for each in routes)
+            return prepare(slots, routes, stream)
+
+        engine._prepare = counting
+
     def loaded_bytes(self) -> float:
         """By this rank, for each load of `copies`."""
-        blocks = self.cache.cache_controller.l2_transfer_engine.loaded_blocks
-        return blocks * self.cache.full_kv_pool_host.blocks.rows.shape[1] / _ROUNDS
+        return self._loaded_blocks * self.cache.full_kv_pool_host.blocks.rows.shape[1] / _ROUNDS
 
     def copies(self, num_pages: int) -> dict[str, Any]:
         """Scattered pages and one window: out to scattered host pages, and back to others."""

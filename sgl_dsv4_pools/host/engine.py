@@ -45,7 +45,6 @@ class Engine(L2TransferEngine):
         super().__init__("kernel")
         self._pools, self._num_layers = pools, num_layers
         self.fence, self._exchange, self._meetings = fence, exchange, count(1)
-        self.loaded_blocks = 0  # that this rank has read from the host
         # By pool, for each layer: the mirrors to copy before it, and their bytes a page.
         self._mirrors_before = [_mirrors_before(pool, num_layers) for pool in pools]
         self._bytes_before = [
@@ -116,17 +115,15 @@ class Engine(L2TransferEngine):
             self._count(self.fence, kind, number, stream)
         (finish := self._event()).record(stream)
         self._keep(slots, stream)
-        if kind == LOAD:
-            self.loaded_blocks += sum(int((each[:, 1:] != SKIPPED).sum()) for each in routes)
         return TransferCompletion(start, finish, True)
 
     def _stages(self, counts: Sequence[int]) -> Iterator[range]:
-        (pages, windows), first, done = counts, 0, 0
+        (pages, windows), first, enough = counts, 0, _STAGE_BYTES
         for stop, (page_bytes, window_bytes) in enumerate(zip(*self._bytes_before, strict=True)):
             moved = pages * page_bytes + windows * window_bytes
-            if moved - done >= max(_STAGE_BYTES, done // _STAGE_GROWTH) or stop == self._num_layers:
+            if moved >= enough or stop == self._num_layers:
                 yield range(first, stop)
-                first, done = stop, moved
+                first, enough = stop, moved + max(_STAGE_BYTES, moved // _STAGE_GROWTH)
 
     def _event(self) -> torch.Event:
         return _ClockEvent()
@@ -201,7 +198,7 @@ class CudaEngine(Engine):
     def _copy(
         self, mirrors: list[range], batches: Any, to_host: bool, stream: torch.Stream
     ) -> None:
-        self._kernel((mirrors[0], mirrors[1]), batches, to_host, stream.cuda_stream)
+        self._kernel(mirrors, batches, to_host, stream.cuda_stream)
 
     def _count(self, fence: Fence, kind: int, number: int, stream: torch.Stream) -> None:
         self._kernel.store(fence.count_address(kind, fence.share), number, stream.cuda_stream)

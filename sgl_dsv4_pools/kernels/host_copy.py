@@ -98,31 +98,32 @@ class PageCopy:
 
     def __init__(self, first: Sequence[Mirror], second: Sequence[Mirror]) -> None:
         pieces = [_pieces(mirror) for mirror in (*first, *second)]
-        self._starts = list(accumulate(map(len, pieces), initial=0))
-        self._second = len(first)
+        starts = list(accumulate(map(len, pieces), initial=0))
+        self._starts = starts, starts[len(first) :]
         rows = [row for rows in pieces for row in rows]
         device, self._num_peers = first[0].device.device, len(first[0].peers)
         self._table = torch.tensor(rows, dtype=torch.int64, device=device)
         self._table_at, self.device_bytes = self._table.data_ptr(), self._table.nbytes
-        self._launch = DirectLaunch(_copy_pages, num_warps=_WARPS)
-        self._store = DirectLaunch(_store_word, num_warps=1)
+        self._launch = DirectLaunch(_copy_pages, PROGRAMS, num_warps=_WARPS)
+        self._store = DirectLaunch(_store_word, 1, num_warps=1)
 
     def __call__(
         self,
-        mirrors: tuple[range, range],
+        mirrors: Sequence[range],
         batches: Sequence[Batch],
         to_host: bool,
-        stream: int | None = None,
+        stream: int = 0,
     ) -> None:
         arguments = [self._table_at, int(to_host), self._num_peers]
-        for shift, chosen, batch in zip((0, self._second), mirrors, batches, strict=True):
-            start = self._starts[shift + chosen.start]
-            arguments += (start, self._starts[shift + chosen.stop] - start, *batch)
-        self._launch(PROGRAMS, *arguments, stream=stream)
+        for group in (0, 1):
+            starts, chosen = self._starts[group], mirrors[group]
+            start = starts[chosen.start]
+            arguments += (start, starts[chosen.stop] - start, *batches[group])
+        self._launch(stream, *arguments)
 
-    def store(self, address: int, value: int, stream: int | None = None) -> None:
+    def store(self, address: int, value: int, stream: int = 0) -> None:
         """Write one int64 once the stream's earlier copies have landed."""
-        self._store(1, address, value, stream=stream)
+        self._store(stream, address, value)
 
 
 def _pieces(mirror: Mirror) -> list[tuple[int, ...]]:

@@ -6,17 +6,16 @@ from typing import Any
 class DirectLaunch:
     """For kernels whose arguments are all unspecialised scalars, so that one build serves."""
 
-    def __init__(self, kernel: Any, **options: int) -> None:
-        self._kernel, self._options = kernel, options
-        self._built: Any = None
-        self._runner: tuple[int, Any] = (-1, None)
+    def __init__(self, kernel: Any, programs: int, **options: int) -> None:
+        self._kernel, self._grid, self._options = kernel, (programs, 1, 1), options
+        self._run: Any = None
+        self._handles: tuple[object, ...] = ()
 
-    def __call__(self, programs: int, *arguments: int, stream: int | None = None) -> None:
+    def __call__(self, stream: int, *arguments: int) -> None:
         """The first call builds the kernel, and runs on the current stream."""
-        if self._built is None:
-            self._built = self._kernel[(programs,)](*arguments, **self._options)
-            return
-        runner = self._runner
-        if runner[0] != programs:
-            runner = self._runner = (programs, self._built[(programs, 1, 1)])
-        runner[1](*arguments, stream=stream)
+        if self._run is not None:
+            self._run(*self._grid, stream, *self._handles, *arguments)
+        elif built := self._kernel[self._grid](*arguments, **self._options):  # not if interpreted
+            # No metadata or hooks for Triton's own profiler: they are Python, at every launch.
+            self._handles = built.function, built.packed_metadata, None, None, None
+            self._run = built.run

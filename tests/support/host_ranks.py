@@ -16,7 +16,7 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from sgl_dsv4_pools.bench.host_rank import HostRankBench
+from sgl_dsv4_pools.bench.host_copies import CopyBench
 from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.host import fence, ranks, stack
@@ -34,7 +34,7 @@ def _mappable(spec):
     return host_ipc.SharedTensors()
 
 
-class CheckedRank(HostRankBench):
+class CheckedRank(CopyBench):
     def __init__(self, spec):
         with _mappable(spec):
             super().__init__(spec)
@@ -53,9 +53,6 @@ class CheckedRank(HostRankBench):
             raise RuntimeError("no peer access")
 
         ipc.map_places = refuse
-
-    def loaded_blocks(self):
-        return self.cache.cache_controller.l2_transfer_engine.loaded_blocks
 
     def take_two_pages_for_long(self):
         stack._LONG_BACKUP_TOKENS = 512
