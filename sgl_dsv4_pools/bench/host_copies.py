@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase, Co
 from sgl_dsv4_pools.bench.host_rank import HostRankBench
 from sgl_dsv4_pools.geometry.host import pinning_bytes
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.host.pools import DeviceBuffers, HostIds
+from sgl_dsv4_pools.host.pools import DeviceBuffers, HostIds, HostPool
 from sgl_dsv4_pools.kernels.host_copy import SKIPPED
 
 _ROUNDS = 8
@@ -123,6 +123,9 @@ class CopyBench(HostRankBench):
     def _scatter_host_pages(self) -> None:
         group = self.cache.host_pool_group
         group.clear()
+        if isinstance(pool := self.cache.full_kv_pool_host, HostPool):  # it sorts what is freed
+            pool.blocks._free[:] = torch.randperm(pool.blocks.num_free).numpy()
+            return
         taken = group.alloc(group.available_size()).view(-1, LOGICAL_PAGE_TOKENS)
         group.free(taken[torch.randperm(len(taken))].flatten())
 

@@ -79,17 +79,22 @@ class Blocks:
         self.clear()
 
     def clear(self) -> None:
-        in_turn = np.argsort(np.arange(len(self.rows)) % self.stretch, kind="stable")
-        self._free = in_turn[::-1].copy()
-        self.num_free = len(self.rows)
+        self._free = self._stacked_in_turn(np.arange(len(self.rows)))
+        self.num_free = self._num_stacked = len(self.rows)
 
     def take(self, count: int) -> HostIds:
-        self.num_free -= count
+        # Ranks must choose alike, and SGLang's tree frees in an order that differs by process.
+        if len(returned := self._free[self._num_stacked : self.num_free]):
+            returned[:] = self._stacked_in_turn(returned)
+        self.num_free = self._num_stacked = self.num_free - count
         return self._free[self.num_free : self.num_free + count][::-1].copy()
 
     def give_back(self, ids: HostIds) -> None:
-        self._free[self.num_free : self.num_free + len(ids)] = ids[::-1]
+        self._free[self.num_free : self.num_free + len(ids)] = ids
         self.num_free += len(ids)
+
+    def _stacked_in_turn(self, ids: HostIds) -> HostIds:
+        return ids[np.lexsort((ids, ids % self.stretch))[::-1]]
 
 
 class Piece(NamedTuple):
