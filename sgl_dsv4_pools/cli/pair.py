@@ -197,9 +197,10 @@ def _check_answers(pair: Pair | DynamoPair, expected: Expected, report: dict[str
             f"{answer.cached_tokens:4} cached, {verdict}"
         )
     report["startup"] = {
-        server.name: re.findall(r"[]:] (dsv4-pools (?:layout|\S+ on SGLang).*)", server.log)[:2]
-        for server in (pair.prefill, pair.decode)
+        server.name: _startup_lines(server.log) for server in (pair.prefill, pair.decode)
     }
+    hits = pair.prefill.metric("sglang:cached_tokens_total", 'cache_source="host"')
+    report["host_cached_tokens"] = int(hits)
     sent = "sglang:dsv4_pools_handoff_bytes_total"
     if writes := int(pair.prefill.metric("sglang:dsv4_pools_handoff_writes_total")):
         report["writes"] = writes
@@ -207,6 +208,12 @@ def _check_answers(pair: Pair | DynamoPair, expected: Expected, report: dict[str
             report[f"{path}_bytes"] = int(pair.prefill.metric(sent, f'path="{path}"'))
     if wrong := len(expected) - report["matched"]:
         raise RunFailed(f"{wrong} of {len(expected)} answers differ from {_reference(report)}")
+
+
+def _startup_lines(log: str) -> list[str]:
+    """The layout and the features, once each, as every rank logs its own."""
+    found = (re.search(f"[]:] (dsv4-pools {kind}.*)", log) for kind in ("layout", r"\S+ on SGLang"))
+    return [line[1] for line in found if line]
 
 
 def _reference(report: dict[str, Any]) -> str:
@@ -239,7 +246,10 @@ def _describe(report: dict[str, Any], layout: Layout) -> str:
                 moved += f" and {report['mapped_bytes'] / total:.0%} mapped"
             elif not report["gathered_bytes"] and "MiB staging" in str(report["startup"]):
                 moved += " (zero-copy was cheaper here)"
-        lines.append(f"{moved}. Prefill's cache served {report['cached_tokens']:,} tokens.")
+        served = f"Prefill's cache served {report['cached_tokens']:,} tokens"
+        if report["host_cached_tokens"]:
+            served += f", {report['host_cached_tokens']:,} of them from the host tier"
+        lines.append(f"{moved}. {served}.")
     if report["ok"]:
         lines.append(f"OK: all {report['requests']} answers match {_reference(report)}.")
     else:

@@ -12,6 +12,7 @@ from sglang.srt.managers.cache_controller import LayerLoadingEvent
 from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletion
 
 from sgl_dsv4_pools.compat.hicache import L2Transfer
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.host.exchange import Exchange
 from sgl_dsv4_pools.host.fence import BACKUP, LOAD, MEETING, Fence
 from sgl_dsv4_pools.host.pools import HostIds, HostPool
@@ -28,6 +29,8 @@ from sgl_dsv4_pools.kernels.upload import Upload
 # Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
 # (0.15 ms of the link) and a quarter of what came before (which the model is busy with).
 _STAGE_BYTES, _STAGE_GROWTH = 8 << 20, 4
+# About 0.3 ms of the link, which is how long SGLang's bookkeeping and ours take on cold caches.
+HEAD_PAGES = 16
 
 
 class Engine(L2TransferEngine):
@@ -51,6 +54,18 @@ class Engine(L2TransferEngine):
             [sum(mirror.host.shape[1] for mirror in pool.mirrors[:stop]) for stop in counts]
             for pool, counts in zip(pools, self._mirrors_before, strict=True)
         ]
+        self._head_routes = [_routes(np.zeros((size, 1), np.int64)) for size in (HEAD_PAGES, 0)]
+        self._head_started: torch.Event | None = None
+
+    def start_head(self, host_indices: torch.Tensor, device_indices: torch.Tensor) -> None:
+        """Copy the first pages of the load that is submitted next. Not for a shared host copy."""
+        pool, stream, slots = self._pools[0], self.host_to_device_stream, [device_indices, None]
+        head = host_indices[: HEAD_PAGES * LOGICAL_PAGE_TOKENS]
+        self._head_routes[0][:, 1:] = pool.blocks_of(head)
+        batches = self._prepare(slots, self._head_routes, stream)
+        self._head_started = self._mark(stream)
+        self._copy([range(len(pool.mirrors)), range(0)], batches, False, stream)
+        self._keep(slots, stream)
 
     def submit_device_to_host(
         self, transfers: Sequence[L2Transfer], after_stream: torch.Stream | None = None
@@ -97,12 +112,15 @@ class Engine(L2TransferEngine):
         if share is not None:
             pools = zip(routes, self._pools, strict=True)
             routes = [_share_of(each, pool.blocks.stretch, share) for each, pool in pools]
+        start, self._head_started = self._head_started, None
+        if start:
+            routes[0] = routes[0][HEAD_PAGES:]
 
         batches = self._prepare(slots, routes, stream)
         if exchange:
             self._publish(exchange, slots, stream)
             self._meet(stream)  # from here on no rank's earlier work uses the pages
-        (start := self._event()).record(stream)
+        start = start or self._mark(stream)
         whole = [range(self._num_layers)]
         for layers in self._stages([len(ids) for ids in blocks]) if kind == LOAD else whole:
             mirrors = [range(at[layers.start], at[layers.stop]) for at in self._mirrors_before]
@@ -113,7 +131,7 @@ class Engine(L2TransferEngine):
                 on_layer_done(layers[-1])
         if self.fence:
             self._count(self.fence, kind, number, stream)
-        (finish := self._event()).record(stream)
+        finish = self._mark(stream)
         self._keep(slots, stream)
         return TransferCompletion(start, finish, True)
 
@@ -125,7 +143,7 @@ class Engine(L2TransferEngine):
                 yield range(first, stop)
                 first, enough = stop, moved + max(_STAGE_BYTES, moved // _STAGE_GROWTH)
 
-    def _event(self) -> torch.Event:
+    def _mark(self, stream: torch.Stream) -> torch.Event:
         return _ClockEvent()
 
     def _prepare(
@@ -176,17 +194,19 @@ class CudaEngine(Engine):
             counts = [fence.count_address(MEETING, share) for share in range(fence.sharers)]
             self._meeting = Meeting(counts.pop(fence.share), counts)
 
-    def _event(self) -> torch.Event:
-        return torch.cuda.Event(enable_timing=True)
+    def _mark(self, stream: torch.Stream) -> torch.Event:
+        (event := torch.cuda.Event(enable_timing=True)).record(stream)
+        return event
 
     def _prepare(
         self, slots: list[torch.Tensor], routes: list[HostIds], stream: torch.Stream
     ) -> Any:
-        slots[:] = [
-            at if at is None else at.to(stream.device, torch.int64).contiguous() for at in slots
-        ]
+        for pool, at in enumerate(slots):
+            # Asking is quicker than a conversion that does nothing.
+            if not (at is None or (at.is_cuda and at.dtype is torch.int64 and at.is_contiguous())):
+                slots[pool] = at.to(stream.device, torch.int64).contiguous()
         self._slots_made.record()
-        address = self._uploads[stream.cuda_stream](np.concatenate(routes, axis=None))
+        address = self._uploads[stream.cuda_stream](b"".join(each.data for each in routes))
         self._slots_made.wait(stream)
         return batches_at(slots, routes, address)
 
@@ -245,6 +265,7 @@ class LayerEvents(LayerLoadingEvent):
     def __init__(self, num_layers: int, stream: torch.Stream) -> None:
         super().__init__(num_layers)
         self._stream, self._own, self._first = stream, list(self.load_events), 0
+        self.start_event = torch.cpu.Event()  # records nothing, as the engine has its own
 
     def complete(self, layer_index: int) -> None:
         """With every layer since the last call."""
@@ -257,7 +278,7 @@ class LayerEvents(LayerLoadingEvent):
 class _ClockEvent(torch.cpu.Event):
     """SGLang times a copy by its events, which on a CPU keep no time."""
 
-    def record(self, stream: torch.Stream = None) -> None:
+    def __init__(self) -> None:
         self.at = time.perf_counter()
 
     def elapsed_time(self, later: "_ClockEvent") -> float:

@@ -21,8 +21,8 @@ from sgl_dsv4_pools.host.mapping import HostCopy
 from sgl_dsv4_pools.host.pools import Blocks, DeviceBuffers, HostPool
 from sgl_dsv4_pools.host.storage import StoredPool, stored_pools
 
-# Shorter backups gain more from sharing SGLang's next launch than from starting at once.
-_LONG_BACKUP_TOKENS = 32768
+# Shorter copies gain less from starting at once than their extra launch costs.
+_LONG_BACKUP_TOKENS = _LONG_LOAD_TOKENS = 32768
 
 
 class Controller(HybridCacheController):
@@ -54,6 +54,16 @@ class Controller(HybridCacheController):
             slots = super().write(device_indices, *args, **more)
             self.start_writing()
         return slots
+
+    def start_loading(self) -> int:
+        """A long load's first pages move while the rest is prepared."""
+        engine, waiting = self.l2_transfer_engine, self.load_queue
+        # Ranks that share a copy must first check it against each other's backups.
+        if waiting and not engine.fence and waiting[0].host_indices.numel() >= _LONG_LOAD_TOKENS:
+            if self.load_fence_stream is not None:  # a forward may still write the new pages
+                engine.host_to_device_stream.wait_stream(self.load_fence_stream)
+            engine.start_head(waiting[0].host_indices, waiting[0].device_indices)
+        return super().start_loading()
 
     def _move_op_indices(self, op: CacheOperation) -> tuple[torch.Tensor, torch.Tensor, object]:
         """Our copies read the indices where they are."""

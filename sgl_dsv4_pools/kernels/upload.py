@@ -2,8 +2,6 @@
 
 import ctypes
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 # CUDA takes this much pageable memory into the command itself, and so does not wait for the stream.
@@ -19,14 +17,13 @@ class Upload:
         self._copy.argtypes = (ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
         self._make_room(_INLINE_BYTES)
 
-    def __call__(self, numbers: npt.NDArray[np.int64]) -> int:
-        """Returns their address on the GPU. `numbers` must be contiguous."""
-        if numbers.nbytes > self.device_bytes:
-            self._make_room(2 * numbers.nbytes)
-        source, stream = numbers.ctypes.data, self._stream.cuda_stream
-        for at in range(0, numbers.nbytes, _INLINE_BYTES):
-            size = min(numbers.nbytes - at, _INLINE_BYTES)
-            if status := self._copy(self._address + at, source + at, size, stream):
+    def __call__(self, numbers: bytes) -> int:
+        """Returns their address on the GPU."""
+        if len(numbers) > self.device_bytes:
+            self._make_room(2 * len(numbers))
+        for at in range(0, len(numbers), _INLINE_BYTES):
+            part = numbers[at : at + _INLINE_BYTES]
+            if status := self._copy(self._address + at, part, len(part), self._stream.cuda_stream):
                 raise RuntimeError(f"cuMemcpyHtoDAsync gave error {status}")
         return self._address
 

@@ -11,6 +11,7 @@ from support import release_folder
 from support.surface import RELEASED, keys_of
 
 from sgl_dsv4_pools.cli.main import main
+from sgl_dsv4_pools.cli.pair import _startup_lines
 
 COMMAND = [sys.executable, "-m", "sgl_dsv4_pools.cli", "pair", "--layers", "4", "--json"]
 
@@ -29,7 +30,7 @@ def test_a_pair_answers_as_a_cold_server(tmp_path, release):
     code, report = run_pair(tmp_path, "--backend", "nixl", release=release)
     assert (code, report.get("error")) == (0, None)
     assert report["matched"] == report["requests"] == 25
-    assert report["cached_tokens"] > 0
+    assert report["cached_tokens"] > report["host_cached_tokens"] == 0
     assert f"on SGLang {release or '1.0.1'}: active: pools" in report["startup"]["prefill"][1]
     missing = set(RELEASED["pair_keys"].split()) - keys_of(report)
     assert missing == (
@@ -83,3 +84,9 @@ def test_bad_input_exits_2_with_one_line(capsys, words, message):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+def test_several_ranks_are_reported_by_one_layout_and_one_list_of_features():
+    lines = ["dsv4-pools layout: 6 KV entries", "dsv4-pools 0.1.0 on SGLang 1.0.1: active: pools"]
+    log = "".join(f"[12:00:00 TP{rank}] {line}\n" for line in lines for rank in (0, 1))
+    assert _startup_lines(log) == lines

@@ -80,9 +80,9 @@ def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, 
 )
 def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, plan, as_long):
     (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write), events=True)
-    rank.call("start", True, plan)
     if as_long:
         rank.call("take_two_pages_for_long")
+    rank.call("start", True, plan)
     rng, prompts, outputs = random.Random(plan.windows), [[5]], [[]]
     for _ in range(50):
         at = rng.randrange(max(len(prompts) - 8, 0), len(prompts))
@@ -147,11 +147,14 @@ def test_the_kernel_moves_a_window_that_lies_in_blocks(cleanup, tmp_path):
     assert sum(served.from_host for _, served in answers) > 700
 
 
-def test_a_long_backup_starts_at_once_and_its_slots_are_named_all_the_same(cleanup, tmp_path):
-    (rank,) = start_ranks(cleanup, tmp_path, pages=130, shape=ModelShape((4,)))
-    rank.call("start", True, HostPlan(200, 4))
+def test_long_copies_start_at_once_and_lose_no_slot_or_byte(cleanup, tmp_path):
+    (rank,) = start_ranks(cleanup, tmp_path, pages=270, shape=ModelShape((4,)))
+    rank.call("start", True, HostPlan(600, 4))
     assert rank.call("write_unflushed", 256) == (0, list(range(256)))
     assert rank.call("write_unflushed", 32768) == (2, list(range(256, 256 + 32768)))
+    assert rank.call("load_behind_a_late_forward", 128, 3) == ([16, 115], True)
+    assert rank.call("load_behind_a_late_forward", 3, 128) == ([131], True)
+    assert rank.call("load_behind_a_late_forward", 127) == ([127], True)
 
 
 def test_attaching_storage_later_is_refused_with_the_way_out(cleanup, tmp_path):

@@ -26,9 +26,9 @@ def test_each_loads_a_share_and_all_hold_the_whole_though_one_is_slow(
     cleanup, tmp_path, count, plan
 ):
     ranks = start(cleanup, tmp_path, count)
+    on_all(ranks, "take_two_pages_for_long")
     on_all(ranks, "start_exchanging", plan)
     wanted = on_all(ranks, "cold", PROMPTS)[0]
-    on_all(ranks, "take_two_pages_for_long")
     on_all(ranks, "count_loads")
     ranks[1].call("slow_down")
     assert all_are_right(ranks, wanted)

@@ -17,8 +17,7 @@ def test_each_reader_gets_its_own_numbers_and_no_call_waits_for_a_busy_stream():
     def read_back():
         for count in counts:
             numbers = np.arange(count) + count
-            region = Region(upload(numbers), numbers.nbytes, numbers.nbytes)
-            numbers[:] = 0
+            region = Region(upload(numbers.tobytes()), numbers.nbytes, numbers.nbytes)
             yield page_rows(region, stream.device).clone()
 
     with torch.cuda.stream(stream):

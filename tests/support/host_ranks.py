@@ -19,6 +19,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sgl_dsv4_pools.bench.host_copies import CopyBench
 from sgl_dsv4_pools.compat.seams import StartupError
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.host import engine as host_engine
 from sgl_dsv4_pools.host import fence, ranks, stack
 from sgl_dsv4_pools.host.engine import batches_at
 from sgl_dsv4_pools.kernels import ipc
@@ -55,7 +56,44 @@ class CheckedRank(CopyBench):
         ipc.map_places = refuse
 
     def take_two_pages_for_long(self):
-        stack._LONG_BACKUP_TOKENS = 512
+        """Before `start`."""
+        stack._LONG_BACKUP_TOKENS = stack._LONG_LOAD_TOKENS = 512
+        host_engine.HEAD_PAGES = 2
+
+    def load_behind_a_late_forward(self, *page_counts):
+        """Queued loads, into pages that a forward still writes.
+
+        Gives the pages that each preparation took, and whether every byte came back.
+        """
+        controller, total = self.cache.cache_controller, sum(page_counts)
+        engine, device = controller.l2_transfer_engine, torch.get_device_module(self.spec.device)
+        old, new = torch.arange(256, 256 + 512 * total, device=self.spec.device).chunk(2)
+        buffers = [mirror.device for mirror in self.cache.full_kv_pool_host.mirrors]
+        for rows in buffers:
+            rows.random_(256)
+        on_host = controller.write(old)
+        controller.start_writing()
+        self.fence_on_streams()
+        for cycles in (1, 400_000_000):  # a kernel's first use may wait for all streams
+            device.synchronize()
+            with device.stream(controller.load_fence_stream):
+                if self.spec.device == "cuda":
+                    torch.cuda._sleep(cycles)
+                for rows in buffers:
+                    rows[1 + total :] = 0
+        prepare, taken = engine._prepare, []
+
+        def counting(slots, routes, stream):
+            taken.append(len(routes[0]))
+            return prepare(slots, routes, stream)
+
+        engine._prepare, sizes = counting, [256 * count for count in page_counts]
+        for source, target in zip(on_host.split(sizes), new.split(sizes), strict=True):
+            controller.load(source, device_indices=target)
+        controller.start_loading()
+        engine._prepare = prepare
+        device.synchronize()
+        return taken, all(torch.equal(*rows[1 : 1 + 2 * total].chunk(2)) for rows in buffers)
 
     def write_unflushed(self, tokens):
         """As the tree does. Gives the backups that have started, and the slots."""
