@@ -29,8 +29,8 @@ from sgl_dsv4_pools.kernels.upload import Upload
 # Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
 # (0.15 ms of the link) and a quarter of what came before (which the model is busy with).
 _STAGE_BYTES, _STAGE_GROWTH = 8 << 20, 4
-# About 0.3 ms of the link, which is how long SGLang's bookkeeping and ours take on cold caches.
-HEAD_PAGES = 16
+# About 0.6 ms of the link: enough for the bookkeeping of a load, even on a busy host.
+HEAD_PAGES = 32
 
 
 class Engine(L2TransferEngine):

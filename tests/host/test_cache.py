@@ -152,7 +152,7 @@ def test_long_copies_start_at_once_and_lose_no_slot_or_byte(cleanup, tmp_path):
     rank.call("start", True, HostPlan(600, 4))
     assert rank.call("write_unflushed", 256) == (0, list(range(256)))
     assert rank.call("write_unflushed", 32768) == (2, list(range(256, 256 + 32768)))
-    assert rank.call("load_behind_a_late_forward", 128, 3) == ([16, 115], True)
+    assert rank.call("load_behind_a_late_forward", 128, 3) == ([32, 99], True)
     assert rank.call("load_behind_a_late_forward", 3, 128) == ([131], True)
     assert rank.call("load_behind_a_late_forward", 127) == ([127], True)
 
