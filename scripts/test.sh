@@ -23,4 +23,7 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest "$@"
+(($# == 0)) || exec pytest "$@"
+# Tests of servers and connectors have deadlines, so only the others share the cores.
+pytest -p xdist -n 2 --dist loadfile -m "not slow and not servers and not connectors"
+pytest -m "not slow and (servers or connectors)"
