@@ -22,7 +22,7 @@ from sgl_dsv4_pools.host.pools import Blocks, DeviceBuffers, HostPool
 from sgl_dsv4_pools.host.storage import StoredPool, stored_pools
 
 # Shorter copies gain less from starting at once than their extra launch costs.
-_LONG_BACKUP_TOKENS = _LONG_LOAD_TOKENS = 32768
+_LONG_COPY_TOKENS = 32768
 
 
 class Controller(HybridCacheController):
@@ -47,7 +47,7 @@ class Controller(HybridCacheController):
 
     def write(self, device_indices: torch.Tensor, *args: Any, **more: Any) -> torch.Tensor | None:
         """A long backup runs while its slots are named, at 1 MB for 128k tokens."""
-        if len(device_indices) < _LONG_BACKUP_TOKENS:
+        if len(device_indices) < _LONG_COPY_TOKENS:
             return super().write(device_indices, *args, **more)
         self.start_writing()  # merging it with those that wait would read the slots
         with self.mem_pool_host.anchor_entry.host_pool.naming_later():
@@ -59,7 +59,7 @@ class Controller(HybridCacheController):
         """A long load's first pages move while the rest is prepared."""
         engine, waiting = self.l2_transfer_engine, self.load_queue
         # Ranks that share a copy must first check it against each other's backups.
-        if waiting and not engine.fence and waiting[0].host_indices.numel() >= _LONG_LOAD_TOKENS:
+        if waiting and not engine.fence and waiting[0].host_indices.numel() >= _LONG_COPY_TOKENS:
             if self.load_fence_stream is not None:  # a forward may still write the new pages
                 engine.host_to_device_stream.wait_stream(self.load_fence_stream)
             engine.start_head(waiting[0].host_indices, waiting[0].device_indices)

@@ -57,7 +57,7 @@ class CheckedRank(CopyBench):
 
     def take_two_pages_for_long(self):
         """Before `start`."""
-        stack._LONG_BACKUP_TOKENS = stack._LONG_LOAD_TOKENS = 512
+        stack._LONG_COPY_TOKENS = 512
         host_engine.HEAD_PAGES = 2
 
     def load_behind_a_late_forward(self, *page_counts):
