@@ -33,9 +33,8 @@ def test_a_pair_answers_as_a_cold_server(tmp_path, release):
     assert report["cached_tokens"] > report["host_cached_tokens"] == 0
     assert f"on SGLang {release or '1.0.1'}: active: pools" in report["startup"]["prefill"][1]
     missing = set(RELEASED["pair_keys"].split()) - keys_of(report)
-    assert missing == (
-        {"writes", "direct_bytes", "gathered_bytes", "mapped_bytes"} if release else set()
-    )
+    assert missing == ({"writes", "direct_bytes", "gathered_bytes"} if release else set())
+    assert ("mapped_bytes" in report) == ("writes" in report)
 
 
 @pytest.mark.slow
