@@ -26,6 +26,11 @@ class DeltaQueue(Protocol):
     def _keep_insert_boundary(self) -> bool: ...
 
 
+@describes("srt.disaggregation.decode.DecodeTransferQueue", needed_by=(DECODE_CACHE,))
+class DeltaTransfers(Protocol):
+    def _commit_transfer_to_req(self, decode_req: object) -> None: ...
+
+
 @describes("srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=(DECODE_CACHE,))
 class DecodeCache(Protocol):
     tree_core: Any
@@ -47,6 +52,8 @@ class RetractionFunctions(Protocol):
     def backup_kv_cache(req: object, *rest: object) -> bool: ...
     @staticmethod
     def restore_kv_cache(req: object, *rest: object) -> None: ...
+    @staticmethod
+    def release_kv_cache(req: object, *rest: object) -> None: ...
     @staticmethod
     def discard_kv_cache_backup(req: object, tree_cache: object) -> None: ...
     @staticmethod
@@ -70,7 +77,10 @@ class RetractionQueue(Protocol):
 class RetractionScheduler(Protocol):
     disagg_decode_prealloc_queue: RetractionQueue
     token_to_kv_pool_allocator: SWATokenToKVPoolAllocator
+    forward_stream: object
+    pool_stats_observer: Any
 
+    def _get_new_prebuilt_batch(self, running_batch: object) -> object: ...
     def pause_generation(self, recv_req: object) -> None: ...
 
 

@@ -9,7 +9,13 @@ from typing import Any
 
 from prometheus_client import Counter
 
-from sgl_dsv4_pools.compat.decode import DecodeCache, DeltaQueue, DeltaReceiver, SharedPool
+from sgl_dsv4_pools.compat.decode import (
+    DecodeCache,
+    DeltaQueue,
+    DeltaReceiver,
+    DeltaTransfers,
+    SharedPool,
+)
 from sgl_dsv4_pools.compat.seams import Hook, StartupError
 from sgl_dsv4_pools.compat.server import Req
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
@@ -28,6 +34,7 @@ def delta_hooks(labels: Mapping[str, str]) -> Iterator[Hook]:
     yield SharedPool.validate_decode_radix_cache, "BEFORE", _allow
     yield DeltaQueue._keep_insert_boundary, "REPLACE", lambda _: False
     yield DecodeCache.checkpoint_into_tree, "AROUND", keep_sent_pages
+    yield DeltaTransfers._commit_transfer_to_req, "AFTER", _count_only_prefills_hits
     yield DeltaReceiver.send_metadata, "BEFORE", count
 
 
@@ -45,6 +52,11 @@ def refuse_dense_draft(queue: DeltaQueue) -> None:
             f"dsv4-pools: {_FLAG} does not serve a draft model with pages of its own. "
             "Use V4's own MTP layer, or drop that flag."
         )
+
+
+def _count_only_prefills_hits(_: None, __: object, decode_req: Any) -> None:
+    """SGLang would add decode's prefix to `cached_tokens`, though prefill has computed it again."""
+    decode_req.req.already_computed = len(decode_req.req.origin_input_ids)
 
 
 def _allow(*, token_to_kv_pool: Any, **_: object) -> None:

@@ -81,7 +81,8 @@ class Hooks:
             from sgl_dsv4_pools.host.retraction import Retractions
 
             limit_bytes = self._settings.retraction_bytes
-            yield from Retractions(scheduler, limit_bytes, rank_labels()).hooks()
+            self.retractions = Retractions(scheduler, limit_bytes, rank_labels())
+            yield from self.retractions.hooks()
         elif feature == features.DECODE_CACHE:
             from sgl_dsv4_pools.pd.delta import delta_hooks
 

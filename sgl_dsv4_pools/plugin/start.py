@@ -78,6 +78,8 @@ class Start:
             refuse_dense_draft(scheduler.disagg_decode_prealloc_queue)  # type: ignore[attr-defined]
         if features.SHARD in self._active:
             self._hooks.split.started()
+        if features.RETRACTION in self._active and (reason := self._hooks.retractions.start()):
+            self._turn_off(features.RETRACTION, reason)
         if features.BEST_FIT in self._active:
             self._hooks.start_best_fit()
         if features.WEIGHTS_CHECK in self._active:
@@ -131,6 +133,11 @@ class Start:
         queue = getattr(self._scheduler, "disagg_prefill_bootstrap_queue", None)
         if queue is not None and not hasattr(queue.kv_manager, "dsv4_pools"):
             raise bypassed("KV manager", type(queue.kv_manager))
+        from sgl_dsv4_pools.pd.send import relay
+
+        if relay.library() is None:
+            for feature in (features.HANDOFF, features.GATHER, features.MAPPED):
+                self._turn_off(feature, "no C++ compiler")
 
     def _check_host_tier(self, cache: object) -> None:
         from sgl_dsv4_pools.host.cache import HostCache
