@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,7 +19,9 @@ from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body, 
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import wait_until_ready
 
-_TURNS, _TURN_TOKENS, _RETRACTIONS = 9, 512, 5
+_ON = "--enable-dsv4-pools"
+_SWA_TOKENS = 32768  # so that four servers fit on one GPU
+_TURNS, _TURN_TOKENS, _RETRACTIONS = 9, 512, 9
 _STEPS_APART = 40  # of forced retractions
 _FORCED = ("SGLANG_TEST_RETRACT=1", f"SGLANG_TEST_RETRACT_INTERVAL={_STEPS_APART}")
 
@@ -27,31 +29,32 @@ _FORCED = ("SGLANG_TEST_RETRACT=1", f"SGLANG_TEST_RETRACT_INTERVAL={_STEPS_APART
 def measure_waits(
     judge: Judge, tokens: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
+    say(f"Starting a stock pair and ours, for prompts of {tokens:,} tokens")
     times = []
-    for ours in (False, True):
-        say(f"Starting {'our' if ours else 'a stock'} pair, for prompts of {tokens:,} tokens")
-        with _pair(judge, tokens, folder, ours) as pair:
+    with ExitStack() as cleanup:
+        pairs = [_pair(cleanup, judge, tokens, folder, ours) for ours in (False, True)]
+        wait_until_ready(*(server for pair in pairs for server in (pair.prefill, pair.decode)))
+        for pair in pairs:
             rng = random.Random(0)
+            # Each length that prefill computes again may build a kernel.
+            _retraction_ms(pair, random_tokens(min(tokens, 4096), rng), random_tokens(300, rng))
             prompt = random_tokens(tokens, rng)
-            times.append(
-                (_resume_ms(pair, prompt, random_tokens(300, rng)), _turn_ms(pair, prompt, rng))
-            )
-    names = (f"resume/{tokens >> 10}k", "ttft/turn")
+            retracted = _retraction_ms(pair, prompt, random_tokens(300, rng))
+            times.append((*retracted, _turn_ms(pair, prompt, rng)))
+    names = (f"resume/{tokens >> 10}k", "neighbour-stall", "ttft/turn")
     return [
         Case(name, "ms", stock, our, None) for name, stock, our in zip(names, *times, strict=True)
     ]
 
 
-@contextmanager
-def _pair(judge: Judge, tokens: int, folder: Path, ours: bool) -> Iterator[Pair]:
+def _pair(cleanup: ExitStack, judge: Judge, tokens: int, folder: Path, ours: bool) -> Pair:
     longest = tokens + 2 * _TURNS * _TURN_TOKENS
     words = [f"--context-length={longest}", f"--max-total-tokens={3 * longest}"]
-    words += ["--enable-dsv4-pools"] * ours
-    with ExitStack() as cleanup:
-        decode = [*words, *_FORCED, *[DECODE_RADIX] * ours]
-        pair = Pair(cleanup, folder, "nixl", words, decode, judge, "stock-" * (not ours))
-        wait_until_ready(pair.prefill, pair.decode)
-        yield pair
+    words.append(f"--swa-full-tokens-ratio={min(_SWA_TOKENS / (3 * longest), 0.5):.2f}")
+    prefill, decode, prefix = words, [*words, *_FORCED], "stock-"
+    if ours:
+        prefill, decode, prefix = [*prefill, _ON], [*decode, _ON, DECODE_RADIX], ""
+    return Pair(cleanup, folder, "nixl", prefill, decode, judge, prefix)
 
 
 def _turn_ms(pair: Pair, prompt: list[int], rng: random.Random) -> float:
@@ -64,20 +67,32 @@ def _turn_ms(pair: Pair, prompt: list[int], rng: random.Random) -> float:
     return statistics.median(times) * 1e3
 
 
-def _resume_ms(pair: Pair, prompt: Sequence[int], neighbour: Sequence[int]) -> float:
-    """SGLang retracts the younger of two requests. Prefill still has the prompt in its cache."""
+def _retraction_ms(
+    pair: Pair, prompt: Sequence[int], neighbour: Sequence[int]
+) -> tuple[float, float]:
+    """The retracted request's wait, and its neighbour's longest gap between two tokens meanwhile.
+
+    SGLang retracts the younger of two requests. Prefill still has the prompt in its cache.
+    """
     pair.replies(generate_body(prompt))
     with ThreadPoolExecutor(1) as thread:
         older = _stream(pair, neighbour, 4096, "older")
         next(older)
-        draining = thread.submit(list, older)
+        beside: list[float] = []
+        draining = thread.submit(beside.extend, (when for when, _ in older))
         arrivals = list(_stream(pair, prompt, _STEPS_APART * (_RETRACTIONS + 1), "younger"))
         pair.decode.request("POST", "/abort_request", json.dumps({"rid": "older"}))
         draining.exception()
-    gaps = sorted(later - earlier for (earlier, _), (later, _) in pairwise(arrivals))
     if not (count := arrivals[-1][1]):
         raise RunFailed("decode retracted no request, so there is no wait to measure")
-    return statistics.median(gaps[-count:]) * 1e3
+    waits = sorted(pairwise(when for when, _ in arrivals), key=lambda ends: ends[1] - ends[0])
+    waits = waits[-count:]
+    stalls = (
+        max((b - a for a, b in pairwise(beside) if a < until and b > since), default=until - since)
+        for since, until in waits
+    )
+    resume_s = statistics.median(until - since for since, until in waits)
+    return resume_s * 1e3, statistics.median(stalls) * 1e3
 
 
 def _stream(

@@ -79,7 +79,9 @@ def add_parser(commands: Any) -> None:
         "--trace", type=Path, required=True, help="a JSON trace, or a folder or tar of them"
     )
     host = add("host", _host, "the host tier: capacity, hit rate, and copies on a GPU")
-    host.add_argument("--case", choices=GROUPS, action="append", help="run only this; repeatable")
+    host.add_argument(
+        "--case", choices=(*GROUPS, "forward"), action="append", help="run only this; repeatable"
+    )
     host.add_argument("--model", default="flash", help=MODEL_HELP)
     host.add_argument("--trace", type=Path, help="conversations for hit-rate")
     host.add_argument(
@@ -177,13 +179,15 @@ def _allocator(args: argparse.Namespace) -> Report:
 def _host(args: argparse.Namespace) -> Report:
     absent = {
         "hit-rate": not (args.trace or args.traffic) and "--trace or --traffic",
-        **dict.fromkeys(on_gpu := ("copies", "exchange"), args.device == "cpu" and "a GPU"),
+        **dict.fromkeys(
+            on_gpu := ("copies", "exchange", "forward"), args.device == "cpu" and "a GPU"
+        ),
     }
     groups = args.case or [group for group in GROUPS if not absent.get(group)]
     for group, needed in absent.items():
         if needed and group in groups:
             raise ConfigError(f"--case {group} needs {needed}")
-        if needed and not args.case:
+        if needed and not args.case and group in GROUPS:
             progress(f"Leaving out {group}, which needs {needed}")
     shape, share = load_paged_model(args.model), args.window_fraction
     share = share and fraction(share, "--window-fraction", MAX_WINDOW_FRACTION)
@@ -196,6 +200,11 @@ def _host(args: argparse.Namespace) -> Report:
         cases += bench.hit_rate(traffic, budgets, args.splits) if traffic else []
         device, copies = bench.copies() if "copies" in groups else ("cpu", [])
         device, shares = bench.exchange() if "exchange" in groups else (device, [])
+        if "forward" in groups:  # it starts the real model, so only when asked for
+            from sgl_dsv4_pools.bench.host_forward import measure_forward
+
+            device = "cuda"
+            shares += measure_forward(*_judge(shape, device, folder), folder, progress)
     return Report(device, cases + copies + shares)
 
 

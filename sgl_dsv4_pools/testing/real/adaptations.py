@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sgl_dsv4_pools.testing.patching import patch_on_import
-from sgl_dsv4_pools.testing.real.setup import SPOIL_FILE_VARIABLE
+from sgl_dsv4_pools.testing.real.setup import SPOIL_FILE_VARIABLE, TIME_PREFILL_VARIABLE
 
 
 def install() -> None:
@@ -16,7 +16,29 @@ def install() -> None:
     }
     if SPOIL_FILE_VARIABLE in os.environ:
         patches["sglang.srt.model_executor.model_runner"] = _spoil_before_each_step
+    elif TIME_PREFILL_VARIABLE in os.environ:
+        patches["sglang.srt.model_executor.model_runner"] = _time_each_prefill
     patch_on_import(patches)
+
+
+def _time_each_prefill(model_runner: Any) -> None:
+    import torch
+
+    forward = model_runner.ModelRunner.forward
+
+    @functools.wraps(forward)
+    def timed(runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if not batch.forward_mode.is_extend():
+            return forward(runner, batch, *args, **kwargs)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        result = forward(runner, batch, *args, **kwargs)
+        end.record()
+        end.synchronize()
+        print(f"prefill took {start.elapsed_time(end):.3f} ms", flush=True)
+        return result
+
+    model_runner.ModelRunner.forward = timed
 
 
 def _order_selected_keys(indexer: Any) -> None:

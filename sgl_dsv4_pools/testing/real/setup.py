@@ -7,6 +7,8 @@ from sgl_dsv4_pools.testing.judge import SMALL_SERVER, WITHOUT_FLASHINFER, loopb
 
 # Names a file that holds an entry's name: the server then spoils the first such entry.
 SPOIL_FILE_VARIABLE = "DSV4_REAL_SPOIL_FILE"
+# If set, the server waits for each prefill pass and logs its time on the GPU.
+TIME_PREFILL_VARIABLE = "DSV4_REAL_TIME_PREFILL"
 
 
 class Real(NamedTuple):
