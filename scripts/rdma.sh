@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs tests/rdma/verbs.py in an emulated guest that has a software RDMA card and no network.
-# Arguments name the backends (default: both). Needs Debian, and these of its packages:
+# Arguments choose among mooncake, nixl and nixl-unthreaded (default: all).
+# Needs Debian, and these of its packages:
 # qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -22,7 +23,7 @@ rm -rf start logs && mkdir start logs
 cp "$(command -v busybox)" start/
 install "$project/scripts/rdma-init.sh" start/init
 printf 'PROJECT=%q PYTHON=%q BACKENDS="%s"\n' \
-  "$project" "${RDMA_PYTHON:-$project/.venv/bin/python}" "${*:-mooncake nixl}" >start/settings
+  "$project" "${RDMA_PYTHON:-$project/.venv/bin/python}" "${*:-mooncake nixl nixl-unthreaded}" >start/settings
 modprobe --dirname debian --set-version "$(ls debian/lib/modules)" --show-depends --all \
   crc32_generic rdma_rxe dummy virtio_pci 9pnet_virtio 9p |
   while read -r action file _; do

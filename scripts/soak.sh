@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs 5,000 requests through real servers, with seeded aborts, freezes, slow links and kills.
+# Runs 5,000 requests through real servers, with seeded aborts, freezes, slow links, weight
+# updates, and kills during outages.
 # SOAK_REQUESTS, SOAK_SEED, SOAK_KILLS, SOAK_BACKEND, SOAK_MAPPED=0 and SOAK_DECODE_CACHE=0 change it.
 set -euo pipefail
 export SOAK_REQUESTS=${SOAK_REQUESTS:-5000}

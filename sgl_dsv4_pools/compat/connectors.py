@@ -103,6 +103,7 @@ class PeerBuffers(Protocol):
 class PrefillServerInfo(Protocol):
     transfer_backend: str | None
     attn_cp_size: int
+    dp_size: int
     pp_size: int
     target_tp_rank: int
     target_cp_ranks: list[int]
@@ -193,7 +194,10 @@ class CommonKVManager(Protocol):
     failure_records: dict[int, str]
     # On prefill.
     bootstrap_timeout: float
-    transfer_infos: dict[int, object]
+    prefill_dp_rank: int
+    transfer_infos: dict[int, dict[str, TransferInfo]]
+    req_to_decode_prefix_len: dict[int, int]
+    deferred_bootstrap: Any
     _staging_outstanding: dict[int, int]
     # On decode.
     prefill_info_table: dict[str, PrefillServerInfo]
@@ -218,6 +222,10 @@ class CommonKVManager(Protocol):
     def update_status(self, bootstrap_room: int, status: int) -> None: ...
     def record_failure(self, bootstrap_room: int, failure_reason: str) -> None: ...
     def _room_notify_targets(self, bootstrap_room: int) -> list[Address]: ...
+    def _notify_bootstrap(self, room: int, notification: object) -> None: ...
+    def send_kv_status_message(
+        self, *, targets: list[Address], bootstrap_room: int, status: int, failure_reason: str
+    ) -> None: ...
     def conclude_transfer(
         self, *, bootstrap_room: int, status: int, targets: object, failure_reason: str
     ) -> int | None: ...
@@ -333,6 +341,8 @@ class CommonKVReceiver(Protocol):
     abort_notified: bool
 
     def init(self, prefill_dp_rank: int) -> None: ...
+    def poll(self) -> int: ...
+    def abort(self) -> None: ...
     def _get_bootstrap_info_from_server(
         self, prefill_dp_rank: int, prefill_cp_rank: int, target_tp_rank: int, target_pp_rank: int
     ) -> RankRow | None: ...
@@ -354,8 +364,43 @@ class CommonKVBootstrapServer(Protocol):
     def _setup_routes(self) -> None: ...
 
 
+@describes(_COMMON, needed_by=_PD)
+class CommonKVSender(Protocol):
+    kv_mgr: KVManager
+    bootstrap_room: int
+    bootstrap_server_url: str
+    conclude_state: int | None
+    _next_send_wait_event: Any
+
+    def init(self, num_kv_indices: int, aux_index: int | None) -> None: ...
+
+
+@describes("srt.disaggregation.prefill.", needed_by=(PAIRING,))
+class PrefillBootstrapQueue(Protocol):
+    kv_manager: KVManager
+
+    def create_sender(self, req: object, num_kv_heads: int) -> None: ...
+
+
+@describes("srt.disaggregation.decode", needed_by=(PAIRING,))
+class DecodeNames(Protocol):
+    CLIP_MAX_NEW_TOKEN: int
+
+    @staticmethod
+    def pre_alloc_fill_len(req: object) -> int: ...
+
+
+@describes("srt.disaggregation.decode.", needed_by=(PAIRING,))
+class DecodeRequest(Protocol):
+    req: Any
+    kv_receiver: CommonKVReceiver
+    waiting_for_input: bool
+
+
 @describes("srt.disaggregation.decode.", needed_by=(PAIRING,))
 class DecodeTransferQueue(Protocol):
+    queue: Any
+    _deferred_releases: Any  # of a request and when it failed, and more
     deferred_kv_release_timeout: float
 
     def constructor(self, *args: object) -> None: ...
@@ -363,7 +408,31 @@ class DecodeTransferQueue(Protocol):
 
 @describes("srt.disaggregation.decode.", needed_by=(PAIRING,))
 class DecodePreallocQueue(Protocol):
+    queue: Any
+    kv_manager: KVManager
+    transfer_queue: DecodeTransferQueue
+    req_to_token_pool: Any
+    req_to_metadata_buffer_idx_allocator: Any
+    token_to_kv_pool_allocator: Any
+    max_total_num_tokens: int
+    _prefill_dp_rank_queries: dict[str, Any]
+
     def _create_receiver_and_enqueue(self, req: object, is_rebootstrap: bool) -> object: ...
+    def _init_receiver(self, decode_req: DecodeRequest, prefill_dp_rank: int) -> None: ...
+    def _ensure_prefill_info(self, addr_to_reqs: object) -> object: ...
+    def prefetch_prefill_dp_rank_queries(self) -> None: ...
+    def _update_handshake_waiters(self, *by_stage: object) -> None: ...
+    def _prealloc_required(self, req: object) -> tuple[int, dict[str, int]]: ...
+
+
+@describes("srt.managers.scheduler.Scheduler", needed_by=(PAIRING,))
+class PDScheduler(Protocol):
+    disagg_prefill_bootstrap_queue: PrefillBootstrapQueue | None
+    disagg_decode_prealloc_queue: DecodePreallocQueue | None
+
+    def abort_request(self, recv_req: object) -> None: ...
+    def pause_generation(self, recv_req: object) -> None: ...
+    def continue_generation(self, recv_req: object) -> None: ...
 
 
 @describes(f"{_COMMON}CommonKVManager", needed_by=(LAYOUT_CHECK,))

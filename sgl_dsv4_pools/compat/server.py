@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from sgl_dsv4_pools.compat.connectors import CommonKVSender
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.compat.seams import describes
 from sgl_dsv4_pools.config.features import (
@@ -71,9 +72,11 @@ class SendingScheduler(Protocol):
     def send_kv(self, req: "Req", end_idx: int | None = None) -> None: ...
 
 
-@describes("srt.disaggregation.common.conn.", needed_by=(EARLY_SEND,))
-class CommonKVSender(Protocol):
-    _next_send_wait_event: Any
+@describes("srt.managers.tokenizer_manager.", needed_by=(PAIRING,))
+class TokenizerManager(Protocol):
+    def constructor(self, server_args: ServerArgs, *rest: object) -> None: ...
+    def generate_request(self, obj: object, request: object) -> object: ...
+    def _dispatch_to_scheduler(self, obj: object) -> object: ...
 
 
 @describes("srt.managers.req.", needed_by=(PAIRING, WINDOW_FIT, EARLY_SEND))
@@ -81,6 +84,7 @@ class Req(Protocol):
     disagg_kv_sender: CommonKVSender
     host_hit_length: int
     bootstrap_room: int
+    disagg_prefill_dp_rank: int | None
     prefix_len: int
     origin_input_ids: Sequence[int]
 

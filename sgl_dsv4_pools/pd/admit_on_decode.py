@@ -6,17 +6,18 @@ import logging
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
 
 import requests
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common import conn
 
 from sgl_dsv4_pools.compat.connectors import CommonKVReceiver, KVManager, PrefillServerInfo, RankRow
-from sgl_dsv4_pools.pd.bootstrap import fetch_description
+from sgl_dsv4_pools.pd.bootstrap import answers, fetch_description
 from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.protocol.description import (
+    CHECKS_LENGTHS,
     NO_SHARDS_SENT,
     ON_PROOF,
     Description,
@@ -24,9 +25,18 @@ from sgl_dsv4_pools.protocol.description import (
     mismatch,
     speculates_on_decode_only,
 )
-from sgl_dsv4_pools.protocol.messages import Address, Hello, Refusal, encode_hello, encode_refusal
+from sgl_dsv4_pools.protocol.messages import (
+    Address,
+    Hello,
+    PromptLength,
+    Refusal,
+    encode_hello,
+    encode_length,
+    encode_refusal,
+)
 from sgl_dsv4_pools.protocol.offers import Offer
 from sgl_dsv4_pools.protocol.ranks import Topology
+from sgl_dsv4_pools.protocol.weights import WeightDigests
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +45,8 @@ _WHOLE_SERVER = dict.fromkeys(
 )
 # What we note on SGLang's records of a prefill, of one of its ranks, and of a request.
 _PEER, _WEIGHTS, _PAGES = "dsv4_pools_peer", "dsv4_pools_weights", "dsv4_pools_pages"
+_TOKENS, _IS_LATE = "dsv4_pools_tokens", "dsv4_pools_is_late"  # the second is on a query
+_QUERY_WAIT_S = 0.1  # for which the scheduler waits to hear which DP rank has a request
 _UNREADABLE = (requests.RequestException, AttributeError, TypeError, ValueError)
 # A stock prefill ignores an abort for a request that has not reached it yet.
 _ABORT_REPEATS = 5
@@ -47,13 +59,15 @@ class PrefillPeer(NamedTuple):
     has_plugin: bool = False
     draftless: bool = False  # we speculate and it does not
 
+    def states(self, field: str) -> bool:
+        return bool(self.description and self.description.fields.get(field))
+
     @property
     def acknowledges_on_proof(self) -> bool:
-        return bool(self.description and self.description.fields.get(ON_PROOF))
+        return self.states(ON_PROOF)
 
     def topology(self, info: PrefillServerInfo) -> Topology:
-        shards = bool(self.description and self.description.fields.get("cp_shards"))
-        return Topology(info.attn_cp_size, info.pp_size, shards)
+        return Topology(info.attn_cp_size, info.pp_size, self.states("cp_shards"))
 
     def choose_senders(self, info: PrefillServerInfo) -> None:
         if self.description is not None:  # SGLang would go by our own environment
@@ -87,6 +101,10 @@ class Receivers:
         return {receiver.bootstrap_room: receiver for receiver in receivers if receiver}
 
     @staticmethod
+    def note_tokens(receiver: CommonKVReceiver, count: int) -> None:
+        setattr(receiver, _TOKENS, count)
+
+    @staticmethod
     def note_pages(receiver: CommonKVReceiver, count: int) -> None:
         setattr(receiver, _PAGES, count)
 
@@ -104,7 +122,7 @@ class _Refused:
 
 
 class PrefillPeers:
-    """Only a first meeting waits for HTTP on the scheduler's thread, as it does in SGLang."""
+    """The scheduler's thread makes HTTP calls only to a prefill that has just answered one."""
 
     def __init__(self, manager: KVManager, options: Options, greets: bool = True) -> None:
         self._manager, self._options, self._greets = manager, options, greets
@@ -113,7 +131,25 @@ class PrefillPeers:
         self._has_warned = False
         self._refused: dict[str, _Refused] = {}
         self._aborts_to_repeat: dict[CommonKVReceiver, int] = {}
-        self._errands = ThreadPoolExecutor(4, "dsv4-pools-refusal")
+        self._errands = ThreadPoolExecutor(32, "dsv4-pools-errand")  # a frozen peer keeps one 5 s
+        self._knocks: dict[str, Future[bool]] = {}
+        self.is_paused = False
+
+    def may_ask(self, address: str, rank_queries: dict[str, Any]) -> bool:
+        """SGLang would wait 5 s for a frozen prefill, again and again, and all requests with it."""
+        if address not in self._manager.prefill_info_table and address not in self._refused:
+            if address not in self._knocks:
+                self._knocks[address] = self._errands.submit(answers, address)
+            return self._knocks[address].done()
+        if address not in rank_queries:
+            return True
+        _, query = rank_queries[address]
+        if not hasattr(query, _IS_LATE):
+            setattr(query, _IS_LATE, bool(wait([query], _QUERY_WAIT_S).not_done))
+        if getattr(query, _IS_LATE) and query.done() and not query.result():
+            del rank_queries[address]  # it timed out, so the next round asks again
+            return False
+        return query.done()
 
     def meet(self, address: str, stock_checks: Callable[[str], bool]) -> bool:
         """True also for a prefill that is refused: its requests then fail with the reason."""
@@ -123,6 +159,9 @@ class PrefillPeers:
         if refused := self._refused.get(address):  # SGLang's heartbeat has dropped it
             table[address] = refused.info
             return True
+        if (knock := self._knocks.pop(address, None)) and not knock.result():
+            logger.error("dsv4-pools: prefill %s does not answer", address)
+            return False
         try:
             info = _fetch_info(address)
             peer = self.meeting = self._judge(address, info)
@@ -155,7 +194,7 @@ class PrefillPeers:
     def greet(self, receiver: CommonKVReceiver) -> bool:
         if not peer_of(receiver).has_plugin:
             return True
-        options, weights = self._options, self._options.weights()
+        options, weights = self._options, self._weights()
         bounds = bounds_of(self._manager.kv_args)
         if options.shard.world > 1:
             bounds = bounds._replace(kv_pages=options.addressed_pages)
@@ -167,9 +206,19 @@ class PrefillPeers:
         return tell_prefill(receiver, encode_hello(hello))
 
     def greet_if_weights_changed(self, receiver: CommonKVReceiver) -> None:
-        weights = self._options.weights()
+        weights = self._weights()
         if any(row.get(_WEIGHTS, weights) != weights for row in receiver.bootstrap_infos or ()):
             self.greet(receiver)
+
+    def announce_length(self, receiver: CommonKVReceiver) -> None:
+        tokens = getattr(receiver, _TOKENS, None)
+        if tokens and receiver.bootstrap_infos and peer_of(receiver).states(CHECKS_LENGTHS):
+            length = PromptLength(self._address, receiver.bootstrap_room, tokens)
+            tell_prefill(receiver, encode_length(length))
+
+    def _weights(self) -> WeightDigests:
+        """A paused server states none, as it may be about to load others."""
+        return {} if self.is_paused else self._options.weights()
 
     def check(self) -> None:
         for receiver, left in list(self._aborts_to_repeat.items()):

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
+from sglang.srt.runtime_context import get_parallel
 
 from sgl_dsv4_pools.compat.connectors import (
     KVArgsRegisterInfo,
@@ -20,19 +21,30 @@ from sgl_dsv4_pools.compat.connectors import (
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.split import WHOLE, PageShard
 from sgl_dsv4_pools.pd import bootstrap
+from sgl_dsv4_pools.pd.fence import stop_retransmitting
 from sgl_dsv4_pools.pd.liveness import Life, Lifelines
 from sgl_dsv4_pools.pd.options import Options, bounds_of
+from sgl_dsv4_pools.pd.request_checks import RequestChecks
 from sgl_dsv4_pools.pd.reuse import ALIVE, ENDED, Holds, silent
+from sgl_dsv4_pools.pd.timeouts import retransmission_limit_s
 from sgl_dsv4_pools.protocol import messages
 from sgl_dsv4_pools.protocol.checks import items_held, out_of_bounds, size_mismatch
 from sgl_dsv4_pools.protocol.description import (
+    CHECKS_LENGTHS,
     NO_SHARDS_TAKEN,
     ON_PROOF,
     Description,
     mismatch,
     speculates_on_decode_only,
 )
-from sgl_dsv4_pools.protocol.messages import UNKNOWN_DECODE, Address, Bounds, Hello, Refusal
+from sgl_dsv4_pools.protocol.messages import (
+    UNKNOWN_DECODE,
+    Address,
+    Bounds,
+    Hello,
+    PromptLength,
+    Refusal,
+)
 from sgl_dsv4_pools.protocol.offers import Offer
 from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
 
@@ -65,10 +77,22 @@ class DecodePeers:
         # Whether each decode rank's latest rooms came with their pages, or as an abort first.
         self._recent: OrderedDict[tuple[Address, int], bool] = OrderedDict()
         self._has_warned = False
+        self.requests = RequestChecks(manager, self._weights_differ, self._refuse_room)
 
     def publish(self, put: Callable[[str, object], None], route_url: str, proves: bool) -> None:
-        description = Description({**self._options.description.fields, ON_PROOF: proves})
-        bootstrap.publish(put, route_url, description)
+        self._route_url = route_url
+        stated = {**self._options.description.fields, ON_PROOF: proves, CHECKS_LENGTHS: True}
+        bootstrap.publish(put, route_url, Description(stated))
+
+    def reject(self, room: int, why: str) -> None:
+        """Every rank hears of it. Where decode must ask which has the room, the first answers."""
+        self.requests.reject(room, why)
+        ranks, manager = get_parallel(), self._manager
+        if (
+            ranks.num_dp_ranks > 1
+            and manager.prefill_dp_rank == manager._prefill_unique_rank() == 0
+        ):
+            bootstrap.claim_room(self._route_url, room, manager.prefill_dp_rank)
 
     def parse(self, stock: Callable[[list[bytes]], object], frames: list[bytes]) -> object:
         return messages.decode(frames) if frames[0] == messages.TAG else stock(frames)
@@ -78,13 +102,18 @@ class DecodePeers:
             self._refuse_room(body.room, body.reason)
         elif isinstance(body, Hello | Refusal):
             self._greet(body)
+        elif isinstance(body, PromptLength):
+            self.requests.announce(body)
         elif hasattr(body, "dst_kv_ptrs"):
             self._register(stock, body)
         elif hasattr(body, "dst_kv_indices") and (reason := self._objection(body)):
             self._refuse_room(body.room, reason, (body.endpoint, body.dst_port))
+        elif hasattr(body, "dst_kv_indices"):
+            self.requests.take_pages(body, stock)
         else:
             if getattr(body, "generation", None) is not None:  # an abort that awaits our answer
                 self._came_with_pages((body.decode_ip, body.decode_port), body.room, False)
+                self.requests.forget(body.room)
             stock(body)
 
     def is_present(self, address: Address) -> bool:
@@ -127,6 +156,8 @@ class DecodePeers:
     def _call_roll(self, now: float) -> None:
         signs = {Life.ALIVE: ALIVE, Life.EXITED: ENDED, Life.SILENT: silent(_FORGET_SILENT_S)}
         lives = self._lifelines.look(self._present.held())
+        silent_hosts = {host for (host, _), life in lives.items() if life is Life.SILENT}
+        stop_retransmitting(silent_hosts, retransmission_limit_s())
         for address in self._present.review(lambda at, _: signs[lives.get(at, Life.ALIVE)], now):
             self._greetings.pop(address, None)
             # SGLang would serve one that returns, so the verdict stays with its own record.
@@ -258,12 +289,14 @@ class DecodePeers:
         peer = self._recall(address) or DecodePeer(UNKNOWN_DECODE)
         if peer.refusal or info.is_dummy:
             return peer.refusal
-        if reason := weights_mismatch(self._options.weights(), peer.weights):
-            return reason
         bounds, state = peer.bounds, info.dst_state_indices or ()
         if getattr(info, "dst_device_kv_indices", None) is not None:  # HiSparse's host pages
             bounds = bounds._replace(kv_pages=None)
         return out_of_bounds("decode", bounds, info.dst_kv_indices, state, info.dst_aux_index)
+
+    def _weights_differ(self, address: Address) -> str | None:
+        theirs = self._peers.get(address, DecodePeer()).weights
+        return weights_mismatch(self._options.weights(), theirs)
 
     def _refuse_room(self, room: int, reason: str, tell: Address | None = None) -> None:
         """Fail the room's sender, whether it has been made yet or not."""

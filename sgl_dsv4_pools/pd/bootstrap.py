@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from collections.abc import Callable
 
 import requests
@@ -48,6 +49,22 @@ def publish(put: Callable[[str, object], None], route_url: str, description: Des
         )
     else:
         put(route_url.removesuffix("/route") + PATH, json.loads(description.encode()))
+
+
+def claim_room(route_url: str, room: int, dp_rank: int) -> None:
+    """As a sender does for its own, so that decode finds a rank to ask."""
+    url = route_url.removesuffix("/route") + "/register_dp_rank"
+    how = {"json": {"bootstrap_room": room, "dp_rank": dp_rank}, "timeout": _TIMEOUT_S}
+    threading.Thread(target=requests.post, args=(url,), kwargs=how, daemon=True).start()
+
+
+def answers(bootstrap_address: str) -> bool:
+    """Any reply will do, and so will a refused connection: neither keeps the caller waiting."""
+    try:
+        requests.get(f"http://{bootstrap_address}{PATH}", timeout=_TIMEOUT_S, stream=True).close()
+    except requests.RequestException as error:
+        return not isinstance(error, requests.Timeout)
+    return True
 
 
 def fetch_description(bootstrap_address: str) -> Description | None:

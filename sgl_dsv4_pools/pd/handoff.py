@@ -159,6 +159,11 @@ class Handoff:
         steered = chunk.is_last_chunk and self._steered.get(chunk.room)
         return (steered or self.sender).send(parcel) if parcel else []
 
+    def is_wanted(self) -> bool:
+        """Whether the request of this thread's chunk has neither failed nor been aborted."""
+        status = self._prefill.request_status.get(self.at_hand.chunk.room)
+        return status not in (None, KVPoll.Failed)
+
     def start_clock(self, room: int) -> None:
         self._last_chunk_queued[room] = time.perf_counter()
 
@@ -174,9 +179,7 @@ class Handoff:
         self._steered.pop(room, None)
 
     def check(self) -> None:
-        """Take back staging whose writes have ended, learn, and drop what peers that left had."""
-        if self.sender.staging:
-            self.sender.staging.turns.review()
+        """Learn each link's costs, and drop what peers that left had."""
         if self.mapped:
             self.mapped.drop_exited(self._lifelines, self._decodes.is_present)
         for peer, links in list(self._links.items()):

@@ -4,19 +4,14 @@ import contextlib
 import errno
 import selectors
 import socket
-import struct
 import time
 from collections.abc import Iterable
 from enum import Enum, auto
-
-import psutil
 
 from sgl_dsv4_pools.protocol.messages import Address
 
 _CONNECT_TIMEOUT_S = 0.5
 _KEEPALIVE = ((socket.TCP_KEEPIDLE, 5), (socket.TCP_KEEPINTVL, 2), (socket.TCP_KEEPCNT, 3))
-_QUIET_MS = 1000
-_LAST_DATA_RECEIVED = struct.Struct("52xI")  # in the kernel's tcp_info, in ms
 
 
 class Life(Enum):
@@ -77,22 +72,6 @@ class Lifelines:
                     elif not error:
                         lives[address], self._lines[address] = Life.ALIVE, line.dup()
         return lives
-
-
-def is_receiving_from(host: str) -> bool:
-    """A host goes on delivering what a process gave to TCP before it exited."""
-    for connection in psutil.Process().net_connections("tcp"):
-        if connection.raddr and connection.raddr.ip.removeprefix("::ffff:") == host:
-            with (
-                contextlib.suppress(OSError, struct.error),  # it has just been closed
-                socket.fromfd(connection.fd, connection.family, connection.type) as line,
-            ):
-                info = line.getsockopt(
-                    socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size
-                )
-                if _LAST_DATA_RECEIVED.unpack(info)[0] < _QUIET_MS:
-                    return True
-    return False
 
 
 def _socket_for(address: Address) -> socket.socket:

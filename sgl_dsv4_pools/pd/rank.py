@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 
+from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.environ import envs
 
@@ -59,6 +60,8 @@ class PDRank:
     def start(self, cost: CostModel) -> None:
         if self.hands_off and self.is_prefill:
             self.handoff.start(cost)
+        if not self.is_prefill:
+            self.held_pages.exited.start(self._manager.rank_port)
         if MAPPED in self._options.features and not self.is_prefill:
             args, fabric = self._manager.kv_args, self._options.maps_fabric
             with reachable_memory():
@@ -90,6 +93,13 @@ class PDRank:
         # Ids still on their way from the GPU may not be read yet; the handoff checks those.
         if self.pairs and indices_event is None:
             self.decodes.check_own_ids(room, pages, state_indices, aux_index)
+
+    def set_paused(self, is_paused: bool) -> None:
+        """On decode. Prefill compares the weights of requests that it has yet to start."""
+        self.prefills.is_paused = is_paused
+        for room, receiver in self.receivers.by_room().items():
+            if self._manager.request_status.get(room) == KVPoll.WaitingForInput:
+                self.prefills.greet_if_weights_changed(receiver)
 
     def run_vital(self, thread: Callable[[], None]) -> None:
         """Without such a thread requests would hang while /health stayed 200."""

@@ -7,22 +7,23 @@ SGLang's `DecodeTransferQueue.resolve_deferred_releases` then frees them.
 
 import logging
 import time
-from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache, partial
-
-from sglang.srt.environ import envs
+from functools import cache
 
 from sgl_dsv4_pools.compat.connectors import CommonKVReceiver, KVManager, RankRow
 from sgl_dsv4_pools.pd.admit_on_decode import Receivers, address_of, peer_of
-from sgl_dsv4_pools.pd.liveness import Life, Lifelines, is_receiving_from
+from sgl_dsv4_pools.pd.fence import ExitedPrefills
+from sgl_dsv4_pools.pd.liveness import Life, Lifelines
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.reuse import ALIVE, ENDED, Holds, Sign, Write, look_at_write, silent
 from sgl_dsv4_pools.pd.send.metrics import held_pages_gauge
+from sgl_dsv4_pools.pd.timeouts import hold_limit_s, release_timeout_s
+from sgl_dsv4_pools.protocol.messages import Address
 
 logger = logging.getLogger(__name__)
 
 _FIRST_REMINDER_S, _LONGEST_PAUSE_S = 4.0, 60.0
+_EXIT_S = 5.0
 _posted: ContextVar[list[Write]] = ContextVar("dsv4_pools_posted")
 
 
@@ -51,6 +52,12 @@ class OpenWrites:
             self._prefill._maybe_ack_drained_abort(room)
 
 
+def unprovable_write() -> Write:
+    """One whose end the transport will not show."""
+    given_up_at = time.monotonic()
+    return lambda: time.monotonic() >= given_up_at + hold_limit_s()
+
+
 class HeldPages:
     """On decode: the failed requests whose prefill has not yet said that it has stopped."""
 
@@ -63,6 +70,8 @@ class HeldPages:
         self._reminders: dict[int, tuple[float, float]] = {}  # when, and the pause after that
         self._free: set[int] = set()
         self._failed: dict[int, CommonKVReceiver] = {}  # a retry may take the room meanwhile
+        self.exited = ExitedPrefills(lifelines)
+        self._exited_at: dict[Address, float] = {}
 
     def may_reuse(self, room: int) -> bool:
         """The scheduler asks this for each request that lacks an acknowledgement."""
@@ -82,7 +91,15 @@ class HeldPages:
         known = self._failed.copy()
         held = {room: known[room] for room in self._rooms.held() if room in known}
         rows = (row for receiver in held.values() for row in receiver.bootstrap_infos)
-        lives, is_receiving = self._lifelines.look(map(address_of, rows)), cache(is_receiving_from)
+        lives, now = self._lifelines.look(map(address_of, rows)), time.monotonic()
+        exited = [rank for rank, life in lives.items() if life is Life.EXITED]
+        self._exited_at = {rank: self._exited_at.get(rank, now) for rank in exited}
+        self.exited.note_exits(exited)
+
+        @cache
+        def is_fenced(rank: Address) -> bool:
+            # Not at once: an exit takes a while to close all its sockets.
+            return now > self._exited_at[rank] + _EXIT_S and self.exited.fence(rank)
 
         def look(room: int, row: RankRow) -> Sign:
             if room not in held:
@@ -90,9 +107,13 @@ class HeldPages:
             acks = self._decode._deferred_abort_ack_tracker.get(room)
             if acks and row["transfer_rank"] in acks.prefill_ranks:
                 return ENDED
-            return _sign(held[room], lives[address_of(row)], partial(is_receiving, row["rank_ip"]))
+            if (life := lives[address_of(row)]) is Life.EXITED:
+                if is_fenced(address_of(row)):
+                    return silent(release_timeout_s())
+                return silent(hold_limit_s() + 2 * _EXIT_S)  # never before the fence has been tried
+            return _sign(held[room], life)
 
-        self._free.update(self._rooms.review(look, time.monotonic()))
+        self._free.update(self._rooms.review(look, now))
         self._free.intersection_update(list(self._reminders))  # the scheduler forgets meanwhile
         waiting = [receiver for room, receiver in held.items() if room in self._rooms]
         held_pages_gauge(self._options.metric_labels).set(sum(map(Receivers.pages_of, waiting)))
@@ -118,14 +139,10 @@ class HeldPages:
             self._decode.clear_deferred_abort_state(room)
 
 
-def _sign(receiver: CommonKVReceiver, life: Life, is_receiving: Callable[[], bool]) -> Sign:
-    """Of a prefill rank that has not acknowledged."""
-    timeout, peer = envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT, peer_of(receiver)
-    if life is Life.EXITED:
-        return silent(timeout.get()) if is_receiving() else ENDED
+def _sign(receiver: CommonKVReceiver, life: Life) -> Sign:
+    """Of a prefill rank that has neither acknowledged nor exited."""
+    peer = peer_of(receiver)
     if life is Life.ALIVE and peer.acknowledges_on_proof:
         return ALIVE
     # The others may never acknowledge, so they count as silent from the start.
-    if timeout.is_set() or not peer.has_plugin:
-        return silent(timeout.get())
-    return silent(max(timeout.get(), envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()))
+    return silent(hold_limit_s() if peer.has_plugin else release_timeout_s())

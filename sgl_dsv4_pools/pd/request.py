@@ -10,15 +10,20 @@ from functools import partial
 from typing import Any, TypeVar
 
 from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.disaggregation.decode import pre_alloc_fill_len
 from sglang.srt.runtime_context import get_serving
 
 from sgl_dsv4_pools.compat.connectors import (
     CommonKVManager,
     CommonKVReceiver,
+    CommonKVSender,
     DecodePreallocQueue,
+    DecodeRequest,
     DecodeTransferQueue,
     KVManager,
     PageIds,
+    PDScheduler,
+    PrefillBootstrapQueue,
     PrefillServerInfo,
     RankRow,
     StateIds,
@@ -26,8 +31,10 @@ from sgl_dsv4_pools.compat.connectors import (
 from sgl_dsv4_pools.compat.seams import Hook
 from sgl_dsv4_pools.compat.server import Req
 from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
-from sgl_dsv4_pools.pd.admit_on_decode import peer_of
+from sgl_dsv4_pools.pd import shares
+from sgl_dsv4_pools.pd.admit_on_decode import Receivers, address_of, peer_of
 from sgl_dsv4_pools.pd.rank import rank_of
+from sgl_dsv4_pools.pd.rejections import rejected_room
 from sgl_dsv4_pools.pd.retraction import next_room
 from sgl_dsv4_pools.protocol.messages import UNKNOWN_DECODE
 from sgl_dsv4_pools.protocol.ranks import Topology
@@ -35,6 +42,7 @@ from sgl_dsv4_pools.protocol.ranks import Topology
 Stock = Callable[..., Any]
 Function = TypeVar("Function", bound=Callable[..., object])
 STEPS: dict[str, list[Hook]] = {HANDOFF: [], PAIRING: []}
+_PREFILL_DP_RANK = "dsv4_pools_prefill_dp_rank"  # on a request
 
 
 def _replaces(seam: object, feature: str = PAIRING) -> Callable[[Function], Function]:
@@ -57,6 +65,50 @@ def publish_prefill(stock: Stock, prefill: KVManager, url: str, payload: object)
     rank = rank_of(prefill)
     rank.decodes.publish(stock, url, rank.proves)
     stock(url, payload)
+
+
+@_replaces(DecodePreallocQueue._create_receiver_and_enqueue)
+def enqueue(
+    stock: Stock, queue: DecodePreallocQueue, req: Req, is_rebootstrap: bool = False
+) -> DecodeRequest:
+    if is_rebootstrap:
+        # Prefill may still hold the first room. No rank knows the new one until decode has sent
+        # it the request, so decode cannot ask who has it, and names the rank that had the first.
+        req.bootstrap_room = next_room(req.bootstrap_room)
+        req.disagg_prefill_dp_rank = getattr(req, _PREFILL_DP_RANK, req.disagg_prefill_dp_rank)
+    request = stock(req, is_rebootstrap)
+    Receivers.note_tokens(request.kv_receiver, pre_alloc_fill_len(req))
+    shares.note_arrival(queue, request)
+    return request
+
+
+@_replaces(DecodePreallocQueue._init_receiver)
+def note_prefill_rank(
+    stock: Stock, _: object, request: DecodeRequest, prefill_dp_rank: int
+) -> None:
+    stock(request, prefill_dp_rank)
+    if (info := request.kv_receiver.prefill_info) and info.dp_size > 1:
+        setattr(request.req, _PREFILL_DP_RANK, prefill_dp_rank)
+
+
+@_replaces(DecodePreallocQueue._ensure_prefill_info)
+def skip_frozen(stock: Stock, queue: DecodePreallocQueue, by_address: dict[str, object]) -> object:
+    queue.prefetch_prefill_dp_rank_queries()
+    prefills, queries = rank_of(queue.kv_manager).prefills, queue._prefill_dp_rank_queries
+    return stock({at: reqs for at, reqs in by_address.items() if prefills.may_ask(at, queries)})
+
+
+@_replaces(DecodePreallocQueue._update_handshake_waiters)
+def share_memory(stock: Stock, queue: DecodePreallocQueue, *args: object, **kwargs: object) -> None:
+    shares.share_out(queue, rank_of(queue.kv_manager).trouble)
+    stock(*args, **kwargs)
+
+
+@_replaces(CommonKVReceiver.poll)
+def wait_for_share(stock: Stock, receiver: CommonKVReceiver) -> int:
+    status = stock()
+    is_kept_back = status == KVPoll.WaitingForInput and shares.is_kept_back(receiver)
+    return KVPoll.Bootstrapping if is_kept_back else status
 
 
 @_replaces(CommonKVManager.try_ensure_parallel_info)
@@ -91,6 +143,8 @@ def find_prefill_rank(
     if (row := stock(dp, cp, tp, pp)) is not None:
         topology = peer_of(receiver).topology(receiver.prefill_info)
         row["transfer_rank"] = topology.transfer_rank(tp, cp, pp)
+        bootstrap_port = int(receiver.bootstrap_addr.rpartition(":")[2])
+        rank_of(receiver.kv_mgr).held_pages.exited.meet(address_of(row), bootstrap_port)
     return row
 
 
@@ -114,6 +168,7 @@ def name_pages(
     rank.prefills.greet_if_weights_changed(receiver)
     if peer_of(receiver).draftless and state_indices:
         rank.draft_windows.clear(state_indices)
+    rank.prefills.announce_length(receiver)
     stock(kv_indices, aux_index, state_indices, *rest, **more)
 
 
@@ -141,6 +196,42 @@ def serve_messages(
             raise ValueError(f"{type(error).__name__}: {error}") from error
 
     rank.run_vital(partial(stock, recv, parse_or_drop, handle))
+
+
+@_replaces(PrefillBootstrapQueue.create_sender)
+def note_length(stock: Stock, queue: PrefillBootstrapQueue, req: Req, num_kv_heads: int) -> None:
+    stock(req, num_kv_heads)
+    if hasattr(sender := req.disagg_kv_sender, "bootstrap_server_url"):  # not a health check's
+        rank_of(queue.kv_manager).decodes.requests.open(sender, len(req.origin_input_ids))
+
+
+@_replaces(CommonKVSender.init)
+def check_request(stock: Stock, sender: CommonKVSender, *args: object, **kwargs: object) -> None:
+    rank_of(sender.kv_mgr).decodes.requests.start(sender)
+    stock(*args, **kwargs)
+
+
+@_replaces(PDScheduler.abort_request)
+def hear_of_rejection(stock: Stock, scheduler: PDScheduler, recv_req: Any) -> None:
+    queue, room = scheduler.disagg_prefill_bootstrap_queue, rejected_room(recv_req)
+    if queue is None or room is None:
+        stock(recv_req)
+    else:
+        rank_of(queue.kv_manager).decodes.reject(room, recv_req.abort_message)
+
+
+@_replaces(PDScheduler.pause_generation)
+def pause(stock: Stock, scheduler: PDScheduler, recv_req: object) -> None:
+    stock(recv_req)
+    if (queue := scheduler.disagg_decode_prealloc_queue) is not None:
+        rank_of(queue.kv_manager).set_paused(True)
+
+
+@_replaces(PDScheduler.continue_generation)
+def resume(stock: Stock, scheduler: PDScheduler, recv_req: object) -> None:
+    if (queue := scheduler.disagg_decode_prealloc_queue) is not None:
+        rank_of(queue.kv_manager).set_paused(False)
+    stock(recv_req)
 
 
 # 2. Send. A backend's manager queues each chunk through `PDRank.note_chunk`, and its transfer
@@ -245,13 +336,6 @@ def pages_freed(stock: Stock, decode: KVManager, bootstrap_room: int) -> None:
 
 
 # A retracted request starts over, as a new one in prefill's eyes: its first may still be there.
-
-
-@_replaces(DecodePreallocQueue._create_receiver_and_enqueue)
-def take_new_room(stock: Stock, _: object, req: Req, is_rebootstrap: bool = False) -> object:
-    if is_rebootstrap:
-        req.bootstrap_room = next_room(req.bootstrap_room)
-    return stock(req, is_rebootstrap)
 
 
 @_replaces(CommonKVManager.submit_prefill_recompute)

@@ -1,7 +1,7 @@
 """The rule of reuse: memory that a write may still touch stays out of use.
 
 It is free again once each of its writers has ended, or has been silent for its limit. Time
-alone frees nothing. Staging slots, prefill's acknowledgements and decode's pages all follow it.
+alone frees nothing. Prefill's acknowledgements and decode's pages both follow it.
 """
 
 import math

@@ -19,11 +19,12 @@ class Trouble:
         failed = Counter(f"{prefix}failed_handoffs_total", "Handoffs that failed.", names)
         self._refused = {cause: refused.labels(**labels, cause=cause) for cause in (LAYOUT, OTHER)}
         self._failed = {cause: failed.labels(**labels, cause=cause) for cause in CAUSES}
-        text = "0 if, in the last minute, a handoff was refused and none succeeded."
+        text = "0 if handoffs are refused and none succeeds, or failed ones hold most memory."
         ready = Gauge(f"{prefix}ready", text, tuple(labels), multiprocess_mode="mostrecent")
         self._ready = ready.labels(**labels)
         self._counted: deque[int] = deque(maxlen=_RECENT_ROOMS)
         self._refusal, self._refused_at, self._served_at = "", -MEMORY_S, -MEMORY_S
+        self._starved: str | None = None
         self.check()
 
     def refused_peer(self, reason: str) -> None:
@@ -41,9 +42,12 @@ class Trouble:
     def served(self) -> None:
         self._served_at = time.monotonic()
 
+    def starved(self, why: str | None) -> None:
+        self._starved = why
+
     def why_not_ready(self) -> str | None:
         since = time.monotonic() - MEMORY_S
-        return self._refusal if self._served_at < since < self._refused_at else None
+        return self._refusal if self._served_at < since < self._refused_at else self._starved
 
     def check(self) -> None:
         self._ready.set(self.why_not_ready() is None)

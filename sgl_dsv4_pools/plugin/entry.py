@@ -14,7 +14,7 @@ import sglang
 from sgl_dsv4_pools.compat.audit import ResolutionSteps, allow_checksum
 from sgl_dsv4_pools.compat.decode import DataParallelController
 from sgl_dsv4_pools.compat.seams import StartupError, apply_hook, path_of, require_seams
-from sgl_dsv4_pools.compat.server import Scheduler, ServerArgs
+from sgl_dsv4_pools.compat.server import Scheduler, ServerArgs, TokenizerManager
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
 from sgl_dsv4_pools.config.features import AFFINITY, CHECKSUM, PAIRING, POOLS
 from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
@@ -40,6 +40,8 @@ def register() -> None:
             apply_hook(Scheduler.constructor, "AROUND", _start_scheduler)
         if path_of(DataParallelController).rpartition(".")[0] in sys.modules:
             apply_hook(DataParallelController.constructor, "AFTER", _start_controller)
+        if path_of(TokenizerManager).rpartition(".")[0] in sys.modules:
+            _follow_tokenizers()
     except StartupError as error:
         if enabled:
             raise SystemExit(str(error)) from error  # SGLang swallows any Exception here
@@ -55,6 +57,7 @@ def _launch_settings(flags: dict[str, str]) -> Settings:
             require_seams([POOLS], sglang.__version__)
             if PAIRING not in settings.disabled:
                 _serve_descriptions()
+                _follow_tokenizers()
             if (
                 gets_every_feature(sglang.__version__)
                 and not {PAIRING, CHECKSUM} & settings.disabled
@@ -74,6 +77,18 @@ def _serve_descriptions() -> None:
     from sgl_dsv4_pools.pd.bootstrap import add_routes
 
     apply_hook(CommonKVBootstrapServer._setup_routes, "AFTER", add_routes)
+
+
+@cache
+def _follow_tokenizers() -> None:
+    apply_hook(TokenizerManager.constructor, "AFTER", _start_tokenizer)
+
+
+@cache
+def _report_rejections() -> None:
+    from sgl_dsv4_pools.pd.rejections import report_rejections
+
+    apply_hook(TokenizerManager.generate_request, "AROUND", report_rejections)
 
 
 @cache
@@ -134,6 +149,14 @@ def _start_scheduler(
     start.apply_hooks()
     init(scheduler, server_args, *args, **kwargs)
     start.finish()
+
+
+def _start_tokenizer(_: None, __: object, server_args: Any, *___: object, **____: object) -> None:
+    settings = read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
+    roles = frozenset({server_args.disaggregation_mode} - {"null"})
+    kind = ServerKind(sglang.__version__, roles, server_args.disaggregation_transfer_backend)
+    if settings.enabled and PAIRING not in reasons_off(settings, kind):
+        _report_rejections()
 
 
 def _start_controller(

@@ -5,6 +5,7 @@ import re
 LAYOUT, WEIGHTS, CHECKSUM, ABORTED, OTHER = "layout", "weights", "checksum", "aborted", "other"
 REFUSALS = (LAYOUT, WEIGHTS)
 _PATTERNS = {
+    OTHER: "prompt's length|prefill rejected",  # the rest of their words may be the client's
     WEIGHTS: "disagree on the weights",
     CHECKSUM: "checksum",
     LAYOUT: "disagree|cannot pair|mismatch|prefill speculates",
@@ -14,7 +15,7 @@ _PATTERNS = {
     ABORTED: "abort|gave this request up",
     "transport": "nixl|mooncake|transfer|failed to send|write",
 }
-CAUSES = (*_PATTERNS, OTHER)
+CAUSES = tuple(_PATTERNS)
 
 
 def cause_of(reason: str) -> str:

@@ -43,6 +43,17 @@ def size_mismatch(
     return None
 
 
+def length_mismatch(prefill_tokens: int | None, decode_tokens: int | None) -> str | None:
+    """None stands for a side that does not say."""
+    if prefill_tokens is None or decode_tokens is None or prefill_tokens == decode_tokens:
+        return None
+    return (
+        f"the prompt's length is {prefill_tokens:,} tokens on prefill, but {decode_tokens:,} on "
+        "decode. Give both the same --context-length and tokenizer, and pools that hold the "
+        "prompt, or drop --allow-auto-truncate."
+    )
+
+
 def out_of_bounds(
     side: str, bounds: Bounds, kv: Any, state: Sequence[Any], aux: int | None
 ) -> str | None:

@@ -16,6 +16,7 @@ LIMIT_BYTES = 16 << 10
 NO_SPECULATION = "none"
 STATE_KEY = "dsv4_pools"  # of the description in a scheduler's state, in `/server_info`
 ON_PROOF = "acknowledges_on_proof"  # stated by a prefill that will acknowledge every abort
+CHECKS_LENGTHS = "checks_prompt_lengths"  # stated by a prefill that reads `PromptLength`
 NO_SHARDS_SENT = (
     "decode has --dsv4-pools-shard-kv, and this prefill cannot send each rank its own pages. "
     "Run prefill on this release of the plugin, with its handoff and a C++ compiler."

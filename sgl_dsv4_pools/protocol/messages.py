@@ -1,4 +1,4 @@
-"""Our two control messages, from a decode rank to a prefill rank that has the plugin.
+"""Our control messages, from a decode rank to a prefill rank that has the plugin.
 
 Each is the frames [TAG, kind, "host:port" of the decode rank, ...]. The address stands
 apart so that a body which cannot be read is still held against its sender.
@@ -15,7 +15,7 @@ from sgl_dsv4_pools.protocol.offers import Offer, decode_offer, encode_offer
 from sgl_dsv4_pools.protocol.weights import WeightDigests
 
 TAG = b"DSV4_POOLS"
-_HELLO, _REFUSE = b"hello", b"refuse"
+_HELLO, _REFUSE, _LENGTH = b"hello", b"refuse", b"length"
 
 Address = tuple[str, int]
 # A refusal that decode answers by registering again.
@@ -49,6 +49,14 @@ class Refusal(NamedTuple):
     reason: str
 
 
+class PromptLength(NamedTuple):
+    """Sent just before a room's pages, to a prefill that says that it checks lengths."""
+
+    sender: Address
+    room: int
+    tokens: int
+
+
 def encode_hello(hello: Hello) -> list[bytes]:
     shard = {"shard": hello.shard} if hello.shard != WHOLE else {}
     bounds = json.dumps(hello.bounds._asdict() | shard).encode()
@@ -63,9 +71,14 @@ def encode_refusal(refusal: Refusal) -> list[bytes]:
     return [TAG, _REFUSE, _address_frame(refusal.sender), body]
 
 
-def decode(frames: Sequence[bytes]) -> Hello | Refusal:
+def encode_length(length: PromptLength) -> list[bytes]:
+    body = json.dumps({"room": length.room, "tokens": length.tokens}).encode()
+    return [TAG, _LENGTH, _address_frame(length.sender), body]
+
+
+def decode(frames: Sequence[bytes]) -> Hello | Refusal | PromptLength:
     """Raises `HandshakeError` for a message that must be dropped."""
-    if len(frames) < 3 or frames[1] not in (_HELLO, _REFUSE):
+    if len(frames) < 3 or frames[1] not in (_HELLO, _REFUSE, _LENGTH):
         raise HandshakeError("a dsv4-pools message is cut short or of an unknown kind")
     host, _, port = frames[2][:300].decode("ascii", "replace").rpartition(":")
     if not (host and port.isdecimal()):
@@ -74,6 +87,9 @@ def decode(frames: Sequence[bytes]) -> Hello | Refusal:
     if frames[1] == _REFUSE:
         body = parse_message(bodies[0])
         return Refusal(sender, _count(body.get("room")), shown(body.get("reason"), 2000))
+    if frames[1] == _LENGTH:
+        body = parse_message(bodies[0])
+        return PromptLength(sender, _count(body.get("room")), _count(body.get("tokens")))
     try:
         description, bounds = Description.decode(bodies[0]), parse_message(bodies[1])
         shard = _shard(bounds.get("shard", list(WHOLE)))

@@ -1,9 +1,10 @@
 """A prefill and a decode server, asked as a router would ask them."""
 
+import copy
 import itertools
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
@@ -79,25 +80,30 @@ class Pair:
     ) -> None:
         self.bootstrap_port = free_port()
         self._rooms = itertools.count(1)
-        self._cleanup = cleanup
-        self._threads = ThreadPoolExecutor(16)
+        self._cleanup, self._place = cleanup, (folder, judge, backend)
+        self._threads = ThreadPoolExecutor(64)
         cleanup.callback(self._threads.shutdown)  # last: stopped servers release the threads
-        flags = [
-            *("--disaggregation-transfer-backend", backend, "--enable-metrics"),
-            *("--disaggregation-bootstrap-port", str(self.bootstrap_port)),
-        ]
         self._launch = {
-            role: partial(
-                Server,
-                prefix + role,
-                folder,
-                ["--disaggregation-mode", role, *flags, *words],
-                judge,
-                backend,
-            )
+            role: self._launcher(prefix + role, role, words)
             for role, words in (("prefill", prefill_words), ("decode", decode_words))
         }
         self.prefill, self.decode = self.restart("prefill"), self.restart("decode")
+
+    def with_prefill(self, name: str, words: Sequence[str]) -> "Pair":
+        """Start another prefill for the same decode."""
+        other = copy.copy(self)
+        other.bootstrap_port = free_port()
+        other._launch = {"prefill": other._launcher(name, "prefill", words)}
+        other.restart("prefill")
+        return other
+
+    def _launcher(self, name: str, role: str, words: Sequence[str]) -> Callable[[], Server]:
+        folder, judge, backend = self._place
+        flags = [
+            *("--disaggregation-mode", role, "--disaggregation-transfer-backend", backend),
+            *("--disaggregation-bootstrap-port", str(self.bootstrap_port), "--enable-metrics"),
+        ]
+        return partial(Server, name, folder, [*flags, *words], judge, backend)
 
     def restart(self, role: str) -> Server:
         """Start a server in place of one that has been stopped."""

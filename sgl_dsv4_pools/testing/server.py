@@ -30,7 +30,8 @@ class WebProcess(Process):
         port: int,
     ) -> None:
         self.port, self._headers = port, {"Content-Type": "application/json"}
-        if key := dict(word.partition("=")[::2] for word in command).get("--api-key"):
+        flags = dict(word.partition("=")[::2] for word in command)
+        if key := flags.get("--api-key") or flags.get("--admin-api-key"):
             self._headers["Authorization"] = f"Bearer {key}"
         super().__init__(name, command, variables, folder)
 

@@ -1,10 +1,11 @@
 import signal
+import time
 from dataclasses import replace
 
 import pytest
 from support import SMALL
 from support.connectors import DEVICE, eventually, hand_over, on_all
-from support.links import slow_link
+from support.links import is_retransmitting, lost_payloads, outage, slow_link
 
 from sgl_dsv4_pools import Layout
 from sgl_dsv4_pools.protocol.description import LIMIT_BYTES
@@ -12,6 +13,10 @@ from sgl_dsv4_pools.protocol.messages import TAG
 from sgl_dsv4_pools.testing.network import free_port
 
 pytestmark = pytest.mark.connectors
+RELEASE_TIMEOUT = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT"
+AS_IN_RECIPES = {"SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "100000"}
+OVER_TCP = {"MC_TRANSFER_TIMEOUT": "5", "UCX_TLS": "tcp,self"}
+over_a_link = pytest.mark.skipif(DEVICE == "cuda", reason="there the writes do not cross the link")
 
 
 @pytest.fixture
@@ -41,14 +46,48 @@ def assert_still_serving(cluster, prefill, decode):
     assert on_all([prefill, decode], "lost_threads") == [[], []]
 
 
-def test_prefill_is_killed_mid_write(cluster, pair):
-    prefill, decode = pair
-    other = cluster.prefill(port=(port := free_port()))
-    request = stalled_mid_write(cluster, prefill, decode)
-    prefill.stop()
-    assert eventually(has_failed(decode, request))
-    assert eventually(may_reuse_pages(decode, request))
+@over_a_link
+def test_a_dead_prefills_kernel_delivers_nothing_once_the_pages_are_free(cluster):
+    """A second prefill on the same host keeps its connections."""
+    prefill = cluster.prefill(variables=OVER_TCP)
+    other = cluster.prefill(port=(port := free_port()), variables=OVER_TCP)
+    decode = cluster.decode(plugin=True, variables=OVER_TCP | {RELEASE_TIMEOUT: "3"})
     assert hand_over([other], [decode], replace(cluster.request(), port=port)) == [True]
+    assert hand_over([prefill], [decode], cluster.request()) == [True]
+    on_all([prefill, decode], "open", request := cluster.request(60, 1, 1))
+    with lost_payloads():
+        prefill.call("send", request)
+        assert eventually(is_retransmitting)
+        prefill.stop()
+        assert eventually(has_failed(decode, request))
+        assert not eventually(may_reuse_pages(decode, request), within_s=2.5)
+        assert eventually(may_reuse_pages(decode, request), within_s=20)
+        decode.call("clear")
+    assert eventually(lambda: not is_retransmitting(), within_s=60)
+    assert decode.call("verify", [])
+    assert hand_over([other], [decode], replace(cluster.request(), port=port)) == [True]
+
+
+@over_a_link
+@pytest.mark.slow
+def test_a_live_prefill_stops_writing_to_a_decode_that_it_cannot_reach(cluster):
+    variables = OVER_TCP | AS_IN_RECIPES | {RELEASE_TIMEOUT: "20"}
+    prefill = cluster.prefill(variables=variables)
+    decode = cluster.decode(plugin=True, variables=variables)
+    assert hand_over([prefill], [decode], cluster.request()) == [True]
+    on_all([prefill, decode], "open", request := cluster.request(60, 1, 1))
+    with outage():
+        prefill.call("send", request)
+        decode.call("abort", request.room)
+
+        def is_free():
+            prefill.call("peers_kept")  # which calls the roll, as every 30 s
+            return decode.call("may_reuse_pages", request.room)
+
+        assert eventually(is_free, within_s=40)
+        decode.call("clear")
+    time.sleep(30)
+    assert decode.call("verify", [])
 
 
 def test_decode_is_killed_mid_write(cluster, pair):
@@ -110,10 +149,9 @@ def test_a_failed_write_fails_its_request_and_frees_its_pages_once_it_has_ended(
     assert eventually(may_reuse_pages(decode, request))
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="there the writes do not cross the link")
-def test_a_write_that_goes_on_after_its_failure_keeps_its_pages_and_its_slot(cluster):
-    variables = {"MC_TRANSFER_TIMEOUT": "5", "UCX_TLS": "tcp,self"}
-    variables["SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT"] = "1"
+@over_a_link
+def test_a_write_that_goes_on_after_its_failure_keeps_its_pages_but_no_staging(cluster):
+    variables = OVER_TCP | {RELEASE_TIMEOUT: "1"}
     prefill = cluster.prefill(variables=variables)
     decode = cluster.decode(plugin=True, variables=variables)
     assert hand_over([prefill], [decode], cluster.request()) == [True]
@@ -125,23 +163,56 @@ def test_a_write_that_goes_on_after_its_failure_keeps_its_pages_and_its_slot(clu
         assert eventually(has_failed(decode, request), within_s=20)
         assert not eventually(may_reuse_pages(decode, request), within_s=12)
         assert decode.call("held_pages") == 60
-        assert not prefill.call("staging_is_free")
+        assert prefill.call("staging_is_free")
     assert eventually(may_reuse_pages(decode, request), within_s=90)
     assert decode.call("stays_clear", 2)
     assert (decode.call("held_pages"), prefill.call("staging_is_free")) == (0, True)
 
 
+@over_a_link
 @pytest.mark.parametrize("cluster", ["nixl"], indirect=True)
-def test_a_write_of_which_nixl_says_no_more_is_held_for_the_waiting_timeout(cluster):
-    prefill = cluster.prefill(variables={"SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "5"})
+def test_an_abort_takes_the_staging_back_from_a_stalled_write(cluster):
+    prefill = cluster.prefill(variables=OVER_TCP)
+    decode = cluster.decode(plugin=True, variables=OVER_TCP)
+    assert hand_over([prefill], [decode], cluster.request()) == [True]
+    on_all([prefill, decode], "open", request := cluster.request(60, 60, 1))
+    with lost_payloads():
+        prefill.call("send", request)
+        assert eventually(is_retransmitting)
+        assert not prefill.call("staging_is_free")
+        decode.call("abort", request.room)
+        assert eventually(lambda: prefill.call("staging_is_free"))
+        assert not decode.call("may_reuse_pages", request.room)
+    assert eventually(may_reuse_pages(decode, request), within_s=60)
+
+
+@over_a_link
+@pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
+def test_a_submit_that_fails_in_part_keeps_the_pages_until_that_part_has_ended(cluster):
+    prefill, decode = cluster.prefill(variables=OVER_TCP), cluster.decode(plugin=True)
+    assert hand_over([prefill], [decode], cluster.request()) == [True]
+    on_all([prefill, decode], "open", request := cluster.request(60, 1, 1, num_chunks=2))
+    prefill.call("refuse_submits_after_posting")
+    with lost_payloads():
+        prefill.call("send", request)
+        assert eventually(has_failed(decode, request))
+        assert not eventually(may_reuse_pages(decode, request), within_s=2.5)
+    assert eventually(may_reuse_pages(decode, request), within_s=60)
+    assert decode.call("stays_clear", 1)
+
+
+@pytest.mark.parametrize("cluster", ["nixl"], indirect=True)
+@pytest.mark.parametrize("error", ["nixlBackendError", "nixlRemoteDisconnectError"])
+def test_a_write_of_which_nixl_says_no_more_is_held_for_a_bounded_time(cluster, error):
+    """A closed endpoint says nothing of the others that NIXL's threads spread the batch over."""
+    prefill = cluster.prefill(variables=AS_IN_RECIPES | {RELEASE_TIMEOUT: "4"})
     decode = cluster.decode(plugin=True)
     on_all([prefill, decode], "open", request := cluster.request(8, 4, 2))
-    prefill.call("lose_sight_of_next_write")
+    prefill.call("lose_sight_of_next_write", error)
     prefill.call("send", request)
     assert eventually(has_failed(decode, request))
     assert not eventually(may_reuse_pages(decode, request), within_s=2.5)
     assert eventually(may_reuse_pages(decode, request))
-    assert eventually(lambda: prefill.call("staging_is_free"))
 
 
 @pytest.mark.parametrize("cluster", ["nixl"], indirect=True)

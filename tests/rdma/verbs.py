@@ -13,11 +13,13 @@ from sgl_dsv4_pools.bench import peer
 
 CARD, LINK = "rxe0", "verbs0"
 PATIENCE_S = 300
-# NIXL's eight threads spin, and would leave the two emulated cores no time for the card.
-VARIABLES = {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": '{"num_threads": "0"}'}
 # This card fails a keepalive that is sent while its link is down, and UCX then aborts the process.
-VARIABLES["UCX_KEEPALIVE_INTERVAL"] = "inf"
-VARIABLES["SGLANG_DISAGGREGATION_WAITING_TIMEOUT"] = str(PATIENCE_S // 2)
+VARIABLES = {"UCX_KEEPALIVE_INTERVAL": "inf"}
+VARIABLES["SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT"] = str(PATIENCE_S // 2)
+NIXL_PARAMS = {
+    "nixl": '{"split_batch_size": "8"}',  # SGLang's eight threads, used as on a GPU
+    "nixl-unthreaded": '{"num_threads": "0"}',
+}
 peer.CALL_TIMEOUT_S = 1800  # an emulated CPU imports SGLang for minutes
 
 
@@ -38,7 +40,7 @@ def every_byte_arrives(cluster, prefill, decode):
 
 
 def a_cut_link_leaves_no_late_write(cluster, prefill, decode):
-    on_all([prefill, decode], "open", request := cluster.request(150, 1, 1))
+    on_all([prefill, decode], "open", request := cluster.request(150, 1, 8))
     decode.begin("cut_link_once_bytes_arrive", request, LINK)
     prefill.call("send", request)
     try:
@@ -55,19 +57,18 @@ def a_cut_link_leaves_no_late_write(cluster, prefill, decode):
     assert on_all([prefill, decode], "lost_threads") == [[], []]
 
 
-def passes(backend, folder):
+def passes(mode, folder):
     folder.mkdir()
-    cluster = Cluster(backend, folder)
-    shape = SMALL.first_layers(4)
-    cluster.spec = replace(cluster.spec, shape=shape, staging_mb=2, variables=VARIABLES).over_rdma(
-        CARD
-    )
+    cluster, shape = Cluster(mode.partition("-")[0], folder), SMALL.first_layers(4)
+    params = {"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS": NIXL_PARAMS.get(mode, "{}")}
+    spec = replace(cluster.spec, shape=shape, staging_mb=2, variables=VARIABLES | params)
+    cluster.spec = spec.over_rdma(CARD)
     try:
         pair = cluster.prefill(), cluster.decode(plugin=True)
         on_all(pair, "set_patience", PATIENCE_S)
         for check in (every_byte_arrives, a_cut_link_leaves_no_late_write):
             check(cluster, *pair)
-            print(f"{backend}: {check.__name__.replace('_', ' ')}")
+            print(f"{mode}: {check.__name__.replace('_', ' ')}")
     except Exception:
         traceback.print_exc()
         return False

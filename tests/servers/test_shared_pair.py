@@ -3,15 +3,12 @@
 from contextlib import ExitStack
 
 import pytest
-import torch
-from safetensors.torch import save_file
-from support import SMALL
 from support.servers import (
-    ADMIN,
-    ON,
     TWO_RANKS,
     assert_answers_as_cold,
     check_live,
+    checkpoint,
+    serving,
     start,
     update_weights,
     weights_of,
@@ -20,23 +17,10 @@ from support.surface import missing_metrics
 
 from sgl_dsv4_pools.testing.pair import generate_body
 from sgl_dsv4_pools.testing.process import RunFailed
-from sgl_dsv4_pools.testing.weightless.setup import write_model
 
 pytestmark = pytest.mark.servers
 HOST_TIER = ["--enable-hierarchical-cache", "--hicache-size=1", "--max-total-tokens=4096"]
 HOST_TIER += ["--swa-full-tokens-ratio=0.9"]
-
-
-def checkpoint(folder, seed):
-    write_model(folder, SMALL)
-    gains = torch.rand(len(SMALL.ratios), 8, generator=torch.Generator().manual_seed(seed))
-    weights = {f"layers.{at}.input_layernorm.weight": row.clone() for at, row in enumerate(gains)}
-    save_file(weights, folder / "model.safetensors")
-    return folder
-
-
-def serving(folder, seed):
-    return [ON, ADMIN, "--load-format=safetensors", f"--model-path={checkpoint(folder, seed)}"]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Runs in the connector processes."""
 
+import ctypes
 import fcntl
 import socket
 import struct
@@ -249,15 +250,31 @@ class EagerPrefill(Probed, Prefill):
         actor, failing = Wire.actor, relay.in_python(lambda _: relay.Outcome.FAILED)
         Wire.actor = lambda *args: actor(*args)._replace(poll=failing)
 
-    def lose_sight_of_next_write(self):
-        """NIXL repeats a backend's error at every later look, as after a cut link."""
-        from nixl._bindings import nixlBackendError
+    def lose_sight_of_next_write(self, error):
+        """NIXL repeats its error at every later look, as after a cut link."""
+        from nixl import _bindings
 
         def look(_):
-            raise nixlBackendError("NIXL_ERR_BACKEND")
+            raise getattr(_bindings, error)(error)
 
         self.manager.transport._agent.check_xfer_state = look
         self._fail_next_step()
+
+    def refuse_submits_after_posting(self):
+        """As Mooncake does when a card fails in the middle of a batch."""
+        engine, pointer = self.manager.transport.seen, ctypes.c_void_p
+        find, signature = engine._function, ctypes.CFUNCTYPE(*[pointer] * 5)
+
+        def failing(name):
+            def submit(status, *arguments):
+                ctypes.cast(find(name), signature)(status, *arguments)
+                ctypes.memset(status, 1, 1)
+                return status
+
+            return signature(submit) if "submitTransfer" in name else find(name)
+
+        engine._function, engine.submit = failing, lambda *_: 0
+        self.manager.dsv4_pools.handoff._links.clear()
 
     def forget_decode_before_next_post(self):
         """As when another thread's write fails between the making of a write and its posting."""

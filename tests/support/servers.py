@@ -4,19 +4,22 @@ import sys
 import time
 from concurrent.futures import FIRST_EXCEPTION, wait
 
-import requests
+import torch
+from safetensors.torch import save_file
 
 from sgl_dsv4_pools.testing.network import free_port
-from sgl_dsv4_pools.testing.pair import Pair, generate_body
+from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import WebProcess, wait_until_ready
-from sgl_dsv4_pools.testing.weightless.setup import environment
+from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
+from support import SMALL
 from support.commands import run
 
 ON = "--enable-dsv4-pools"
 ADMIN = "--admin-api-key=test"
 TWO_RANKS = "SGLANG_CPU_OMP_THREADS_BIND=0|1"
 TP2 = [ON, "--tp-size=2", TWO_RANKS]
+DP2 = ["--tp-size=2", "--attn-dp-size=2", TWO_RANKS]
 SHARDED = [*TP2, "--dsv4-pools-shard-kv"]
 
 
@@ -40,13 +43,13 @@ def abort(server, rid):
         server.request("POST", "/abort_request", json.dumps({"rid": rid}))
 
 
-def route(pair, body, rng, abort_share, abort_within_s):
+def route(pair, body, rng, abort_share, abort_within_s, timeout_s=REQUEST_TIMEOUT_S):
     """One request, handled as a router would: when one side fails, it aborts the other.
 
     Returns "served" with both replies, or "aborted", "failed" or "hung" with None.
     """
     servers, rid = (pair.prefill, pair.decode), f"request-{rng.getrandbits(64)}-"
-    replies = pair.submit(body | {"rid": rid})
+    replies = pair.submit(body | {"rid": rid}, timeout_s)
     aborted = rng.random() < abort_share
     if aborted:
         time.sleep(rng.uniform(0, abort_within_s))
@@ -69,16 +72,25 @@ def route(pair, body, rng, abort_share, abort_within_s):
     return "served", replies
 
 
+def checkpoint(folder, seed):
+    write_model(folder, SMALL)
+    gains = torch.rand(len(SMALL.ratios), 8, generator=torch.Generator().manual_seed(seed))
+    weights = {f"layers.{at}.input_layernorm.weight": row.clone() for at, row in enumerate(gains)}
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def serving(folder, seed):
+    return [ON, ADMIN, "--load-format=safetensors", f"--model-path={checkpoint(folder, seed)}"]
+
+
 def update_weights(server, folder):
+    administer(server, "/update_weights_from_disk", model_path=str(folder))
+
+
+def administer(server, path, **body):
     """The server needs `ADMIN`."""
-    reply = requests.post(
-        f"http://127.0.0.1:{server.port}/update_weights_from_disk",
-        json={"model_path": str(folder)},
-        headers={"Authorization": f"Bearer {ADMIN.partition('=')[2]}"},
-        proxies={"http": ""},
-        timeout=120,
-    )
-    assert reply.ok, reply.text
+    server.request("POST", path, json.dumps(body), 120)
 
 
 def weights_of(server):

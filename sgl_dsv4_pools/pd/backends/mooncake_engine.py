@@ -20,10 +20,12 @@ from sglang.srt.disaggregation.mooncake.transport import MooncakeHandle
 from sglang.srt.disaggregation.transport.base import Result, Status
 from sglang.srt.environ import envs
 
+from sgl_dsv4_pools.pd.release import unprovable_write
 from sgl_dsv4_pools.pd.send.relay import Words
 
 _CANCELED, _COMPLETED, _TIMEOUT, _FAILED = 3, 4, 5, 6  # of Mooncake's TransferStatusEnum
 _SPIN_S, _LONGEST_SLEEP_S = 50e-6, 1e-3
+_REFUSED_WAIT_S = 1.0
 _STATUS = "RNS_9Transport14TransferStatusE"
 _FREE, _BATCH_STATUS = "11freeBatchIDEm", f"22getBatchTransferStatusEm{_STATUS}"
 _POSTING = (
@@ -103,7 +105,8 @@ class Batch(MooncakeHandle):
             is_unreadable = self._engine.batch_status(self._id, status).code
             if not is_unreadable and status.code == _COMPLETED:
                 self.result = Result(Status.DONE)
-                return self._free()
+                self.has_ended()  # which frees it
+                return None
             if is_unreadable or status.code in (_CANCELED, _TIMEOUT, _FAILED):
                 self.result = Result(Status.FAILED, "Mooncake could not finish the write")
                 if self.has_ended():
@@ -125,13 +128,28 @@ class Batch(MooncakeHandle):
             if status.code not in (_CANCELED, _COMPLETED, _FAILED):
                 return False
             self._ended += 1
-        self._free()
+        if self._id and self._engine.free(self._id).code:
+            return False  # it frees only a batch whose writes have all ended
+        self._id = 0
         return True
 
-    def _free(self) -> None:
-        if self._id:
-            self._engine.free(self._id)
-        self._id = 0
+
+class RefusedBatch(Batch):
+    """Its submit failed, perhaps after a part had been posted. It never counts as done."""
+
+    def __init__(self, engine: Engine, batch_id: int, count: int, is_lost: bool = False) -> None:
+        """`is_lost` where Mooncake kept the batch's id from us, so that it cannot be followed."""
+        super().__init__(engine, batch_id, count)
+        # Writes that were never posted may count as waiting for good.
+        self._is_lost, self._is_overdue = is_lost, unprovable_write()
+
+    def wait(self, deadline: float) -> None:
+        deadline = min(deadline, time.monotonic() + _REFUSED_WAIT_S)
+        while not (self._is_lost or self.has_ended()) and time.monotonic() < deadline:
+            time.sleep(_LONGEST_SLEEP_S)
+
+    def has_ended(self) -> bool:
+        return (not self._is_lost and super().has_ended()) or self._is_overdue()
 
 
 def uses_tcp() -> bool:

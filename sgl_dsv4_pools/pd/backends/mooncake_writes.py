@@ -12,7 +12,13 @@ from sglang.srt.disaggregation.mooncake.transport import MooncakeHandle, Mooncak
 from sglang.srt.disaggregation.transport.base import Copy, Result, Status
 
 from sgl_dsv4_pools.compat.connectors import Key, MooncakeRemoteBuffers
-from sgl_dsv4_pools.pd.backends.mooncake_engine import Batch, engine_of, rdma_devices, uses_tcp
+from sgl_dsv4_pools.pd.backends.mooncake_engine import (
+    Batch,
+    RefusedBatch,
+    engine_of,
+    rdma_devices,
+    uses_tcp,
+)
 from sgl_dsv4_pools.pd.release import OpenWrites
 from sgl_dsv4_pools.pd.send import relay
 from sgl_dsv4_pools.pd.send.job import Devices, Job, Writes
@@ -65,11 +71,18 @@ class Transport(MooncakeTransport):
         assert self.seen
         deadline = time.monotonic() + self.limit_s(int(rows[:, 2].sum()))
         for _ in range(tries):
-            batch = Batch(self.seen, self.seen.submit(session, *rows.T.tolist()), len(rows))
+            if not (batch_id := self.seen.submit(session, *rows.T.tolist())):
+                return self.refused_by_binding()
+            batch = Batch(self.seen, batch_id, len(rows))
             batch.wait(deadline)
             if batch.result.status is Status.DONE or time.monotonic() > deadline:
                 break
         return batch
+
+    def refused_by_binding(self) -> Batch:
+        """Mooncake's Python call gives no id then. Only TCP posts nothing before it refuses."""
+        assert self.seen
+        return RefusedBatch(self.seen, 0, 0, is_lost=not uses_tcp())
 
     def _rows(self, remote: MooncakeRemoteBuffers, copies: Sequence[Copy]) -> Writes:
         bases = [(self._registrations[copy.src][0], remote.bases[copy.dst], 0) for copy in copies]
@@ -82,8 +95,6 @@ def has_ended(handle: Any) -> bool:
 
 
 class Wire:
-    has_ended = staticmethod(has_ended)
-
     def __init__(self, transport: Transport, remote: MooncakeRemoteBuffers) -> None:
         self._transport, self._remote, self._engine = transport, remote, transport.seen
         self._session, self.max_writes = remote.session_id, transport.max_writes
@@ -133,12 +144,15 @@ class Wire:
         step, engine, deadline = job.steps[at], self._engine, time.monotonic() + limit_s
         if not engine or step["stage"] < Stage.PACKED:
             return self._unposted(Result(Status.FAILED, relay.why_failed(step)))
-        batch = Batch(engine, int(step["batch"]), int(step["num_writes"]))
-        was_refused = engine.relay_posts and step["stage"] == Stage.PACKED
+        was_refused, ids = step["stage"] == Stage.PACKED, (step["batch"], step["num_writes"])
+        if was_refused and not engine.relay_posts:
+            return self._transport.refused_by_binding()
+        batch = (RefusedBatch if was_refused else Batch)(engine, *map(int, ids))
         batch.wait(deadline)
-        tries = self._transport.tries - 1 + was_refused
-        if tries and not self.is_done(batch) and time.monotonic() < deadline:
-            batch = self._transport.write_rows(self._session, job.writes_of(step), int(tries))
+        # The relay's refusal may be of its own making, so Mooncake's Python call gets every try.
+        tries = self._transport.tries if was_refused else self._transport.tries - 1
+        if tries and not self.is_done(batch) and batch.has_ended() and time.monotonic() < deadline:
+            batch = self._transport.write_rows(self._session, job.writes_of(step), tries)
         if was_refused and self.is_done(batch):  # as in a build between two releases
             logger.warning("dsv4-pools: Mooncake takes writes only through Python, which is slower")
             engine.relay_posts = False

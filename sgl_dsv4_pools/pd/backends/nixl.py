@@ -53,7 +53,10 @@ class Manager(NixlKVManager):
         with setting.override(json.dumps(params)):
             super().init_engine()
         if self.dsv4_pools.is_prefill:
-            self.transport = Transport(self.transport._agent, self._is_gone)
+            is_wanted, has_threads = self.dsv4_pools.handoff.is_wanted, params.get("num_threads")
+            self.transport = Transport(
+                self.transport._agent, self._is_gone, is_wanted, has_threads != "0"
+            )
 
     def _prepare_state_xfer(self, peer_info: NixlRegisterInfo) -> None:
         rank = self.dsv4_pools

@@ -2,8 +2,6 @@
 failed, and the relay's."""
 
 import ctypes
-import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from threading import RLock
@@ -14,10 +12,9 @@ from nixl import _bindings
 from nixl._api import nixl_xfer_handle
 from sglang.srt.disaggregation.nixl.transport import NixlHandle, NixlTransport, _mem_kind
 from sglang.srt.disaggregation.transport.base import Copy, Result, Status
-from sglang.srt.environ import envs
 
 from sgl_dsv4_pools.compat.connectors import Key, NixlRemoteBuffers
-from sgl_dsv4_pools.pd.release import OpenWrites
+from sgl_dsv4_pools.pd.release import OpenWrites, unprovable_write
 from sgl_dsv4_pools.pd.send import relay
 from sgl_dsv4_pools.pd.send.job import Devices, Job, Writes
 from sgl_dsv4_pools.pd.send.relay import Outcome
@@ -29,13 +26,23 @@ _METHODS = (
     "13getXferStatusEP12nixlXferReqH",
     "14releaseXferReqEP12nixlXferReqH",
 )
+_LOOK_AT_REQUEST_S = 1.0
 
 
 class Transport(NixlTransport):
-    def __init__(self, agent: object, is_gone: Callable[[str], bool]) -> None:
-        """`is_gone(peer)` says whether it has left, and else has NIXL know it again."""
+    def __init__(
+        self,
+        agent: object,
+        is_gone: Callable[[str], bool],
+        is_wanted: Callable[[], bool],
+        spreads_batches: bool,
+    ) -> None:
+        """`is_gone(peer)` says whether it has left, and else has NIXL know it again.
+
+        With `spreads_batches`, each of NIXL's threads posts a part of one over its own endpoint.
+        """
         super().__init__(agent=agent)
-        self._is_gone = is_gone
+        self._is_gone, self.is_wanted, self._spreads_batches = is_gone, is_wanted, spreads_batches
         # The watch reloads a peer, which must not rebuild descriptors that are being posted.
         self._locks = [RLock() for _ in range(64)]
         self.calls = _native_calls(self._agent.agent)
@@ -65,17 +72,19 @@ class Transport(NixlTransport):
         try:
             if self._agent.check_xfer_state(handle.xfer) == "DONE":
                 return True
-            handle.silent_since = None
-        except (_bindings.nixlRemoteDisconnectError, _bindings.nixlNotPostedError):
-            self._is_gone(handle.peer)
-            return True  # its endpoint is closed, with all it held, or it never began
-        except Exception:
+            handle.unproven = None
+        except Exception as error:
+            # A closed endpoint has dropped all that it held. But NIXL reports a spread batch as
+            # failed when its first part does, and stops following the others.
+            is_closed = isinstance(error, _bindings.nixlRemoteDisconnectError)
+            never_began = isinstance(error, _bindings.nixlNotPostedError)
+            if never_began or (is_closed and not self._spreads_batches):
+                self._is_gone(handle.peer)
+                return True
             # No proof. Once one write has failed, NIXL hides the others until it knows the
-            # peer again, and they may be running over endpoints of their own. A backend's error
-            # it repeats for good, so that write is held for as long as a silent host's.
-            now = time.monotonic()
-            handle.silent_since = handle.silent_since or now
-            if now - handle.silent_since >= envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get():
+            # peer again. A backend's error it repeats for good.
+            handle.unproven = handle.unproven or unprovable_write()
+            if handle.unproven():
                 return True
         return self._is_gone(handle.peer)
 
@@ -87,7 +96,7 @@ class Transport(NixlTransport):
         noted: list[Any] = OpenWrites.of_this_thread()
         noted[:] = [write for write in noted if not _is_done(*write.args)]
         for handle in handles:
-            handle.peer, handle.silent_since = remote.agent_name, None
+            handle.peer, handle.unproven = remote.agent_name, None
             noted.append(partial(self.has_ended, handle))
         return handles
 
@@ -97,7 +106,6 @@ class Wire:
 
     def __init__(self, transport: Transport, remote: NixlRemoteBuffers) -> None:
         self._transport, self._remote, self._agent = transport, remote, transport._agent
-        self.has_ended = transport.has_ended
 
     def devices(self, source: Key, target: Key) -> Devices:
         return self._transport._registrations[source][2], self._remote.devices[target]
@@ -111,10 +119,16 @@ class Wire:
             lists[int(steps["writes"][at])] = sides = self._lists(writes, devices)
             if self._transport.calls:
                 steps["source_list"][at], steps["target_list"][at] = map(_address_in, sides)
-        failed = relay.run(steps, job.pack, self.actor(lists), math.inf, may_nap=False)
+        actor, failed = self.actor(lists), None
+        # NIXL has no timeout, so a frozen decode would keep this thread and the staging for good.
+        while failed is None:
+            failed = relay.run(steps, job.pack, actor, _LOOK_AT_REQUEST_S, may_nap=False)
+            if not self._transport.is_wanted():
+                break
         if failed == len(steps):
             return []
-        why = Result(Status.FAILED, f"NIXL: {relay.why_failed(steps[failed])}")
+        cause = "its request has failed" if failed is None else relay.why_failed(steps[failed])
+        why = Result(Status.FAILED, f"NIXL: {cause}")
         requests = filter(None, steps["batch"].tolist())
         handles = [
             NixlHandle(xfer=nixl_xfer_handle(self._agent.agent, request), result=why)

@@ -4,7 +4,6 @@ a mapped pool, or else long runs zero-copy and the rest through staging."""
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -33,9 +32,6 @@ class Wire(Protocol):
         """Returns nothing once all has landed. At a failure it stops, and returns failed handles
         for whatever may still be running. It raises only if nothing is.
         """
-
-    def has_ended(self, handle: object) -> bool:
-        """Whether it can touch no more memory."""
 
 
 class MappedEntries(Protocol):
@@ -139,9 +135,8 @@ class Sender(NamedTuple):
                 job.add_gathered(link.entries, link.pack_table, pages, link.devices, staging)
             unfinished += _run(job, link.wire)
         finally:
-            if staging and unfinished:
-                staging.turns.hold([partial(link.wire.has_ended, h) for h in unfinished])
-            elif staging:
+            # A failed write may go on reading, but only into pages whose request has failed.
+            if staging:
                 staging.turns.give_back()
         if not unfinished:
             link.costs.observe(choice, (time.perf_counter() - began) * 1e6)

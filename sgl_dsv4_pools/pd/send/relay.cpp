@@ -241,7 +241,8 @@ extern "C" Outcome mooncake_post(Mooncake *mooncake, Step *step) {
   const Word batch = mooncake->allocate(mooncake->engine, step->num_writes);
   if (batch <= 0) return broke(step, batch);
   if (const Word code = mooncake->submit(mooncake->engine, batch, requests).code) {
-    mooncake->free(mooncake->engine, batch);
+    // Mooncake frees no batch of which a part was posted. Python then follows that part.
+    if (mooncake->free(mooncake->engine, batch).code) step->batch = batch;
     return broke(step, code);
   }
   step->batch = batch;

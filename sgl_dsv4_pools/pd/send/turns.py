@@ -3,9 +3,6 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
-
-from sgl_dsv4_pools.pd.reuse import Holds, Write, look_at_write
 
 MAX_WAIT_S = 0.05
 
@@ -17,7 +14,6 @@ class Turns:
         self._changed = threading.Condition()
         self._taken_at: float | None = None
         self._waiting: deque[object] = deque()
-        self._held: Holds[None, Write] = Holds()
 
     @property
     def is_free(self) -> bool:
@@ -42,11 +38,3 @@ class Turns:
         with self._changed:
             self._taken_at = None
             self._changed.notify_all()
-
-    def hold(self, writes: Iterable[Write]) -> None:
-        """Keep back the buffer, which these writes did not succeed with and may yet read."""
-        self._held.hold(None, writes)
-
-    def review(self) -> None:
-        if self._held.review(look_at_write, time.monotonic()):
-            self.give_back()

@@ -63,9 +63,6 @@ class LateWire:
     def is_done(self, handle):
         return "done" in handle
 
-    def has_ended(self, handle):
-        return self.is_done(handle) or not self.is_still_writing
-
 
 class Rig:
     def __init__(
@@ -179,18 +176,13 @@ def test_busy_staging_costs_one_short_wait_and_then_goes_zero_copy():
 
 
 @pytest.mark.parametrize("polls", [0, 3])
-def test_a_failed_write_stops_the_chunk_and_keeps_the_staging_until_it_has_ended(polls):
+def test_a_failed_write_stops_the_chunk_and_leaves_the_staging_to_the_others(polls):
     rig = Rig([160, 48], 480, polls=polls, failing_write=3)
     assert not rig.send(SCATTERED)
     assert len(rig.wire.handles) <= 4
-    for _ in range(10):
-        rig.staging.turns.review()
-    assert not rig.staging.turns.is_free
+    assert rig.staging.turns.is_free
     assert rig.send(SCATTERED)
     assert rig.holds_exactly(SCATTERED)
-    rig.wire.is_still_writing = False
-    rig.staging.turns.review()
-    assert rig.staging.turns.is_free
 
 
 def test_a_wire_that_raises_before_any_write_frees_the_staging():

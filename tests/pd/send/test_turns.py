@@ -32,14 +32,3 @@ def test_nobody_waits_behind_a_stalled_turn(monkeypatch):
     monkeypatch.setattr(turns._changed, "wait", waits.append)
     assert not turns.take(60)
     assert all(seconds <= 0 for seconds in waits)
-
-
-def test_a_held_buffer_returns_when_its_last_write_has_ended():
-    turns, ended = Turns(), [True, False]
-    turns.take()
-    turns.hold([lambda: ended[0], lambda: ended[1]])
-    turns.review()
-    assert not turns.take()
-    ended[1] = True
-    turns.review()
-    assert turns.take()

@@ -1,0 +1,140 @@
+"""Closing the TCP connections over which a peer's writes could still arrive.
+
+A kernel goes on retransmitting what a process gave it, long after that process has exited or has
+given the write up. So a quiet connection proves nothing. A closed one does.
+"""
+
+import contextlib
+import ctypes
+import socket
+import struct
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import psutil
+
+from sgl_dsv4_pools.pd.liveness import Life, Lifelines
+from sgl_dsv4_pools.protocol.messages import Address
+
+_RETRANSMITS = struct.Struct("2xB")  # in the kernel's tcp_info
+_libc = ctypes.CDLL(None)
+
+
+class Connection(NamedTuple):
+    descriptor: int
+    local: Address
+    remote: Address
+
+    def reset(self) -> None:
+        """The kernel drops what it holds of this connection, and refuses all that follows."""
+        with self._borrowed() as copy:
+            if copy:  # Connecting to no address disconnects. Python's own call cannot say that.
+                _libc.connect(copy.fileno(), nowhere := bytes(16), len(nowhere))
+
+    def limit_retransmission(self, seconds: float) -> None:
+        with self._borrowed() as copy:
+            if copy:
+                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RETRANSMITS.size)
+                if _RETRANSMITS.unpack(info)[0]:
+                    copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1e3))
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[socket.socket | None]:
+        """None if its owner has closed it, and the descriptor may be another file's by now."""
+        with contextlib.ExitStack() as stack:
+            try:
+                # Only the address's size depends on the family, and IPv6's is the larger.
+                copy = socket.fromfd(self.descriptor, socket.AF_INET6, socket.SOCK_STREAM)
+                stack.enter_context(copy)
+                is_same = (_plain(copy.getsockname()), _plain(copy.getpeername())) == self[1:]
+            except OSError:
+                is_same = False
+            yield copy if is_same else None
+
+
+def connections() -> set[Connection]:
+    """This process's established ones."""
+    return _established(psutil.Process().net_connections("tcp"))
+
+
+def stop_retransmitting(hosts: Collection[str], seconds: float) -> None:
+    """On prefill: bytes that these hosts leave unacknowledged for so long are dropped."""
+    for connection in connections() if hosts else ():
+        if connection.remote[0] in hosts:
+            connection.limit_retransmission(seconds)
+
+
+class ExitedPrefills:
+    """On decode: whether any connection of a prefill rank that has exited is still open."""
+
+    def __init__(self, lifelines: Lifelines) -> None:
+        self._lifelines = lifelines
+        self._own: set[Connection] = set()
+        self._control_port = 0
+        self._ranks: set[Address] = set()  # of all the prefills that we have met
+        self._bootstrap_ports: set[int] = set()
+        self._suspects: dict[Address, set[Connection]] = {}
+
+    def start(self, control_port: int) -> None:
+        """The connections that exist before any peer has been met are this server's own."""
+        self._own, self._control_port = connections(), control_port
+
+    def meet(self, rank: Address, bootstrap_port: int) -> None:
+        self._ranks.add(rank)
+        self._bootstrap_ports.add(bootstrap_port)
+
+    def note_exits(self, ranks: Collection[Address]) -> None:
+        """`ranks` are all that a request still waits for. Later connections cannot be theirs."""
+        self._suspects = {rank: s for rank, s in self._suspects.items() if rank in ranks}
+        if new := [rank for rank in ranks if rank not in self._suspects]:
+            made_for_peers = connections() - self._own
+            self._suspects |= {rank: self._maybe_of(rank, made_for_peers) for rank in new}
+
+    def fence(self, rank: Address) -> bool:
+        """Close what is surely its own. True from the call after the last has closed.
+
+        The transport has that long to store what it had already read.
+        """
+        if not self._suspects[rank]:
+            return True
+        suspects = self._suspects[rank] & connections()
+        local = {each for each in suspects if each.local[0] == each.remote[0]}
+        if local:  # our own kernel knows whether a process holds the other end
+            held = {each[1:] for each in _established(psutil.net_connections("tcp"))}
+            suspects -= {each for each in local if (each.remote, each.local) in held}
+        is_alone = bool(suspects - local) and not self._has_neighbour(rank)
+        for each in suspects:
+            if each in local or (is_alone and each.remote[0] == rank[0]):
+                each.reset()
+        self._suspects[rank] = suspects
+        return False
+
+    def _maybe_of(self, rank: Address, candidates: set[Connection]) -> set[Connection]:
+        """An address that is no prefill's may be another network card of this one's host."""
+        ranks = set(self._ranks)
+        other_hosts = {host for host, _ in ranks} - {rank[0]}
+        return {
+            each
+            for each in candidates
+            if each.remote[0] not in other_hosts
+            and each.remote not in ranks
+            and each.remote[1] not in self._bootstrap_ports
+            and each.local[1] != self._control_port
+        }
+
+    def _has_neighbour(self, rank: Address) -> bool:
+        """Its connections look the same, and closing one would fail a healthy request."""
+        lives = self._lifelines.look(other for other in set(self._ranks) if other[0] == rank[0])
+        return any(life is not Life.EXITED for life in lives.values())
+
+
+def _established(table: list[Any]) -> set[Connection]:
+    return {
+        Connection(row.fd, _plain(row.laddr), _plain(row.raddr))
+        for row in table
+        if row.status == psutil.CONN_ESTABLISHED
+    }
+
+
+def _plain(address: tuple[str, int]) -> Address:
+    return address[0].removeprefix("::ffff:"), address[1]

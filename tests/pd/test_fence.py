@@ -1,0 +1,93 @@
+"""Other loopback addresses stand for other hosts."""
+
+import socket
+import time
+
+import pytest
+from support.connectors import eventually
+from support.links import outage
+
+from sgl_dsv4_pools.pd import timeouts
+from sgl_dsv4_pools.pd.fence import ExitedPrefills, stop_retransmitting
+from sgl_dsv4_pools.pd.liveness import Lifelines
+from sgl_dsv4_pools.testing.network import free_port
+
+HOST, OTHER_HOST = "127.0.0.2", "127.0.0.3"
+# Named as a bootstrap port, so that the far ends, which are in this process too, are passed over.
+PORT = free_port()
+
+
+@pytest.fixture
+def connect(cleanup):
+    """Returns both ends of a connection from a host: that host's, and decode's."""
+    listener = cleanup.enter_context(socket.create_server(("127.0.0.1", PORT)))
+
+    def from_host(host):
+        theirs = socket.create_connection(listener.getsockname(), 5, (host, 0))
+        return cleanup.enter_context(theirs), cleanup.enter_context(listener.accept()[0])
+
+    return from_host
+
+
+@pytest.fixture
+def exited(cleanup):
+    cleanup.callback((lifelines := Lifelines()).close)
+    return ExitedPrefills(lifelines)
+
+
+def meet(exited, host, port=None):
+    exited.meet(rank := (host, port or free_port()), PORT)
+    return rank
+
+
+def carries_bytes(theirs, ours):
+    try:
+        theirs.sendall(b"x")
+        return ours.recv(1) == b"x"
+    except OSError:
+        return False
+
+
+def test_only_the_dead_hosts_connections_to_the_transport_are_closed(exited, connect):
+    servers_own = connect(HOST)
+    exited.start(0)
+    dead, _ = meet(exited, HOST), meet(exited, OTHER_HOST)
+    lingering, healthy, local = connect(HOST), connect(OTHER_HOST), connect("127.0.0.1")
+    exited.note_exits([dead])
+    successors = connect(HOST)
+    assert not exited.fence(dead)
+    assert eventually(lambda: exited.fence(dead))
+    assert not carries_bytes(*lingering)
+    assert all(carries_bytes(*ends) for ends in (servers_own, healthy, local, successors))
+
+
+def test_beside_a_live_prefill_a_connection_must_close_by_itself(exited, connect, cleanup):
+    exited.start(0)
+    neighbour = cleanup.enter_context(socket.create_server((HOST, 0)))
+    dead, _ = meet(exited, HOST), meet(exited, *neighbour.getsockname())
+    ends = connect(HOST)
+    exited.note_exits([dead])
+    assert not any(exited.fence(dead) for _ in range(3))
+    assert carries_bytes(*ends)
+    ends[0].close()
+    assert eventually(lambda: exited.fence(dead))
+
+
+def test_bytes_for_a_silent_host_are_dropped_and_idle_connections_kept(connect):
+    (stuck, ours), idle = connect(HOST), connect(HOST)
+    with outage():
+        stuck.sendall(b"late")
+        for _ in range(30):
+            stop_retransmitting(["127.0.0.1"], 0.5)
+            time.sleep(0.1)
+    assert stuck.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    ours.setblocking(False)
+    with pytest.raises((BlockingIOError, ConnectionResetError)):
+        ours.recv(4)
+    assert carries_bytes(*idle)
+
+
+def test_the_recipes_waiting_timeout_is_no_hold_time(monkeypatch):
+    monkeypatch.setenv("SGLANG_DISAGGREGATION_WAITING_TIMEOUT", "100000")
+    assert timeouts.release_timeout_s() < timeouts.hold_limit_s() <= 600
+    assert timeouts.retransmission_limit_s() < timeouts.hold_limit_s() / 2
