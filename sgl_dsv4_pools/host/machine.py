@@ -1,11 +1,10 @@
-"""What this machine allows: its memory, and where a GPU sits."""
+"""How much memory this machine allows."""
 
 import platform
 import re
 from pathlib import Path
 
 import psutil
-import torch
 
 _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
@@ -13,14 +12,14 @@ _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 def memory_limit_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or the tightest limit of this process's cgroups, v1 or v2."""
     limits = [psutil.virtual_memory().total - _gpu_node_bytes(root, "MemTotal")]
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         # A container mounts its own cgroup as the root, so deeper folders may be absent.
         for folder in (Path(path), *Path(path).parents):
             place = root / "sys/fs/cgroup" / controllers / folder.relative_to("/")
-            values = (_read(place / name) for name in _LIMIT_FILES)
+            values = (read_text(place / name) for name in _LIMIT_FILES)
             limits += (int(value) for value in values if value.isdigit())
     return min(limits)
 
@@ -34,20 +33,11 @@ def _gpu_node_bytes(root: Path, field: str) -> int:
     if platform.machine() != "aarch64":
         return 0
     nodes = (root / "sys/devices/system/node").glob("node[0-9]*")
-    texts = (_read(node / "meminfo") for node in nodes if not _read(node / "cpulist"))
+    texts = (read_text(node / "meminfo") for node in nodes if not read_text(node / "cpulist"))
     return sum(int(kib) << 10 for kib in re.findall(rf"{field}: +(\d+)", " ".join(texts)))
 
 
-def numa_node(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
-    card = torch.cuda.get_device_properties(device)
-    address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
-    node = _read(Path("/sys/bus/pci/devices", address, "numa_node"))
-    return int(node) if node.isdigit() else None
-
-
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

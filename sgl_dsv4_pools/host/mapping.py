@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest
-from sgl_dsv4_pools.host import machine
+from sgl_dsv4_pools.host import numa
 from sgl_dsv4_pools.host.exchange import Exchange
 from sgl_dsv4_pools.host.memory import HostMemory
 from sgl_dsv4_pools.host.pools import DeviceBuffers
@@ -37,9 +37,11 @@ def map_host_copy(
     no_exchange_because: str | None,
 ) -> HostCopy:
     """One copy for a node's twins, or one a rank where that cannot be."""
-    device = buffers.pages[0].rows.device
+    device = buffers.device
     twins, anyone_shares = ranks.groups()
-    numa_nodes = ranks.exchange(machine.numa_node(device))
+    rooms = numa.room_bytes()  # before the exchange, as no rank fills its copy until after it
+    machines, numa_nodes = zip(*ranks.exchange([ranks.node, numa.node_of(device)]), strict=True)
+    here = [node for node, at in zip(numa_nodes, machines, strict=True) if at == ranks.node]
 
     def mapped(group: list[int], pins_all: bool) -> HostCopy | str:
         """The copy, or why some rank could not have it."""
@@ -47,12 +49,13 @@ def map_host_copy(
         plan, started = ranks.agree(request, ours), time.perf_counter()
         size = ours.region_bytes(plan)
         pinned = [range(size)] if pins_all else ours.share_of(plan, share)
-        nodes = [numa_nodes[at] for at in group if numa_nodes[at] is not None]
+        # Replicas' GPUs are not known here, and may be beside the same nodes.
+        near, everyones = [numa_nodes[at] for at in group], here * ranks.replicas
+        nodes = numa.stretch_nodes(near, everyones, size // len(group), rooms, numa.cpu_nodes())
         memory = share_memory(ranks, group, size, nodes, pinned * (device.type == "cuda"))
         if isinstance(memory, str):
             return memory
-        parts = (f", {part:.0%} on node {at}" for at, part in memory.shares_by_node().items())
-        placement = memory.placement + "".join(parts)
+        placement = checked_placement(memory)
         return HostCopy(plan, ours, memory, share, placement, time.perf_counter() - started)
 
     if anyone_shares and unshared_because is None:
@@ -72,3 +75,19 @@ def map_host_copy(
             "or raise the limit on locked memory."
         )
     return copy._replace(unshared_because=unshared_because if len(twins) > 1 else None)
+
+
+def checked_placement(memory: HostMemory) -> str:
+    """Where the pages that this rank filled really lie.
+
+    Only memory that could not be bound can be in a GPU's. Stock's could too, and it would start.
+    """
+    shares = memory.shares_by_node()
+    if on_gpus := sum(shares.get(node, 0) for node in numa.gpu_nodes()):
+        logger.warning(
+            "dsv4-pools: %.1f%% of the host tier lies in GPU memory, as it was placed %s. "
+            "Allow mbind (in Docker, --cap-add SYS_NICE), or drop the page cache before starting.",
+            100 * on_gpus,
+            memory.placement,
+        )
+    return memory.placement + "".join(f", {part:.0%} on node {at}" for at, part in shares.items())

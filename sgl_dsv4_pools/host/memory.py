@@ -9,7 +9,7 @@ import mmap
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -19,11 +19,13 @@ import torch
 from sglang.srt.mem_cache.pool_host import common as pinning
 
 from sgl_dsv4_pools.geometry.host import HUGE_PAGE_BYTES
+from sgl_dsv4_pools.host import numa
 
 NAME = "dsv4-pools-host"
 _FILL_BYTES = 64 << 20
 _FILL_THREADS = 8
-_MAP_FIXED, _MADV_COLLAPSE, _MPOL_INTERLEAVE = 0x10, 25, 3
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -53,7 +55,10 @@ def open_file(handle: Handle) -> int:
 
 
 class HostMemory:
-    """`size` is whole huge pages. With no `descriptor`, the memory is this process's own."""
+    """`size` is whole huge pages. With no `descriptor`, the memory is this process's own.
+
+    It is bound to the NUMA nodes that have CPUs, where the kernel lets us.
+    """
 
     def __init__(self, size: int, descriptor: int | None = None) -> None:
         self.size, self._shared, self._pinned = size, descriptor is not None, list[torch.Tensor]()
@@ -64,28 +69,35 @@ class HostMemory:
         if descriptor is not None:
             os.ftruncate(descriptor, size)
         flags, file = (private, -1) if descriptor is None else (mmap.MAP_SHARED, descriptor)
-        _map(self._address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, file)
+        _map(self._address, size, _READ_WRITE, flags | _MAP_FIXED, file)
+        try:
+            numa.bind(self._address, size, numa.cpu_nodes())
+            self.placement = _bound_to(numa.cpu_nodes())
+        except OSError as error:  # a container may forbid it
+            self.placement = f"by first touch (mbind: {error.strerror})"
+            if not self._shared and numa.gpu_nodes():
+                # The GPU's driver may move private memory that is not bound. Stock's is shared.
+                self._shared, flags = True, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS
+                _map(self._address, size, _READ_WRITE, flags | _MAP_FIXED, -1)
         for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
             _libc.madvise(self._address, size, advice)
         memory = (ctypes.c_uint8 * size).from_address(self._address)
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
-        self._num_nodes, self.placement = 1, ""
 
-    def place(self, nodes: Collection[int]) -> str:
-        """Spread the pages over these NUMA nodes, before any is touched. Says what it did."""
-        if not nodes:
-            return "by first touch"
-        words = max(nodes) // 64 + 1
-        bits = sum(1 << node for node in set(nodes)).to_bytes(8 * words, "little")
+    def place(self, nodes: Sequence[int]) -> str:
+        """Bind equal stretches to these NUMA nodes, before any is touched. Says how it is bound.
+
+        One binding to several nodes would not balance them.
+        """
+        num_huge_pages = self.size // HUGE_PAGE_BYTES
         try:
-            mbind = ctypes.CDLL("libnuma.so.1", use_errno=True).mbind
+            for at, node in enumerate(nodes):
+                start, stop = (num_huge_pages * n // len(nodes) for n in (at, at + 1))
+                size = (stop - start) * HUGE_PAGE_BYTES
+                numa.bind(self._address + start * HUGE_PAGE_BYTES, size, [node])
         except OSError:
-            return "by first touch (no libnuma)"
-        address, size, length = map(ctypes.c_ulong, (self._address, self.size, 64 * words + 1))
-        if mbind(address, size, _MPOL_INTERLEAVE, bits, length, 0):
-            return f"by first touch (mbind: {os.strerror(ctypes.get_errno())})"
-        self._num_nodes = len(set(nodes))
-        return f"for NUMA node {','.join(map(str, sorted(set(nodes))))}"
+            return self.placement
+        return _bound_to(nodes) if nodes else self.placement
 
     def shares_by_node(self) -> dict[int, float]:
         """Where the pages that this process has touched really are."""
@@ -128,20 +140,14 @@ class HostMemory:
         address, size = self._address + start, min(_FILL_BYTES, self.size - start)
         if self._shared:
             # Most machines give shared memory no huge pages, except by collapsing touched ones.
-            for at in first_touches(start, size, self._num_nodes):
-                ctypes.memset(self._address + at, 0, 1)
+            for at in range(0, size, HUGE_PAGE_BYTES):
+                ctypes.memset(address + at, 0, 1)
             _libc.madvise(address, size, _MADV_COLLAPSE)
         ctypes.memset(address, 0, size)
 
 
-def first_touches(start: int, size: int, num_nodes: int) -> Iterator[int]:
-    """A huge page takes the node of the small one in it, and interleaving goes by small pages.
-
-    So the first small page of each would put them all on one node.
-    """
-    for at in range(start, start + size, HUGE_PAGE_BYTES):
-        number = at // HUGE_PAGE_BYTES
-        yield at + (number - at // mmap.PAGESIZE) % num_nodes * mmap.PAGESIZE
+def _bound_to(nodes: Collection[int]) -> str:
+    return f"for NUMA node {','.join(map(str, sorted(set(nodes))))}"
 
 
 def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:

@@ -57,6 +57,11 @@ class DeviceBuffers(NamedTuple):
             windows += buffers(owner, entries, owner.get_state_buf_infos())
         return cls(*(sorted(group, key=lambda buffer: buffer.layer) for group in (pages, windows)))
 
+    @property
+    def device(self) -> torch.device:
+        """A pipeline stage with no compressed layer has windows alone."""
+        return self.windows[0].rows.device
+
     def sizes(self, allocator: SWATokenToKVPoolAllocator) -> HostRank:
         page_bytes, window_bytes = (sum(b.rows.shape[1] for b in group) for group in self)
         return HostRank(

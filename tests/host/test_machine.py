@@ -1,11 +1,7 @@
-from collections import Counter
-from pathlib import Path
-
 import psutil
 import pytest
 
 from sgl_dsv4_pools.host.machine import available_dram_bytes, memory_limit_bytes
-from sgl_dsv4_pools.host.memory import HostMemory, first_touches
 
 
 @pytest.mark.parametrize(
@@ -36,19 +32,3 @@ def test_on_grace_the_gpus_memory_is_not_dram(tmp_path, monkeypatch, machine, gp
     memory = psutil.virtual_memory()
     assert memory_limit_bytes(tmp_path) == memory.total - gpu_bytes
     assert available_dram_bytes(tmp_path) == pytest.approx(memory.available - gpu_bytes, abs=5e8)
-
-
-@pytest.mark.parametrize("nodes", [1, 2, 3, 4, 8])
-def test_huge_pages_are_begun_on_every_node_in_turn(nodes):
-    touches = list(first_touches(64 << 20, 48 << 20, nodes))
-    assert [at >> 21 for at in touches] == list(range(32, 56))
-    assert Counter(at // 4096 % nodes for at in touches) == dict.fromkeys(range(nodes), 24 // nodes)
-
-
-@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="the kernel has no NUMA")
-def test_the_real_placement_is_read():
-    memory = HostMemory(4 << 20)
-    assert memory.shares_by_node() == {}
-    memory.fill()
-    assert sum(memory.shares_by_node().values()) == pytest.approx(1)
-    memory.close()
