@@ -25,6 +25,11 @@ def available_host_bytes() -> int:
     return available_host_memory_bytes(**{} if IS_OLDER else {"allow_cgroup_fallback": True})
 
 
+def num_dp_ranks(parallel: Any) -> int:
+    """Replicas times attention-DP groups. On 0.5.21, `dp_size` counts whichever there are."""
+    return getattr(parallel, "num_dp_ranks", parallel.dp_size)
+
+
 def shards_cache_over_cp() -> bool:
     from sglang.srt.layers.cp import base
 

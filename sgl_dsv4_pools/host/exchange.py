@@ -39,16 +39,17 @@ class Exchange:
 
     def publish(self, slots: Sequence[torch.Tensor | None]) -> None:
         """Where this rank wants the next load's pages and windows. Ranks need not agree."""
-        for ours, wanted in zip(self._first_slots, slots, strict=True):
-            if wanted is not None:
+        for ours, wanted, group in zip(self._first_slots, slots, self.buffers, strict=True):
+            if group and wanted is not None:
                 firsts = wanted[::LOGICAL_PAGE_TOKENS]
                 ours[: len(firsts)].copy_(firsts)
 
     def _offer(self) -> dict[str, Any]:
-        device = self.buffers.pages[0].rows.device
+        device = self.buffers.device
+        # A stage with no compressed layer has no rows for pages, and no use for their slots.
         self._first_slots = [
-            torch.zeros(max(len(b.rows) for b in group), dtype=torch.int64, device=device)
-            for group in self.buffers
+            torch.zeros(num_rows, dtype=torch.int64, device=device)
+            for num_rows in (max((len(b.rows) for b in group), default=1) for group in self.buffers)
         ]
         rows = [buffer.rows for group in self.buffers for buffer in group]
         return {

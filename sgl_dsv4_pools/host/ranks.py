@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
+from sglang.srt.runtime_context import get_parallel
 
-from sgl_dsv4_pools.compat.older import available_host_bytes
+from sgl_dsv4_pools.compat import older
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host, usable_bytes
 from sgl_dsv4_pools.host import machine
 from sgl_dsv4_pools.host.memory import Handle, HostMemory, create_file, open_file
@@ -54,8 +55,19 @@ class Ranks:
         return plan_host(request, [HostRank(**facts) for facts in self.exchange(asdict(mine))])
 
 
+def this_rank() -> Ranks:
+    parallel = get_parallel()
+    world = parallel.world_group
+    return Ranks(
+        world=world.cpu_group if world.world_size > 1 else None,
+        node=parallel.node_rank,
+        twins=parallel.attn_tp_group.ranks[0],
+        replicas=older.num_dp_ranks(parallel) // parallel.attn_dp_size,
+    )
+
+
 def free_bytes() -> int:
-    dram = min(available_host_bytes(), machine.available_dram_bytes())
+    dram = min(older.available_host_bytes(), machine.available_dram_bytes())
     return usable_bytes(dram, machine.memory_limit_bytes())
 
 

@@ -26,7 +26,7 @@ from sgl_dsv4_pools.host.mapping import HostCopy, map_host_copy
 from sgl_dsv4_pools.host.marking import follows_own_order
 from sgl_dsv4_pools.host.metrics import publish
 from sgl_dsv4_pools.host.pools import DeviceBuffers
-from sgl_dsv4_pools.host.ranks import Ranks
+from sgl_dsv4_pools.host.ranks import Ranks, this_rank
 from sgl_dsv4_pools.host.settings import host_request, setting, unserved_storage, untested
 from sgl_dsv4_pools.host.stack import build_stack
 from sgl_dsv4_pools.host.storage import unserved_layout
@@ -209,20 +209,9 @@ def tier_of_this_rank(
 ) -> HostTier:
     """`off` holds the features that are off, each with its reason."""
     no_exchange = off.get(HOST_EXCHANGE) or why_unmappable(setting)
-    tier = HostTier(host_request(settings), _this_rank, off.get(HOST_SHARING), no_exchange, labels)
+    tier = HostTier(host_request(settings), this_rank, off.get(HOST_SHARING), no_exchange, labels)
     register_stack_strategy(tier)
     return tier
-
-
-def _this_rank() -> Ranks:
-    parallel = get_parallel()
-    world = parallel.world_group
-    return Ranks(
-        world=world.cpu_group if world.world_size > 1 else None,
-        node=parallel.node_rank,
-        twins=parallel.attn_tp_group.ranks[0],
-        replicas=parallel.dp_size,
-    )
 
 
 def _capacity(plan: HostPlan, sizes: HostRank) -> str:

@@ -101,7 +101,8 @@ class PageCopy:
         starts = list(accumulate(map(len, pieces), initial=0))
         self._starts = starts, starts[len(first) :]
         rows = [row for rows in pieces for row in rows]
-        device, self._num_peers = first[0].device.device, len(first[0].peers)
+        mirror = (first or second)[0]
+        device, self._num_peers = mirror.device.device, len(mirror.peers)
         self._table = torch.tensor(rows, dtype=torch.int64, device=device)
         self._table_at, self.device_bytes = self._table.data_ptr(), self._table.nbytes
         self._launch = DirectLaunch(_copy_pages, PROGRAMS, num_warps=_WARPS)

@@ -5,6 +5,7 @@ from support.connectors import DEVICE, WITH_TESTS, on_all
 from support.host import conversations, start_ranks
 
 from sgl_dsv4_pools.geometry.host import HostPlan
+from sgl_dsv4_pools.geometry.model import ModelShape
 
 PROMPTS = conversations(4, 3, 1400, 260)
 ONE_POOL, TWO_POOLS = HostPlan(32, 8, window_blocks=3), HostPlan(34, 10)
@@ -53,3 +54,15 @@ def test_where_one_rank_cannot_map_all_load_everything(cleanup, tmp_path):
     for facts in on_all(ranks, "facts"):
         assert (facts["sharers"], facts["why_all"]) == (2, "rank 1: no peer access")
     assert all_are_right(ranks, on_all(ranks, "cold", PROMPTS)[0])
+
+
+def test_a_stage_with_no_compressed_layer(cleanup, tmp_path):
+    more = {"shape": ModelShape((0, 0)), "variables": WITH_TESTS | {"MAPPABLE": "1"}}
+    ranks = start_ranks(cleanup, tmp_path, 2, pages=14, windows=10, **more)
+    on_all(ranks, "take_two_pages_for_long")
+    for plan in (ONE_POOL, TWO_POOLS):
+        on_all(ranks, "start_exchanging", plan)
+        wanted = on_all(ranks, "cold", PROMPTS)[0]
+        if DEVICE == "cpu" and plan is ONE_POOL:
+            on_all(ranks, "copy_with_the_interpreted_kernel")
+        assert all_are_right(ranks, wanted)
