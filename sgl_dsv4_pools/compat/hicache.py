@@ -7,10 +7,10 @@ from torch import Tensor
 
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.compat.seams import describes
-from sgl_dsv4_pools.config.features import HOST
+from sgl_dsv4_pools.config.features import HOST, STORAGE_CHECK
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 
-_HOST, _HYBRID = (HOST,), "srt.mem_cache.hybrid_cache"
+_HOST, _STORAGE, _HYBRID = (HOST,), (STORAGE_CHECK,), "srt.mem_cache.hybrid_cache"
 
 
 @describes("srt.mem_cache.cache_init_params.", needed_by=_HOST)
@@ -125,3 +125,90 @@ class LaterRadixCache(Protocol):
     def checkpoint_into_tree(self, req: object, up_to: int, **kwargs: object) -> None: ...
     def _can_fence_write_back_on_streams(self) -> bool: ...
     def _fence_write_back_on_streams(self) -> None: ...
+
+
+@describes(
+    f"{_HYBRID}.hybrid_cache_controller.HybridCacheController", needed_by=_HOST, since=FULL_RELEASE
+)
+class LaterController(Protocol):
+    """Only for storage, which our pools serve from this release."""
+
+    prefetch_completion_sync_groups: object
+
+    def _reduce_prefetch_ack(self, ack: object) -> None: ...
+    def _host_pool_schema(self, groups: object) -> list[str]: ...
+
+
+@describes(f"{_HYBRID}.hybrid_cache_controller.HybridCacheController", needed_by=_STORAGE)
+class StorageController(Protocol):
+    storage_backend: Any
+    storage_backend_type: str | None
+    mem_pool_host: Any
+
+    def attach_storage_backend(self, storage_backend: str, **options: object) -> None: ...
+
+
+@describes("srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=_STORAGE)
+class StorageCache(Protocol):
+    cache_controller: StorageController
+    tree_core: Any
+
+
+@describes("srt.mem_cache.hicache_storage.", needed_by=_STORAGE)
+class HiCacheStorage(Protocol):
+    """The controller moves pages by calls whose names begin with `batch_`, and by no others."""
+
+    def batch_exists_v2(self, keys: list[str], pool_transfers: object, **more: object) -> Any: ...
+    def batch_set_v2(self, transfers: object, **more: object) -> object: ...
+    def batch_set_v1(self, keys: list[str], host_indices: Tensor, **more: object) -> object: ...
+    def batch_set(self, keys: list[str], values: object, **more: object) -> object: ...
+    def clear(self) -> object: ...
+
+
+@describes("srt.mem_cache.hicache_storage.", needed_by=_STORAGE)
+class HiCacheStorageExtraInfo(Protocol):
+    prefix_keys: list[str] | None
+    extra_info: dict[str, Any] | None
+
+
+@describes("srt.mem_cache.hicache_storage.", needed_by=_STORAGE)
+class HiCacheFile(Protocol):
+    file_path: str
+    config_suffix: str
+
+
+@describes("srt.mem_cache.storage.mooncake_store.mooncake_store.", needed_by=_STORAGE)
+class MooncakeStore(Protocol):
+    store: Any
+    config: Any
+    config_prefix: str | None
+    mla_suffix: str
+    _replicate_config_cls: Any
+
+
+@describes(
+    "srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager",
+    needed_by=_STORAGE,
+)
+class StorageUpdater(Protocol):
+    """Updates from tensors, a process group or a plugin happen between the last two methods."""
+
+    tp_worker: Any
+    offload_tags: set[str]
+
+    def update_weights_from_disk(self, recv_req: object) -> object: ...
+    def update_weights_from_ipc(self, recv_req: object) -> object: ...
+    def flush_cache_after_weight_update(self, recv_req: object, *by_release: object) -> object: ...
+    def begin_weight_update(self, recv_req: object) -> object: ...
+    def end_weight_update(self, recv_req: object) -> object: ...
+
+
+@describes("srt.managers.scheduler.Scheduler", needed_by=_STORAGE)
+class StorageScheduler(Protocol):
+    token_to_kv_pool_allocator: SWATokenToKVPoolAllocator
+    model_config: Any
+    tree_cache: StorageCache
+    weight_updater: StorageUpdater
+    forward_ct: int
+
+    def flush_cache(self, empty_cache: bool, **by_release: object) -> bool: ...

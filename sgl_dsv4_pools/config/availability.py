@@ -23,6 +23,7 @@ class ServerKind:
     pp_size: int = 1
     on_gpu: bool = True
     untested_platform: str | None = None
+    may_store: bool = False  # it has a storage backend, or one could be attached
 
 
 def refuse_unavailable(settings: Settings, release: str) -> None:
@@ -53,6 +54,7 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.PD: bool(server.roles),
         features.PREFILLING: server.roles != {"decode"},
         features.HICACHE: server.hicache,
+        features.STORAGE: server.may_store,
         features.ATTENTION_TP: server.attn_tp_size > 1,
         features.ASKED_INDEXER: settings.indexer,
         features.DECODE_RADIX: server.decode_radix,

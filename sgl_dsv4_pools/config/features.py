@@ -15,6 +15,7 @@ DECODE_RADIX, DP = "--disaggregation-decode-enable-radix-cache", "data paralleli
 KV_CHECKSUM, OLDER = "--disaggregation-enable-kv-checksum", f"SGLang before {FULL_RELEASE}"
 GPU, ASKED_SHARDS, WHOLE_PREFILL = "a GPU", "--dsv4-pools-shard-kv", "a prefill with whole pools"
 ONE_ROLE, ONE_STAGE = "servers that keep their role", "one pipeline stage"
+STORAGE = "a storage backend"
 
 
 class Feature(NamedTuple):
@@ -66,5 +67,8 @@ CHECKSUM = _declare("checksum", Feature("the running check", (PD, KV_CHECKSUM), 
 MAPPED = _declare("mapped", Feature("copying into decode's pool", (PD, GPU), PAIRING, True))
 EARLY_SEND = _declare("early-send", Feature("sending early", (PREFILL,), HANDOFF, True))
 SHARD = _declare("shard", Feature("sharded KV", (ASKED_SHARDS,)))
+STORAGE_CHECK = _declare(
+    "storage-check", Feature("tying stored pages to the weights", (STORAGE,), since=_OLDEST)
+)
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

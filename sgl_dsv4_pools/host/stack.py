@@ -23,6 +23,7 @@ from sgl_dsv4_pools.host.storage import StoredPool, stored_pools
 
 # Shorter copies gain less from starting at once than their extra launch costs.
 _LONG_COPY_TOKENS = 32768
+_EVERY_PAGE = torch.iinfo(torch.int32).max
 
 
 class Controller(HybridCacheController):
@@ -32,8 +33,12 @@ class Controller(HybridCacheController):
         stream = engine.host_to_device_stream
         counter.events = [LayerEvents(counter.num_layers, stream) for _ in counter.events]
 
+    @property
+    def takes_storage(self) -> bool:
+        return bool(self.stored)
+
     def attach_storage_backend(self, storage_backend: str, **options: Any) -> None:
-        if not self.stored or storage_backend not in STORAGE_BACKENDS:
+        if not self.takes_storage or storage_backend not in STORAGE_BACKENDS:
             raise ValueError(
                 f"dsv4-pools: the host pools are chosen at start-up, and these do not serve "
                 f"{storage_backend}. Start with --hicache-storage-backend {storage_backend}, or "
@@ -44,6 +49,17 @@ class Controller(HybridCacheController):
             for entry in self.mem_pool_host.entries
         ]
         super().attach_storage_backend(storage_backend, **options)
+
+    def _reduce_prefetch_ack(self, ack: Any) -> None:
+        """A stage with no c4 layer has no state to read, which SGLang counts as a failed read.
+
+        That stage would then keep a prefix that the others drop, and the server would stop.
+        """
+        if ack.pool_hits is not None:
+            names = self._host_pool_schema(self.prefetch_completion_sync_groups)
+            held = self.mem_pool_host.entry_map
+            ack.pool_hits |= {name: _EVERY_PAGE for name in names if name not in held}
+        super()._reduce_prefetch_ack(ack)
 
     def write(self, device_indices: torch.Tensor, *args: Any, **more: Any) -> torch.Tensor | None:
         """A long backup runs while its slots are named, at 1 MB for 128k tokens."""

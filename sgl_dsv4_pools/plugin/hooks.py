@@ -63,6 +63,12 @@ class Hooks:
             yield hicache.SizingFunctions.auto_size_hicache, "AROUND", tier.sizing
             yield hicache.AssemblerFunctions._deepseek_v4_num_host_pages, "AROUND", tier.page_counts
             yield hicache.RegistryFunctions.create_unified_radix_cache, "AROUND", tier.create_cache
+        elif feature == features.STORAGE_CHECK:
+            from sgl_dsv4_pools.host.storage_check import StorageCheck
+            from sgl_dsv4_pools.pd.weights import digest_weights
+
+            self.storage_check = StorageCheck(scheduler, digest_weights)
+            yield from self.storage_check.hooks()
         elif feature == features.INDEXER:
             from sgl_dsv4_pools.indexer import hooks as indexer
 

@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import (
 from sglang.srt.utils import is_hip
 
 from sgl_dsv4_pools import __version__
-from sgl_dsv4_pools.compat import seams
+from sgl_dsv4_pools.compat import older, seams
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.compat.server import Scheduler, mend_release
 from sgl_dsv4_pools.config import features
@@ -72,6 +72,8 @@ class Start:
             self._check_manager()
         if features.HOST in self._active:
             self._check_host_tier(scheduler.tree_cache)
+        if features.STORAGE_CHECK in self._active and not self._hooks.storage_check.start():
+            self._turn_off(features.STORAGE_CHECK, f"for {features.STORAGE}")
         if features.DECODE_CACHE in self._active:
             from sgl_dsv4_pools.pd.delta import refuse_dense_draft
 
@@ -196,8 +198,9 @@ def _this_server() -> ServerKind:
         attn_tp_size=get_parallel().attn_tp_size,
         decode_radix=getattr(disagg, "disaggregation_decode_enable_radix_cache", False),
         checksum=getattr(disagg, "disaggregation_enable_kv_checksum", False),
-        dp_size=get_parallel().dp_size * get_parallel().attn_dp_size,
+        dp_size=older.num_dp_ranks(get_parallel()),
         pp_size=get_parallel().pp_size,
         on_gpu=device == "cuda",
         untested_platform=platform,
+        may_store=get_memory().enable_hierarchical_cache,
     )

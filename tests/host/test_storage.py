@@ -1,59 +1,14 @@
 """Our pools over a storage backend hold SGLang's objects, byte for byte."""
 
-import json
 import signal
-import subprocess
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from support import MTP, SMALL, V41
-from support.connectors import WITH_TESTS, eventually, on_all
+from support.connectors import on_all
 from support.host import conversations, start_ranks
+from support.storage import PROMPTS, on_files
 
 from sgl_dsv4_pools.geometry.host import HostRequest
-from sgl_dsv4_pools.testing.network import free_port
-
-PROMPTS = conversations(3, 1, 1700, 0)
-WAITING = ("--hicache-ratio", "4", "--hicache-storage-prefetch-policy", "wait_complete")
-
-
-def on_files(folder):
-    variables = WITH_TESTS | {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder / "store")}
-    return ("--hicache-storage-backend", "file", *WAITING), variables
-
-
-@pytest.fixture
-def master(tmp_path):
-    """A real `mooncake_master`, and the flags of a rank that lends it memory."""
-    program = Path(find_spec("mooncake").submodule_search_locations[0], "mooncake_master")
-    port, metrics = free_port(), free_port()
-    options = [
-        "--rpc_address=127.0.0.1",
-        f"--rpc_port={port}",
-        f"--metrics_port={metrics}",
-        "--metrics_host=127.0.0.1",
-    ]
-    with (log := tmp_path / "master.log").open("w") as file:
-        process = subprocess.Popen([program, *options], stdout=file, stderr=file)
-    try:
-        assert eventually(lambda: "started on port" in log.read_text(), 30), log.read_text()
-
-        def flags(lent=256 << 20):
-            config = {
-                "master_server_address": f"127.0.0.1:{port}",
-                "local_hostname": "127.0.0.1",
-                "metadata_server": "P2PHANDSHAKE",
-                "protocol": "tcp",
-                "global_segment_size": lent,
-            }
-            extra = ("--hicache-storage-backend-extra-config", json.dumps(config))
-            return ("--hicache-storage-backend", "mooncake", *extra, *WAITING)
-
-        yield process, flags
-    finally:
-        process.kill()
-        process.wait()
 
 
 def store(ranks, ours, prompts):

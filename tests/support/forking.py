@@ -15,6 +15,7 @@ _CONTEXT.set_forkserver_preload(
         "support.endpoints",
         "support.host_ranks",
         "support.shard_ranks",
+        "support.storage_ranks",
         "sglang.srt.mem_cache.static_kv_storage",
         "sglang.srt.mem_cache.allocator.swa",
     ]

@@ -1,0 +1,115 @@
+"""Real servers over a store, through weight updates and restarts."""
+
+import json
+import os
+import random
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import SMALL, release_folder
+from support.connectors import DEVICE, eventually
+from support.servers import ON, TWO_RANKS, holds_no_page
+
+from sgl_dsv4_pools.testing.pair import generate_body, random_tokens
+from sgl_dsv4_pools.testing.server import Server, wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import write_model
+
+pytestmark = [
+    pytest.mark.servers,
+    pytest.mark.skipif(DEVICE == "cuda", reason="needs a device a rank"),
+]
+
+PROMPT, HIT = random_tokens(1500, random.Random(0)), 1280
+STORING = [
+    *("--enable-hierarchical-cache", "--hicache-ratio=4", "--load-format=safetensors"),
+    *("--hicache-io-backend=direct", "--hicache-mem-layout=layer_first"),
+    *("--hicache-storage-prefetch-policy=wait_complete", "--served-model-name=model"),
+    *("--api-key=key", "--admin-api-key=key"),
+]
+ON_FILES = "--hicache-storage-backend=file"
+
+
+def checkpoint(folder, first_norm):
+    """Only the first layer differs, so a later pipeline stage's own weights do not."""
+    write_model(path := folder / f"model-{first_norm}", SMALL)
+    gains = [first_norm, *[1.0] * (len(SMALL.ratios) - 1)]
+    norms = {f"layers.{at}.input_layernorm.weight": gain for at, gain in enumerate(gains)}
+    save_file({n: torch.full((8,), gain) for n, gain in norms.items()}, path / "model.safetensors")
+    return str(path)
+
+
+def serve(folder, model, *words):
+    kinds = ("FILE", "NIXL")
+    stores = [f"SGLANG_HICACHE_{kind}_BACKEND_STORAGE_DIR={folder / 'store'}" for kind in kinds]
+    return Server("single", folder, [*STORING, *stores, f"--model-path={model}", *words])
+
+
+def ask(server):
+    """The prompt's cached tokens and its answer. Then its pages are only in the store."""
+    wait_until_ready(server)
+    reply = server.generate(generate_body(PROMPT), 60)
+    assert eventually(lambda: holds_no_page(server), 30)
+    return reply["meta_info"]["cached_tokens"], reply["output_ids"]
+
+
+def assert_follows_updates(server, old, new):
+    cached, answer = ask(server)
+    assert (cached, ask(server)) == (0, (HIT, answer))
+    for path, hits in ((new, [0, HIT]), (old, [HIT])):
+        server.request("POST", "/update_weights_from_disk", json.dumps({"model_path": path}), 120)
+        assert [ask(server) for _ in hits] == [(hit, answer) for hit in hits]
+
+
+def test_two_stages_of_which_one_has_no_compressed_layer(tmp_path):
+    old, new = checkpoint(tmp_path, 1.0), checkpoint(tmp_path, 2.0)
+    stages = ("--pp-size=2", TWO_RANKS, "SGLANG_PP_LAYER_PARTITION=2,4")
+    with serve(tmp_path, old, ON, ON_FILES, *stages) as server:
+        assert_follows_updates(server, old, new)
+        assert server.log.count("one copy a rank, placed") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("release", "words"),
+    [
+        ("0.5.21", [ON_FILES]),
+        ("0.5.23", [ON_FILES]),
+        (None, [ON_FILES, "--hicache-host-memory-mode=buffer_only"]),
+        (None, ["--hicache-storage-backend=fast_file"]),
+        (None, ["--hicache-storage-backend=nixl"]),
+    ],
+    ids=["0.5.21", "0.5.23", "buffer_only", "fast_file", "nixl"],
+)
+def test_with_sglangs_own_pools(tmp_path, monkeypatch, release, words):
+    if release:
+        paths = [str(release_folder(release)), os.environ.get("PYTHONPATH", "")]
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
+    old, new = checkpoint(tmp_path, 1.0), checkpoint(tmp_path, 2.0)
+    with serve(tmp_path, old, ON, *words) as server:
+        assert_follows_updates(server, old, new)
+        assert "SGLang's own host pools" in server.log
+
+
+@pytest.mark.slow
+def test_restarts_at_other_sizes_and_stock_between(tmp_path):
+    old, new = checkpoint(tmp_path, 1.0), checkpoint(tmp_path, 2.0)
+    two = ("--tp-size=2", TWO_RANKS)
+    for model, words, hit in [
+        (old, [], 0),
+        (old, [ON], HIT),
+        (new, [ON, *two], 0),
+        (new, [ON, *two, "--attn-dp-size=2"], HIT),
+    ]:
+        with serve(tmp_path, model, ON_FILES, *words) as server:
+            assert ask(server)[0] == hit
+
+
+@pytest.mark.slow
+def test_a_backend_attached_at_run_time(tmp_path):
+    old, new = checkpoint(tmp_path, 1.0), checkpoint(tmp_path, 2.0)
+    with serve(tmp_path, old, ON, "--dsv4-pools-disable=host") as server:
+        wait_until_ready(server)
+        asked = json.dumps({"hicache_storage_backend": "file"})
+        server.request("PUT", "/hicache/storage-backend", asked)
+        assert_follows_updates(server, old, new)
