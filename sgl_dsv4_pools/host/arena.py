@@ -5,20 +5,17 @@ group map one sparse file, and each pins its beginning for itself.
 """
 
 import fcntl
-import mmap
 import os
 import threading
 import time
 from contextlib import suppress
 
 import torch
-from sglang.srt.mem_cache.pool_host import common as pinning
 
 from sgl_dsv4_pools.host.memory import (
-    _FILL_BYTES,
+    FILL_BYTES,
     Handle,
     HostMemory,
-    _libc,
     create_file,
     open_file,
 )
@@ -74,7 +71,7 @@ class Arena(HostMemory):
         """It waits for one step of growth at most, as the running requests wait too."""
         with self._deciding:
             self.want(max(stop, self._wanted_bytes))
-        if stop > self.ready_bytes + _FILL_BYTES:
+        if stop > self.ready_bytes + FILL_BYTES:
             return "its host memory was not ready"
         if stop <= self.ready_bytes:
             return None
@@ -96,12 +93,12 @@ class Arena(HostMemory):
                 time.sleep(0.001)
 
     def _grow(self) -> str | None:
-        step = range(self.ready_bytes, min(self.ready_bytes + _FILL_BYTES, self.size))
+        step = range(self.ready_bytes, min(self.ready_bytes + FILL_BYTES, self.size))
         if len(step) > free_bytes():
             return "the machine is short of memory"
         fcntl.lockf(self._descriptor, fcntl.LOCK_SH)
         try:
-            self._fill_from(step.start)
+            self.fill_from(step.start)
             if self._gpu is not None:
                 self.pin([step])
         except RuntimeError as error:
@@ -117,9 +114,8 @@ class Arena(HostMemory):
                 if is_wanted or not self.ready_bytes:
                     return False
                 self._wanted_bytes = 0
-                self.ready_bytes = (self.ready_bytes - 1) // _FILL_BYTES * _FILL_BYTES
-            if self._pinned:
-                pinning._cuda_host_unregister(self._pinned.pop())
+                self.ready_bytes = (self.ready_bytes - 1) // FILL_BYTES * FILL_BYTES
+            self.unpin_last()
             if not self.ready_bytes:
                 self._give_back()
         return True
@@ -129,7 +125,7 @@ class Arena(HostMemory):
         fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
         with suppress(BlockingIOError, PermissionError):
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _libc.madvise(self._address, self.size, mmap.MADV_REMOVE)
+            self.discard()
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
 

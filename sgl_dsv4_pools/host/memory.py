@@ -22,7 +22,7 @@ from sgl_dsv4_pools.geometry.host import HUGE_PAGE_BYTES
 from sgl_dsv4_pools.host import numa
 
 NAME = "dsv4-pools-host"
-_FILL_BYTES = 64 << 20
+FILL_BYTES = 64 << 20
 _FILL_THREADS = 8
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
@@ -112,9 +112,9 @@ class HostMemory:
 
     def fill(self, index: int = 0, count: int = 1) -> None:
         """Touch share `index` of `count`, so that the memory is taken now, and in parallel."""
-        starts = range(index * _FILL_BYTES, self.size, count * _FILL_BYTES)
+        starts = range(index * FILL_BYTES, self.size, count * FILL_BYTES)
         with ThreadPoolExecutor(_FILL_THREADS) as threads:
-            list(threads.map(self._fill_from, starts))
+            list(threads.map(self.fill_from, starts))
 
     def pin(self, spans: Sequence[range] = ()) -> None:
         """Without `spans`, all of it."""
@@ -129,15 +129,23 @@ class HostMemory:
                 torch.ones(1, device="cuda")
             raise
 
+    def unpin_last(self) -> None:
+        if self._pinned:
+            pinning._cuda_host_unregister(self._pinned.pop())
+
+    def discard(self) -> None:
+        """Give a shared file's memory back, for every process that maps it."""
+        _libc.madvise(self._address, self.size, mmap.MADV_REMOVE)
+
     def close(self) -> None:
         while self._pinned:
-            pinning._cuda_host_unregister(self._pinned.pop())
+            self.unpin_last()
         if self._reserved:
             _libc.munmap(self._reserved, self.size + HUGE_PAGE_BYTES)
         self._reserved = 0
 
-    def _fill_from(self, start: int) -> None:
-        address, size = self._address + start, min(_FILL_BYTES, self.size - start)
+    def fill_from(self, start: int) -> None:
+        address, size = self._address + start, min(FILL_BYTES, self.size - start)
         if self._shared:
             # Most machines give shared memory no huge pages, except by collapsing touched ones.
             for at in range(0, size, HUGE_PAGE_BYTES):
