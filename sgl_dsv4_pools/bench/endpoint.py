@@ -47,6 +47,8 @@ class Endpoint:
             *("--disaggregation-bootstrap-port", str(spec.port), *spec.flags),
         ]
         server_args = runtime.publish_settings(spec.device, flags, spec.rank)
+        for step in (*STEPS[HANDOFF], *STEPS[PAIRING]) if spec.plugin else ():
+            apply_hook(*step)
         if spec.backend == "mooncake":
             from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
 
@@ -94,8 +96,6 @@ class Endpoint:
         spec = self.spec
         if not spec.plugin:
             return self.stock_class("MANAGER")
-        for step in (*STEPS[HANDOFF], *STEPS[PAIRING]):
-            apply_hook(*step)
         manager = manager_class(spec.backend)
         manager.options = Options(
             features=(HANDOFF, PAIRING, *[MAPPED] * spec.mapped),

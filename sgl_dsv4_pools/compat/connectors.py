@@ -268,6 +268,11 @@ class KVManager(CommonKVManager, Protocol):
     ) -> None: ...  # fmt: skip
 
 
+@describes("srt.distributed.device_communicators.mooncake_transfer_engine.", needed_by=(PAIRING,))
+class MooncakeTransferEngine(Protocol):
+    def constructor(self, *args: object) -> None: ...
+
+
 @describes(_NIXL[:-1], needed_by=_PD)
 class NixlFunctions(Protocol):
     _NixlPostError: type
@@ -337,6 +342,7 @@ class CommonKVReceiver(Protocol):
     bootstrap_room: int
     bootstrap_infos: list[RankRow]
     prefill_info: PrefillServerInfo
+    prefill_dp_rank: int
     conclude_state: int | None
     abort_notified: bool
 
@@ -422,7 +428,6 @@ class DecodePreallocQueue(Protocol):
     def _ensure_prefill_info(self, addr_to_reqs: object) -> object: ...
     def prefetch_prefill_dp_rank_queries(self) -> None: ...
     def _update_handshake_waiters(self, *by_stage: object) -> None: ...
-    def _prealloc_required(self, req: object) -> tuple[int, dict[str, int]]: ...
 
 
 @describes("srt.managers.scheduler.Scheduler", needed_by=(PAIRING,))

@@ -124,7 +124,8 @@ class StorageCheck:
 
     def _updated(self, from_disk: bool) -> None:
         """After a failed update too, which may have changed some weights."""
-        if self._names is None:
+        is_offloaded = "weights" in self._scheduler.weight_updater.offload_tags
+        if self._names is None or is_offloaded:  # SGLang then refuses every update
             return
         files = self._fingerprint() if from_disk else None
         if files and files.num_tensors >= self._num_tensors:  # or older weights show through
@@ -145,8 +146,6 @@ class StorageCheck:
 
     def _parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         updater = self._scheduler.weight_updater
-        if "weights" in updater.offload_tags:  # they are not in memory
-            return ()
         return updater.tp_worker.model_runner.model.named_parameters()
 
 

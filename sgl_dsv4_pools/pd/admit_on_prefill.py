@@ -113,7 +113,6 @@ class DecodePeers:
         else:
             if getattr(body, "generation", None) is not None:  # an abort that awaits our answer
                 self._came_with_pages((body.decode_ip, body.decode_port), body.room, False)
-                self.requests.forget(body.room)
             stock(body)
 
     def is_present(self, address: Address) -> bool:

@@ -18,6 +18,7 @@ from sgl_dsv4_pools.protocol.messages import Address
 
 _RETRANSMITS = struct.Struct("2xB")  # in the kernel's tcp_info
 _libc = ctypes.CDLL(None)
+_transport_ports: set[int] = set()  # on which this process takes its peers' writes
 
 
 class Connection(NamedTuple):
@@ -57,6 +58,19 @@ def connections() -> set[Connection]:
     return _established(psutil.Process().net_connections("tcp"))
 
 
+@contextlib.contextmanager
+def starting_transport() -> Iterator[None]:
+    """Neither transport names its ports, so they are those that open meanwhile."""
+
+    def listening() -> set[int]:
+        table = psutil.Process().net_connections("tcp")
+        return {row.laddr.port for row in table if row.status == psutil.CONN_LISTEN}
+
+    before = listening()
+    yield
+    _transport_ports.update(listening() - before)
+
+
 def stop_retransmitting(hosts: Collection[str], seconds: float) -> None:
     """On prefill: bytes that these hosts leave unacknowledged for so long are dropped."""
     for connection in connections() if hosts else ():
@@ -69,26 +83,18 @@ class ExitedPrefills:
 
     def __init__(self, lifelines: Lifelines) -> None:
         self._lifelines = lifelines
-        self._own: set[Connection] = set()
-        self._control_port = 0
         self._ranks: set[Address] = set()  # of all the prefills that we have met
-        self._bootstrap_ports: set[int] = set()
         self._suspects: dict[Address, set[Connection]] = {}
 
-    def start(self, control_port: int) -> None:
-        """The connections that exist before any peer has been met are this server's own."""
-        self._own, self._control_port = connections(), control_port
-
-    def meet(self, rank: Address, bootstrap_port: int) -> None:
+    def meet(self, rank: Address) -> None:
         self._ranks.add(rank)
-        self._bootstrap_ports.add(bootstrap_port)
 
     def note_exits(self, ranks: Collection[Address]) -> None:
         """`ranks` are all that a request still waits for. Later connections cannot be theirs."""
         self._suspects = {rank: s for rank, s in self._suspects.items() if rank in ranks}
         if new := [rank for rank in ranks if rank not in self._suspects]:
-            made_for_peers = connections() - self._own
-            self._suspects |= {rank: self._maybe_of(rank, made_for_peers) for rank in new}
+            writing = {each for each in connections() if each.local[1] in _transport_ports}
+            self._suspects |= {rank: self._maybe_of(rank, writing) for rank in new}
 
     def fence(self, rank: Address) -> bool:
         """Close what is surely its own. True from the call after the last has closed.
@@ -111,16 +117,8 @@ class ExitedPrefills:
 
     def _maybe_of(self, rank: Address, candidates: set[Connection]) -> set[Connection]:
         """An address that is no prefill's may be another network card of this one's host."""
-        ranks = set(self._ranks)
-        other_hosts = {host for host, _ in ranks} - {rank[0]}
-        return {
-            each
-            for each in candidates
-            if each.remote[0] not in other_hosts
-            and each.remote not in ranks
-            and each.remote[1] not in self._bootstrap_ports
-            and each.local[1] != self._control_port
-        }
+        other_hosts = {host for host, _ in set(self._ranks)} - {rank[0]}
+        return {each for each in candidates if each.remote[0] not in other_hosts}
 
     def _has_neighbour(self, rank: Address) -> bool:
         """Its connections look the same, and closing one would fail a healthy request."""

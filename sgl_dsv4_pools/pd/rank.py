@@ -19,6 +19,7 @@ from sgl_dsv4_pools.pd.mtp import DraftWindows
 from sgl_dsv4_pools.pd.options import Options, device_of, reachable_memory, regions_of
 from sgl_dsv4_pools.pd.release import HeldPages, OpenWrites
 from sgl_dsv4_pools.pd.send.plan import CostModel
+from sgl_dsv4_pools.pd.shares import Shares
 from sgl_dsv4_pools.pd.watch import watch
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class PDRank:
         self.prefills, self.receivers = PrefillPeers(manager, options), Receivers()
         self.draft_windows = DraftWindows(manager)
         self.held_pages = HeldPages(manager, options, self._lifelines, self.receivers)
+        self.shares = Shares(manager, options.trouble)
         # On both.
         self.trouble = options.trouble
         self._dead_peers = DeadPeers(manager, self._lifelines, self.receivers)
@@ -60,8 +62,6 @@ class PDRank:
     def start(self, cost: CostModel) -> None:
         if self.hands_off and self.is_prefill:
             self.handoff.start(cost)
-        if not self.is_prefill:
-            self.held_pages.exited.start(self._manager.rank_port)
         if MAPPED in self._options.features and not self.is_prefill:
             args, fabric = self._manager.kv_args, self._options.maps_fabric
             with reachable_memory():
@@ -122,7 +122,7 @@ class PDRank:
             return
         yield from (self.open_writes.check, self.decodes.check)
         if self.pairs:
-            yield self._dead_peers.check_on_prefill
+            yield from (self._dead_peers.check_on_prefill, self.decodes.requests.check)
         if self.hands_off:
             yield self.handoff.check
 

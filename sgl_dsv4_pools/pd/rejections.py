@@ -18,6 +18,7 @@ from sgl_dsv4_pools.compat.server import TokenizerManager
 Replies = AsyncGenerator[Any, None]
 _PREFIX = "dsv4-pools-rejected-room-"
 _FAILED_TRANSFER = HTTPStatus.INTERNAL_SERVER_ERROR  # of which decode knows already
+_DUPLICATE = "Duplicate request ID"  # its room may be that of the request that runs
 
 
 def report_rejections(
@@ -57,5 +58,6 @@ async def _watched(replies: Replies, manager: TokenizerManager, obj: Any) -> Rep
         report(error.status_code, error.detail)
         raise
     except Exception as error:
-        report(HTTPStatus.BAD_REQUEST, error)
+        if not str(error).startswith(_DUPLICATE):
+            report(HTTPStatus.BAD_REQUEST, error)
         raise

@@ -21,6 +21,7 @@ from sgl_dsv4_pools.compat.connectors import (
     DecodeRequest,
     DecodeTransferQueue,
     KVManager,
+    MooncakeTransferEngine,
     PageIds,
     PDScheduler,
     PrefillBootstrapQueue,
@@ -33,6 +34,7 @@ from sgl_dsv4_pools.compat.server import Req
 from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
 from sgl_dsv4_pools.pd import shares
 from sgl_dsv4_pools.pd.admit_on_decode import Receivers, address_of, peer_of
+from sgl_dsv4_pools.pd.fence import starting_transport
 from sgl_dsv4_pools.pd.rank import rank_of
 from sgl_dsv4_pools.pd.rejections import rejected_room
 from sgl_dsv4_pools.pd.retraction import next_room
@@ -68,17 +70,15 @@ def publish_prefill(stock: Stock, prefill: KVManager, url: str, payload: object)
 
 
 @_replaces(DecodePreallocQueue._create_receiver_and_enqueue)
-def enqueue(
-    stock: Stock, queue: DecodePreallocQueue, req: Req, is_rebootstrap: bool = False
-) -> DecodeRequest:
+def enqueue(stock: Stock, _: object, req: Req, is_rebootstrap: bool = False) -> DecodeRequest:
     if is_rebootstrap:
         # Prefill may still hold the first room. No rank knows the new one until decode has sent
         # it the request, so decode cannot ask who has it, and names the rank that had the first.
         req.bootstrap_room = next_room(req.bootstrap_room)
         req.disagg_prefill_dp_rank = getattr(req, _PREFILL_DP_RANK, req.disagg_prefill_dp_rank)
     request = stock(req, is_rebootstrap)
-    Receivers.note_tokens(request.kv_receiver, pre_alloc_fill_len(req))
-    shares.note_arrival(queue, request)
+    Receivers.note_tokens(request.kv_receiver, tokens := pre_alloc_fill_len(req))
+    shares.note_arrival(request, tokens)
     return request
 
 
@@ -100,7 +100,7 @@ def skip_frozen(stock: Stock, queue: DecodePreallocQueue, by_address: dict[str, 
 
 @_replaces(DecodePreallocQueue._update_handshake_waiters)
 def share_memory(stock: Stock, queue: DecodePreallocQueue, *args: object, **kwargs: object) -> None:
-    shares.share_out(queue, rank_of(queue.kv_manager).trouble)
+    rank_of(queue.kv_manager).shares.share_out(queue)
     stock(*args, **kwargs)
 
 
@@ -143,8 +143,7 @@ def find_prefill_rank(
     if (row := stock(dp, cp, tp, pp)) is not None:
         topology = peer_of(receiver).topology(receiver.prefill_info)
         row["transfer_rank"] = topology.transfer_rank(tp, cp, pp)
-        bootstrap_port = int(receiver.bootstrap_addr.rpartition(":")[2])
-        rank_of(receiver.kv_mgr).held_pages.exited.meet(address_of(row), bootstrap_port)
+        rank_of(receiver.kv_mgr).held_pages.exited.meet(address_of(row))
     return row
 
 
@@ -311,6 +310,12 @@ def acknowledge_abort(stock: Stock, prefill: KVManager, room: int) -> None:
     is_sending = prefill._staging_outstanding.get(room, 0) > 0
     if not is_sending and room not in rank_of(prefill).open_writes.rooms:
         stock(room)
+
+
+@_replaces(MooncakeTransferEngine.constructor)
+def note_ports(stock: Stock, _: object, *args: object, **kwargs: object) -> None:
+    with starting_transport():
+        stock(*args, **kwargs)
 
 
 @_replaces(DecodeTransferQueue.constructor)

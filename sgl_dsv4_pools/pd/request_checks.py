@@ -5,6 +5,7 @@ threads. Whichever comes second makes the comparison.
 """
 
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from sgl_dsv4_pools.protocol.messages import Address, PromptLength
 
 _TOKENS = "dsv4_pools_tokens"  # on a sender
 _RECENT_ROOMS = 1 << 14
+# Pages for a rejected room may be those of a client's next try, which reaches us within this.
+_RETRY_S = 1.0
 
 
 class RequestChecks:
@@ -35,6 +38,7 @@ class RequestChecks:
         self._senders = weakref.WeakValueDictionary[int, CommonKVSender]()
         self._started = weakref.WeakSet[CommonKVSender]()
         self._rejected: OrderedDict[int, str] = OrderedDict()
+        self._to_tell: dict[int, float] = {}  # when, by room
 
     # On the thread that reads decode's messages.
 
@@ -48,24 +52,20 @@ class RequestChecks:
             tokens = length.tokens if length and length.room == info.room else None
             _remember(self._decode_tokens, info.room, tokens)
             sender = self._sender_of(info.room)
-            if rejection := self._rejected.get(info.room):
-                self._tell(info.room, rejection, [address])
-            elif sender and sender in self._started and (reason := self._differ(sender, info)):
+            if info.room in self._rejected:
+                self._to_tell.setdefault(info.room, time.monotonic() + _RETRY_S)
+            if sender and sender in self._started and (reason := self._differ(sender, info)):
                 self._refuse(info.room, reason, address)
             else:
                 accept(info)
-
-    def forget(self, room: int) -> None:
-        """Decode has given the request up, and a client may use its room again."""
-        with self._lock:
-            self._rejected.pop(room, None)
 
     # On the scheduler's thread.
 
     def open(self, sender: CommonKVSender, tokens: int) -> None:
         setattr(sender, _TOKENS, tokens)
-        self._senders[sender.bootstrap_room] = sender
-        self.forget(sender.bootstrap_room)
+        with self._lock:
+            self._senders[sender.bootstrap_room] = sender
+            self._rejected.pop(sender.bootstrap_room, None)
 
     def start(self, sender: CommonKVSender) -> None:
         """Not sooner: a paused prefill may have new weights by the time that it computes."""
@@ -84,12 +84,17 @@ class RequestChecks:
             if self._sender_of(room):  # it was a duplicate of one that runs
                 return
             _remember(self._rejected, room, reason)
-            self._tell(room, reason, prefill._room_notify_targets(room))
-            if prefill.transfer_infos.pop(room, None):
-                prefill.request_status.pop(room, None)
-                prefill.req_to_decode_prefix_len.pop(room, None)
+            self._tell(room)
         if waiting := prefill.deferred_bootstrap:  # decode names no pages until prefill is done
             prefill._notify_bootstrap(room, waiting.fail(room))
+
+    # On the watch's thread.
+
+    def check(self) -> None:
+        with self._lock:
+            for room in [room for room, due in self._to_tell.items() if due < time.monotonic()]:
+                del self._to_tell[room]
+                self._tell(room)
 
     def _sender_of(self, room: int) -> CommonKVSender | None:
         sender = self._senders.get(room)
@@ -101,10 +106,19 @@ class RequestChecks:
             return reason
         return None if info.is_dummy else self._weights_differ((info.endpoint, info.dst_port))
 
-    def _tell(self, room: int, reason: str, decodes: list[Address]) -> None:
-        self._prefill.send_kv_status_message(
-            targets=decodes, bootstrap_room=room, status=KVPoll.Failed, failure_reason=reason
-        )
+    def _tell(self, room: int) -> None:
+        """Whichever decode ranks have named pages. No sender will ever clear the room."""
+        prefill, decodes = self._prefill, self._prefill._room_notify_targets(room)
+        if room in self._rejected and room in prefill.transfer_infos:
+            del prefill.transfer_infos[room]
+            prefill.request_status.pop(room, None)
+            prefill.req_to_decode_prefix_len.pop(room, None)
+            prefill.send_kv_status_message(
+                targets=decodes,
+                bootstrap_room=room,
+                status=KVPoll.Failed,
+                failure_reason=self._rejected[room],
+            )
 
 
 def _remember(by_room: OrderedDict[int, Any], room: int, value: object) -> None:

@@ -32,6 +32,7 @@ class Claim(NamedTuple):
     prefill: Hashable
     load: Load
     new_tokens: int = 0  # SGLang admits a request only where these fit too
+    is_unbounded: bool = False  # its prefill is known to run, and has no other to leave room for
 
 
 class Verdict(Enum):
@@ -48,12 +49,16 @@ def verdicts(
     capacity: Load, held: list[Claim], receiving: list[Claim], waiting: list[Claim]
 ) -> Iterator[Verdict]:
     """For each waiting request, oldest first. `held` are the failed ones that keep their memory."""
-    taken = defaultdict[Hashable, Load](Load)
-    for prefill, load, _ in (*held, *receiving):
-        taken[prefill] = taken[prefill].plus(load)
-    by_all, all_held = total((*held, *receiving)), total(held)
+    by_prefill = defaultdict[Hashable, list[Claim]](list)
+    for claim in (*held, *receiving):
+        by_prefill[claim.prefill].append(claim)
+    taken = defaultdict(Load, {prefill: total(claims) for prefill, claims in by_prefill.items()})
+    by_all, all_held = Load(*map(sum, zip(*taken.values(), strict=True))), total(held)
     moving, full = {claim.prefill for claim in receiving}, set[Hashable]()
-    for prefill, load, new_tokens in waiting:
+    for prefill, load, new_tokens, is_unbounded in waiting:
+        if is_unbounded and not held:
+            yield Verdict.GO
+            continue
         if prefill in full:  # no request overtakes one that is sure to get its turn
             yield Verdict.WAIT
             continue
@@ -64,7 +69,7 @@ def verdicts(
         # SGLang admits in order, so one that cannot fit would stop all behind it.
         if held and not all_held.plus(load).plus(Load(0, new_tokens, new_tokens)).fits(capacity):
             yield Verdict.STUCK
-        elif is_in_share:
+        elif is_in_share or is_unbounded:
             taken[prefill], by_all = own.plus(load), by_all.plus(load)
             moving.add(prefill)
             yield Verdict.GO

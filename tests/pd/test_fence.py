@@ -8,21 +8,22 @@ from support.connectors import eventually
 from support.links import outage
 
 from sgl_dsv4_pools.pd import timeouts
-from sgl_dsv4_pools.pd.fence import ExitedPrefills, stop_retransmitting
+from sgl_dsv4_pools.pd.fence import ExitedPrefills, starting_transport, stop_retransmitting
 from sgl_dsv4_pools.pd.liveness import Lifelines
 from sgl_dsv4_pools.testing.network import free_port
 
 HOST, OTHER_HOST = "127.0.0.2", "127.0.0.3"
-# Named as a bootstrap port, so that the far ends, which are in this process too, are passed over.
-PORT = free_port()
 
 
 @pytest.fixture
 def connect(cleanup):
     """Returns both ends of a connection from a host: that host's, and decode's."""
-    listener = cleanup.enter_context(socket.create_server(("127.0.0.1", PORT)))
+    other_service = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+    with starting_transport():
+        transport = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
 
-    def from_host(host):
+    def from_host(host, to_transport=True):
+        listener = transport if to_transport else other_service
         theirs = socket.create_connection(listener.getsockname(), 5, (host, 0))
         return cleanup.enter_context(theirs), cleanup.enter_context(listener.accept()[0])
 
@@ -36,7 +37,7 @@ def exited(cleanup):
 
 
 def meet(exited, host, port=None):
-    exited.meet(rank := (host, port or free_port()), PORT)
+    exited.meet(rank := (host, port or free_port()))
     return rank
 
 
@@ -49,8 +50,7 @@ def carries_bytes(theirs, ours):
 
 
 def test_only_the_dead_hosts_connections_to_the_transport_are_closed(exited, connect):
-    servers_own = connect(HOST)
-    exited.start(0)
+    subscriber = connect(HOST, to_transport=False)
     dead, _ = meet(exited, HOST), meet(exited, OTHER_HOST)
     lingering, healthy, local = connect(HOST), connect(OTHER_HOST), connect("127.0.0.1")
     exited.note_exits([dead])
@@ -58,11 +58,10 @@ def test_only_the_dead_hosts_connections_to_the_transport_are_closed(exited, con
     assert not exited.fence(dead)
     assert eventually(lambda: exited.fence(dead))
     assert not carries_bytes(*lingering)
-    assert all(carries_bytes(*ends) for ends in (servers_own, healthy, local, successors))
+    assert all(carries_bytes(*ends) for ends in (subscriber, healthy, local, successors))
 
 
 def test_beside_a_live_prefill_a_connection_must_close_by_itself(exited, connect, cleanup):
-    exited.start(0)
     neighbour = cleanup.enter_context(socket.create_server((HOST, 0)))
     dead, _ = meet(exited, HOST), meet(exited, *neighbour.getsockname())
     ends = connect(HOST)

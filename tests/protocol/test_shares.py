@@ -41,3 +41,8 @@ def test_a_prompt_that_fills_the_pool_is_served():
 def test_a_prompt_that_cannot_fit_beside_held_pages_lets_shorter_ones_pass():
     waiting = [claim("healthy", 9000), claim("healthy")]
     assert judged(held=[claim("frozen", 8000)], waiting=waiting) == [STUCK, GO]
+
+
+def test_a_prefill_that_is_alone_and_answers_is_not_bounded():
+    waiting = [claim("one", 8192)._replace(is_unbounded=True)] * 3
+    assert judged(receiving=[claim("one", 8192)], waiting=waiting) == [GO] * 3

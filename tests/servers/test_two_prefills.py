@@ -41,13 +41,26 @@ def fleet(tmp_path_factory):
         dp = Pair(cleanup, folder, "mooncake", prefill, decode)
         cutting = dp.with_prefill("cutting", [*short, "--allow-auto-truncate", "CXX=/nowhere"])
         wait_until_ready(dp.prefill, cutting.prefill, dp.decode)
-        for pair in (dp, dp, cutting):
-            pair.ask(random_tokens(10, RNG))
+        for _ in range(2):
+            dp.ask(random_tokens(10, RNG))
         yield SimpleNamespace(dp=dp, cutting=cutting, decode=dp.decode)
 
 
 def assert_nothing_is_held(*servers):
     assert eventually(lambda: all(map(holds_no_page, servers)), 30)
+
+
+def test_the_only_prefill_that_decode_knows_may_take_every_slot(fleet):
+    """It runs first, before decode has met the other. Decode has eight metadata rows."""
+    pair, named = fleet.dp, {"routed_dp_rank": 0, "disagg_prefill_dp_rank": 0}
+    bodies = [pair.in_new_room(generate_body(random_tokens(200, RNG)) | named) for _ in range(8)]
+    waiting = []
+    for body in bodies:
+        waiting.append(pair._threads.submit(pair.decode.generate, body, 60))
+        time.sleep(0.05)
+    for body in reversed(bodies):
+        pair.prefill.generate(body, SOON_S)
+    assert all(reply.result()["output_ids"] for reply in waiting)
 
 
 def test_a_prefill_without_a_compiler_says_what_is_off(fleet):
@@ -86,6 +99,19 @@ def test_a_prompt_that_prefill_refuses_fails_on_decode_too(fleet, first):
     with pytest.raises(RunFailed, match=r"prefill rejected this request: .*3000 tokens"):
         waiting.result() if first == "decode" else pair.decode.generate(body, SOON_S)
     assert_nothing_is_held(pair.prefill, pair.decode)
+
+
+def test_a_rejected_requests_room_serves_the_next_try(fleet):
+    pair = fleet.dp
+    body = pair.in_new_room(generate_body(random_tokens(3000, RNG)))
+    body |= {"routed_dp_rank": 0, "disagg_prefill_dp_rank": 0}
+    with pytest.raises(RunFailed, match="HTTP 400"):
+        pair.prefill.generate(body, SOON_S)
+    body["input_ids"] = body["input_ids"][:300]
+    waiting = pair._threads.submit(pair.decode.generate, body, SOON_S)
+    time.sleep(0.1)
+    pair.prefill.generate(body, SOON_S)
+    assert waiting.result()["output_ids"]
 
 
 def test_running_requests_survive_a_weight_update_behind_a_dp_prefill(fleet, tmp_path):

@@ -147,6 +147,8 @@ class Wire:
         was_refused, ids = step["stage"] == Stage.PACKED, (step["batch"], step["num_writes"])
         if was_refused and not engine.relay_posts:
             return self._transport.refused_by_binding()
+        if was_refused and step["code"] < 0:  # the peer's segment did not open: nothing was posted
+            return self._unposted(Result(Status.FAILED, relay.why_failed(step)))
         batch = (RefusedBatch if was_refused else Batch)(engine, *map(int, ids))
         batch.wait(deadline)
         # The relay's refusal may be of its own making, so Mooncake's Python call gets every try.

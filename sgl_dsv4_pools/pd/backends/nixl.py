@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_device
 
 from sgl_dsv4_pools.compat.connectors import ChunkQueue, Handle, NixlRegisterInfo, PageIds, StateIds
 from sgl_dsv4_pools.pd.backends.nixl_writes import Transport
+from sgl_dsv4_pools.pd.fence import starting_transport
 from sgl_dsv4_pools.pd.handoff import EntryMatch, checked_pages
 from sgl_dsv4_pools.pd.mtp import widened_state
 from sgl_dsv4_pools.pd.options import Options
@@ -50,7 +51,7 @@ class Manager(NixlKVManager):
             and isinstance(params, dict)
         ):
             params.setdefault("split_batch_size", str(_WRITES_A_THREAD))
-        with setting.override(json.dumps(params)):
+        with setting.override(json.dumps(params)), starting_transport():
             super().init_engine()
         if self.dsv4_pools.is_prefill:
             is_wanted, has_threads = self.dsv4_pools.handoff.is_wanted, params.get("num_threads")
