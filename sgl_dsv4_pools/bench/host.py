@@ -1,7 +1,7 @@
 """The host tier beside stock SGLang's: capacity, hit rate and copies."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, Prompt, prompts_of
 from sgl_dsv4_pools.bench.peer import Peer, on_all, peers
 from sgl_dsv4_pools.bench.results import Case
+from sgl_dsv4_pools.bench.traffic import TRAFFICS, phases
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
@@ -26,6 +27,8 @@ _REPLAY_PAGES, _REPLAY_WINDOWS = 4096, 409
 _PROMPT_PAGES = 512  # 128k tokens
 _CHUNK_TOKENS = 8192
 _REPLAY_BATCH = 250
+# The recipes have a window ratio of 0.02, and share chunks of 32,768 among eight DP ranks.
+_RECIPE_WINDOWS, _RECIPE_CHUNK_TOKENS = 81, 4096
 _PRODUCTION = (
     *("--hicache-ratio", "1", "--hicache-write-policy", "write_back"),
     *("--hicache-io-backend", "direct", "--hicache-mem-layout", "page_first_direct"),
@@ -79,14 +82,8 @@ class HostBench:
     def hit_rate(
         self, traffic: Mapping[str, Sequence[Turn]], budgets_gb: Sequence[float], splits: bool
     ) -> list[Case]:
-        """A one-layer model has `shape`'s page counts, so that any budget can be replayed."""
-        sizes = HostRank.of(
-            Layout(self.shape), device_pages=_REPLAY_PAGES, device_windows=_REPLAY_WINDOWS
-        )
-        spec = self._spec(
-            "", ModelShape((128,)), _REPLAY_PAGES, _REPLAY_WINDOWS, copies_bytes=False
-        )
-        specs = [replace(spec, meeting_file=self.folder / name) for name in ("stock", "tp", "dp")]
+        """Written through, in as many bytes as stock SGLang."""
+        sizes, specs = self._replaying(_REPLAY_WINDOWS, ("stock", "tp", "dp"))
         cases = []
         with peers(RANK, specs, self.folder) as ranks:
             for (name, turns), budget in itertools.product(traffic.items(), budgets_gb):
@@ -95,16 +92,42 @@ class HostBench:
                 plans = [(False, plan_host(HostRequest(size_gb=budget, stock_pools=True), [sizes]))]
                 plans += [(True, plan_host(request, [replace(sizes, sharers=n)])) for n in (_TP, 1)]
                 for share in _SPLITS if splits else ():
-                    plans.append(
-                        (True, plan_host(replace(request, window_fraction=share), [sizes]))
-                    )
-                stock, tp, dp, *fixed = _replay(prompts_of(turns), ranks, plans)
-                ending = f"{budget:g}gb" + f"/{name}" * (name != TRACE)
-                cases.append(Case(f"hit-rate/tp8/{ending}", "%", stock, tp, None))
-                cases.append(Case(f"hit-rate/dp/{ending}", "%", stock, dp, None))
-                if fixed:
-                    cases.append(Case(f"hit-rate/best-split/{ending}", "%", max(fixed), dp, None))
+                    split = replace(request, window_fraction=share, stock_pools=True)
+                    plans.append((True, plan_host(split, [sizes])))
+                rates = _hit_rates(name, turns, ranks, plans, _CHUNK_TOKENS)
+                for part, (stock, tp, dp, *fixed) in rates.items():
+                    ending = f"{budget:g}gb{part}"
+                    cases.append(Case(f"hit-rate/tp8/{ending}", "%", stock, tp, None))
+                    cases.append(Case(f"hit-rate/dp/{ending}", "%", stock, dp, None))
+                    if fixed:
+                        best = max(fixed)
+                        cases.append(Case(f"hit-rate/best-split/{ending}", "%", best, dp, None))
         return sorted(cases, key=lambda case: case.name.split("/")[1], reverse=True)
+
+    def recipe_hit_rate(self, traffic: Mapping[str, Sequence[Turn]]) -> list[Case]:
+        """One DP rank of the public agentic recipes' prefill, at their `--hicache-ratio`."""
+        flags = ("--hicache-write-policy", "write_back")
+        sizes, specs = self._replaying(_RECIPE_WINDOWS, ("recipe-stock", "recipe-ours"), flags)
+        plans = [
+            (False, plan_host(HostRequest(ratio=1, stock_pools=True), [sizes])),
+            (True, plan_host(HostRequest(ratio=1, window_fraction=self.window_fraction), [sizes])),
+        ]
+        cases = []
+        with peers(RANK, specs, self.folder) as ranks:
+            for name, turns in traffic.items():
+                self.progress(f"Replaying {len(turns):,} requests as the recipes would: {name}")
+                rates = _hit_rates(name, turns, ranks, plans, _RECIPE_CHUNK_TOKENS)
+                for part, (stock, ours) in rates.items():
+                    cases.append(Case(f"hit-rate/recipe{part}", "%", stock, ours, None))
+        return cases
+
+    def _replaying(
+        self, windows: int, names: Sequence[str], flags: Sequence[str] = ()
+    ) -> tuple[HostRank, list[HostSpec]]:
+        """A one-layer model has `shape`'s page counts, so that any budget can be replayed."""
+        sizes = HostRank.of(Layout(self.shape), device_pages=_REPLAY_PAGES, device_windows=windows)
+        shape, more = ModelShape((128,)), {"flags": tuple(flags), "copies_bytes": False}
+        return sizes, [self._spec(name, shape, _REPLAY_PAGES, windows, **more) for name in names]
 
     def copies(self) -> tuple[str, list[Case]]:
         pages = 2 * _PROMPT_PAGES + 2
@@ -149,20 +172,43 @@ class HostBench:
         return HostSpec(shape, pages[0], pages[1], self.folder / name, **more)
 
 
-def _replay(
-    prompts: Sequence[Prompt], ranks: Sequence[Peer], plans: Sequence[tuple[bool, HostPlan]]
-) -> Iterator[float]:
-    """The hit rate under each plan, ours or stock's."""
+def _hit_rates(
+    name: str,
+    turns: Sequence[Turn],
+    ranks: Sequence[Peer],
+    plans: Sequence[tuple[bool, HostPlan]],
+    chunk_tokens: int,
+) -> dict[str, list[float]]:
+    """Under each plan, ours or stock's, by the ending of a case's name.
+
+    A changing traffic has a case for each phase, because a sum would hide a loss in one.
+    """
+    prompts = prompts_of(turns)
+    if name == TRACE:
+        parts = {"": prompts}
+    elif len(TRAFFICS[name]) == 1:
+        parts = {f"/{name}": prompts}
+    else:
+        kinds = enumerate(zip(TRAFFICS[name], phases(name, len(prompts)), strict=True), 1)
+        parts = {f"/{name}/{number}-{kind}": prompts[part] for number, (kind, part) in kinds}
+    rates: dict[str, list[float]] = {ending: [] for ending in parts}
     for first in range(0, len(plans), len(ranks)):
         some = plans[first : first + len(ranks)]
-        busy, hits, tokens = ranks[: len(some)], [0] * len(some), 0
+        busy = ranks[: len(some)]
         for peer, plan in zip(busy, some, strict=True):
             peer.call("start", *plan)
-        for start in range(0, len(prompts), _REPLAY_BATCH):
-            served = on_all(busy, "replay", prompts[start : start + _REPLAY_BATCH], _CHUNK_TOKENS)
-            hits = [sum(s[1:], total) for s, total in zip(served, hits, strict=True)]
-            tokens += served[0].tokens
-        yield from (100 * total / tokens for total in hits)
+        for ending, part in parts.items():
+            rates[ending] += _replay(part, busy, chunk_tokens)
+    return rates
+
+
+def _replay(prompts: Sequence[Prompt], ranks: Sequence[Peer], chunk_tokens: int) -> list[float]:
+    hits, tokens = [0] * len(ranks), 0
+    for start in range(0, len(prompts), _REPLAY_BATCH):
+        served = on_all(ranks, "replay", prompts[start : start + _REPLAY_BATCH], chunk_tokens)
+        hits = [sum(s[1:], total) for s, total in zip(served, hits, strict=True)]
+        tokens += served[0].tokens
+    return [100 * total / tokens for total in hits]
 
 
 def _copy_cases(link: Any, stock: Any, ours: Any, stock_pro: Any, ours_pro: Any) -> list[Case]:

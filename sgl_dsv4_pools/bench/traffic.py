@@ -34,27 +34,57 @@ def edited_turns(rng: random.Random, start: Turn) -> Iterator[Turn]:
         turns.append(_after(turns[-1], turns[-1].pages, rng.randrange(500, 6000)))
 
 
+def long_chats(rng: random.Random, start: Turn) -> Iterator[Turn]:
+    """Each turn is followed by a short prompt that never comes again."""
+    turn = _after(start, start.pages, rng.randrange(15_000, 40_000))
+    for _ in range(rng.randrange(4, 14)):
+        yield turn
+        yield _after(start, start.pages, rng.randrange(300, 1500))
+        turn = _after(turn, turn.pages, rng.randrange(200, 2000))
+
+
+def one_offs(rng: random.Random, start: Turn) -> Iterator[Turn]:
+    yield _after(start, start.pages, rng.randrange(300, 16_000))
+
+
 # With the number of them that are open at a time.
-TALKS: dict[str, tuple[Talk, int]] = {
+_TALKS: dict[str, tuple[Talk, int]] = {
     "short-chats": (short_chats, 800),
     "documents": (documents, 160),
     "edited-turns": (edited_turns, 160),
+    "long-chats": (long_chats, 40),
+    "one-offs": (one_offs, 1),
+}
+# Each traffic's phases, of equal length. Conversations go on where their kind comes back.
+TRAFFICS: dict[str, tuple[str, ...]] = {
+    "short-chats": ("short-chats",),
+    "documents": ("documents",),
+    "edited-turns": ("edited-turns",),
+    "changing": ("long-chats", "short-chats", "documents", "one-offs", "long-chats"),
 }
 
 
 def made_up(name: str, requests: int = _REQUESTS, seed: int = 0, crowding: float = 1) -> list[Turn]:
     """Each request comes from one of the open conversations, at random."""
-    (talk, count), rng = TALKS[name], random.Random(seed)
-    count = round(count * crowding)
-    start = Turn(0, 0, branch=Branch(None, 0))
-    talks, turns = [talk(rng, start) for _ in range(count)], list[Turn]()
-    while len(turns) < requests:
-        at = rng.randrange(count)
-        if turn := next(talks[at], None):
-            turns.append(turn)
-        else:
-            talks[at] = talk(rng, start)
+    rng, start = random.Random(seed), Turn(0, 0, branch=Branch(None, 0))
+    open_talks: dict[str, list[Iterator[Turn]]] = {}
+    turns: list[Turn] = []
+    for kind, part in zip(TRAFFICS[name], phases(name, requests), strict=True):
+        talk, count = _TALKS[kind]
+        count = max(round(count * crowding), 1)
+        talks = open_talks.setdefault(kind, [talk(rng, start) for _ in range(count)])
+        while len(turns) < part.stop:
+            at = rng.randrange(count)
+            if turn := next(talks[at], None):
+                turns.append(turn)
+            else:
+                talks[at] = talk(rng, start)
     return turns
+
+
+def phases(name: str, requests: int) -> list[slice]:
+    count = len(TRAFFICS[name])
+    return [slice(requests * at // count, requests * (at + 1) // count) for at in range(count)]
 
 
 def _after(earlier: Turn, pages: int, tokens: int) -> Turn:

@@ -12,7 +12,7 @@ from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, Ho
 from sgl_dsv4_pools.bench.page_maps import aged_page_maps, read_page_maps
 from sgl_dsv4_pools.bench.peer import Peer, PeerSpec
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, Case, Report
-from sgl_dsv4_pools.bench.traffic import TALKS, made_up
+from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
 from sgl_dsv4_pools.cli.output import one_line, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, has_gpu, load_paged_model, workspace
@@ -85,7 +85,10 @@ def add_parser(commands: Any) -> None:
     host.add_argument("--model", default="flash", help=MODEL_HELP)
     host.add_argument("--trace", type=Path, help="conversations for hit-rate")
     host.add_argument(
-        "--traffic", choices=TALKS, action="append", help="made-up traffic for hit-rate; repeatable"
+        "--traffic", choices=TRAFFICS, action="append", help="made up, for hit-rate; repeatable"
+    )
+    host.add_argument(
+        "--recipe", action="store_true", help="hit-rate at the public agentic recipes' settings"
     )
     host.add_argument("--splits", action="store_true", help="also find the best fixed split")
     host.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
@@ -192,12 +195,19 @@ def _host(args: argparse.Namespace) -> Report:
     shape, share = load_paged_model(args.model), args.window_fraction
     share = share and fraction(share, "--window-fraction", MAX_WINDOW_FRACTION)
     budgets = [whole_number(gb, "--host-gb", 1, 1024) for gb in args.host_gb or BUDGETS_GB]
+    if args.recipe and (args.host_gb or args.splits):
+        raise ConfigError(
+            "--recipe sizes the tier by --hicache-ratio. Drop --host-gb and --splits."
+        )
     traffic = {TRACE: _turns(args)} if args.trace and "hit-rate" in groups else {}
     traffic |= {name: made_up(name) for name in args.traffic or () if "hit-rate" in groups}
     with workspace([], "cuda" if {*on_gpu} & {*groups} else "cpu", handoff=True) as folder:
         bench = HostBench(shape, folder, progress, share)
         cases = bench.tokens_per_gb() if "tokens-per-gb" in groups else []
-        cases += bench.hit_rate(traffic, budgets, args.splits) if traffic else []
+        if traffic and args.recipe:
+            cases += bench.recipe_hit_rate(traffic)
+        elif traffic:
+            cases += bench.hit_rate(traffic, budgets, args.splits)
         device, copies = bench.copies() if "copies" in groups else ("cpu", [])
         device, shares = bench.exchange() if "exchange" in groups else (device, [])
         if "forward" in groups:  # it starts the real model, so only when asked for

@@ -9,7 +9,7 @@ from support.host import conversations, start_ranks
 
 from sgl_dsv4_pools import Layout
 from sgl_dsv4_pools.bench.host_spec import prompts_of
-from sgl_dsv4_pools.bench.traffic import TALKS, made_up
+from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import ModelShape
@@ -123,7 +123,7 @@ def test_short_chats_hit_as_on_stock_at_one_ratio(cleanup, tmp_path):
 
 
 @pytest.mark.parametrize("write", POLICIES)
-@pytest.mark.parametrize("name", TALKS)
+@pytest.mark.parametrize("name", TRAFFICS)
 def test_one_pool_hits_more_than_stock_in_as_many_bytes(cleanup, tmp_path, name, write):
     shape, more = ModelShape((128,)), {"flags": policy(write), "copies_bytes": False}
     (rank,) = start_ranks(cleanup, tmp_path, pages=300, windows=40, shape=shape, **more)

@@ -10,7 +10,7 @@ from support.connectors import DEVICE, on_all
 from support.host import conversations, shared_bytes, start_ranks
 
 from sgl_dsv4_pools.bench.host_spec import prompts_of
-from sgl_dsv4_pools.bench.traffic import TALKS, made_up
+from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRequest
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.host import memory
@@ -53,7 +53,7 @@ def test_without_the_fence_it_does(cleanup, tmp_path):
 def test_ranks_choose_alike_while_a_full_pool_evicts_pages_and_windows(cleanup, tmp_path, write):
     more = {"flags": ("--hicache-write-policy", write), "copies_bytes": False}
     ranks = start_ranks(cleanup, tmp_path, 2, 300, 40, ModelShape((128,)), **more)
-    for name in TALKS:
+    for name in TRAFFICS:
         on_all(ranks, "start", True, HostPlan(pages=900, windows=40, window_blocks=8))
         prompts = prompts_of(made_up(name, requests=200, crowding=0.1))
         first, second = on_all(ranks, "replay", prompts, 8192)  # the fence compares their choices
