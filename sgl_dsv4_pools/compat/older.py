@@ -36,38 +36,6 @@ def shards_cache_over_cp() -> bool:
     return not IS_OLDER and base.is_cp_sharded_padded()
 
 
-def loads_window(match: Any) -> bool:
-    lengths = [match.swa_host_hit_length] if IS_OLDER else match.window_host_hit_lengths.values()
-    return any(lengths)
-
-
-def parent_of(core: Any, node: int, key_before: Callable[[], object]) -> int:
-    return (
-        core.match_full_device_prefix(key_before())[1]
-        if IS_OLDER
-        else core.get_parent_node_id(node)
-    )
-
-
-def has_unsaved_window(core: Any, node: int) -> bool:
-    if not IS_OLDER:
-        return core.needs_incremental_component_backup(node)
-    return not core.is_full_device_evicted(node) and bool(core.build_backup_spec(node)[1])
-
-
-def wait_for_backups(cache: Any) -> None:
-    """Before the device reuses their pages."""
-    if not IS_OLDER and cache._can_fence_write_back_on_streams():
-        cache._fence_write_back_on_streams()
-    else:
-        cache.writing_check(write_back=True)
-
-
-def back_up_with_ancestors(cache: Any, node: int) -> None:
-    if hasattr(cache.tree_core, "build_backup_kv_action"):  # from 0.5.23
-        cache._apply_cache_action(cache.tree_core.build_backup_kv_action(node))
-
-
 def watch_checkpoints(cache: Any, around: Callable[[Callable[[], None], Any, int], None]) -> None:
     """Call `around(checkpoint, req, tokens)` wherever a request's tokens go into the tree."""
 

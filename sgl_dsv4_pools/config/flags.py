@@ -104,7 +104,7 @@ class Settings:
         lambda text, source: fraction(text, source, MAX_WINDOW_FRACTION),
         HOST,
         metavar="FRACTION",
-        help="A fixed share of host bytes for windows (default: it follows the traffic).",
+        help="The share of host bytes reserved for SWA pages (default: stock SGLang's).",
     )
     indexer: bool = _flag(
         "--dsv4-pools-indexer",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -43,6 +43,7 @@ class HostPlan(NamedTuple):
     pages: int
     windows: int
     window_blocks: int = 0  # that a window takes, where both draw on one pool; a page takes one
+    reserved_windows: int = 0  # in one pool, those that never make way for pages
 
     @property
     def blocks(self) -> int:
@@ -184,8 +185,9 @@ def _by_ratio(request: HostRequest, ranks: Sequence[HostRank], ratio: float) -> 
     plan = _beside(request, ranks, min(int(rank.device_pages * ratio) for rank in ranks))
     stocks = min(max(int(rank.device_windows * ratio), 1) for rank in ranks)
     if request.window_fraction is not None:
-        return plan
-    return plan._replace(windows=stocks if request.stock_pools else max(plan.windows, stocks))
+        return plan._replace(reserved_windows=plan.windows)
+    windows = stocks if request.stock_pools else max(plan.windows, stocks)
+    return plan._replace(windows=windows, reserved_windows=windows)
 
 
 def _by_bytes(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: float) -> HostPlan:
@@ -206,7 +208,12 @@ def _by_bytes(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: float
         // max(rank.item_bytes(plan)[0], 1)
         for rank in ranks
     )
-    return plan._replace(pages=min(max(room, 0), 2 * low))
+    reserved = plan.windows
+    if not request.stock_pools:  # no fewer than SGLang would have in as many bytes a rank
+        alone = [replace(rank, sharers=1) for rank in ranks]
+        stock = _by_bytes(replace(request, stock_pools=True), alone, rank_bytes)
+        reserved = max(reserved, stock.windows)
+    return plan._replace(pages=min(max(room, 0), 2 * low), reserved_windows=reserved)
 
 
 def _beside(request: HostRequest, ranks: Sequence[HostRank], pages: int) -> HostPlan:
@@ -216,10 +223,13 @@ def _beside(request: HostRequest, ranks: Sequence[HostRank], pages: int) -> Host
         return HostPlan(pages, max(windows, 1))
     page_bytes = max(rank.page_bytes for rank in ranks)
     window_bytes = max(rank.window_bytes for rank in ranks)
+    width = _window_blocks(page_bytes, window_bytes)
     if (share := request.window_fraction) is None:
-        windows, width = pages // PAGES_A_WINDOW, _window_blocks(page_bytes, window_bytes)
-    else:
+        windows = pages // PAGES_A_WINDOW
+    elif request.stock_pools:
         windows, width = int(pages * page_bytes * share / (1 - share) / window_bytes), 0
+    else:
+        windows = int(pages * share / (1 - share) / width)
     # A window is of no use without its page.
     return HostPlan(pages, min(max(windows, MIN_WINDOWS), max(pages, 1)), width)
 

@@ -20,10 +20,9 @@ from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.config.host import why_stock_path, why_unmappable
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, pinning_bytes
-from sgl_dsv4_pools.host.cache import HostCache
+from sgl_dsv4_pools.host.cache import HostCache, evicts_by_lru
 from sgl_dsv4_pools.host.exchange import why_no_exchange
 from sgl_dsv4_pools.host.mapping import HostCopy, map_host_copy
-from sgl_dsv4_pools.host.marking import follows_own_order
 from sgl_dsv4_pools.host.metrics import publish
 from sgl_dsv4_pools.host.pools import DeviceBuffers
 from sgl_dsv4_pools.host.ranks import Ranks, this_rank
@@ -125,7 +124,7 @@ class HostTier(_DeepSeekV4Strategy):
         sizes = self._buffers.sizes(allocator)
         if fraction := self._request.memory_fraction:
             logger.info("dsv4-pools: the host tier may take %g of this machine's memory", fraction)
-        if not follows_own_order(params):
+        if not evicts_by_lru(params):
             self._request = replace(self._request, stock_pools=True)
         if reason := ranks.first_of(unserved_storage() or unserved_layout(pool, self._buffers)):
             self._warn_of_own_copies()
@@ -179,7 +178,7 @@ class HostTier(_DeepSeekV4Strategy):
         assert copy is not None
         storage = {name: more[name] for name in _STORAGE_ARGUMENTS if more["storage_backend"]}
         stack = build_stack(cache, params, self._buffers, copy, load_cache_event, storage)
-        cache.keeps_every_window = self._request.stock_pools and not self._request.window_fraction
+        cache.reserved_swa_pages = copy.plan.reserved_windows
         staging_bytes = stack.cache_controller.l2_transfer_engine.device_bytes
         logger.info(
             "dsv4-pools host tier: %s; %s, placed %s, ready in %.1f s; %.2f MiB of GPU staging; "

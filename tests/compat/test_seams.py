@@ -77,7 +77,7 @@ def test_every_declared_name_is_used():
     ("file", "name", "way_out"),
     [
         ("disaggregation/common/conn.py", "_deferred_abort_ack_tracker", "handoff,pairing"),
-        ("mem_cache/unified_radix_cache.py", "_can_fence_write_back_on_streams", "host"),
+        ("mem_cache/unified_radix_cache.py", "_execute_kv_backup", "host"),
     ],
     ids=["attribute", "method"],
 )

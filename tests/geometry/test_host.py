@@ -68,14 +68,22 @@ def test_the_value_that_a_refusal_offers_works(rank, free_gb, by_size, scale):
 def test_windows_take_their_share():
     plan = plan_host(HostRequest(size_gb=160, memory_fraction=0.8, window_fraction=0.1), NODE)
     assert plan.windows * FLASH.window_bytes == pytest.approx(128 * GB, rel=0.001)
-    assert plan.tokens > 295_000_000
+    assert plan.reserved_windows == plan.windows
+    assert plan.tokens > 288_000_000
 
 
 @given(ranks, st.floats(0.5, 16))
 def test_a_ratio_gives_no_fewer_pages_or_windows_than_stock(rank, ratio):
     ours, stock = (plan_host(HostRequest(ratio=ratio, stock_pools=s), [rank]) for s in (0, 1))
     assert ours.pages >= stock.pages
-    assert ours.windows >= stock.windows
+    assert ours.reserved_windows >= ours.windows >= stock.windows
+
+
+@given(ranks, st.integers(2, 2000))
+def test_a_size_reserves_the_windows_that_stock_has_in_as_many_bytes(rank, size_gb):
+    ours = plan_host(HostRequest(size_gb=size_gb), [rank])
+    stock = plan_host(HostRequest(size_gb=size_gb, stock_pools=True), [replace(rank, sharers=1)])
+    assert ours.reserved_windows >= stock.windows
 
 
 @given(ranks)

@@ -14,6 +14,7 @@ from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.host.memory import HostMemory
+from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
 
 POLICIES = ("write_through", "write_back")
 
@@ -44,22 +45,25 @@ def test_evicted_prompts_come_back_byte_for_byte(cleanup, tmp_path, write, shape
 
 
 @pytest.mark.parametrize("write", POLICIES)
-def test_two_long_conversations_keep_their_windows_where_stock_loses_them(cleanup, tmp_path, write):
-    (rank,) = start_ranks(cleanup, tmp_path, pages=44, windows=10, flags=policy(write))
-    prompts, hits = conversations(2, 4, 8300, 520), {}
+@pytest.mark.parametrize("share", [None, 0.01])
+def test_long_conversations_keep_their_windows_where_stock_loses_them(
+    cleanup, tmp_path, write, share
+):
+    flags = (*policy(write), "--hicache-ratio", "4")
+    (rank,) = start_ranks(cleanup, tmp_path, pages=200, windows=6, flags=flags)
+    prompts, hits = conversations(3, 3, 8300, 520), {}
     for ours in (False, True):
-        rank.call("start", ours, HostPlan(pages=200, windows=4))
-        hits[ours] = [sum(served[1:]) for _, served in rank.call("ask", prompts)][2:]
-    assert hits[True] == [len(prompt) // 256 * 256 for prompt in prompts[:-2]]
+        rank.call("start", ours, HostRequest(ratio=4, window_fraction=share) if ours else None)
+        hits[ours] = [sum(served[1:]) for _, served in rank.call("ask", prompts)][3:]
+    assert hits[True] == [len(prompt) // 256 * 256 for prompt in prompts[:-3]]
     assert hits[False][0] == 0
-    assert sum(hits[False]) < sum(hits[True])
 
 
 @pytest.mark.parametrize("write", POLICIES)
 @pytest.mark.parametrize("keeps_output", [True, False])
 def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, keeps_output):
     (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write))
-    rank.call("start", True, HostPlan(pages=100, windows=8))
+    rank.call("start", True, HostPlan(pages=100, windows=20, window_blocks=3))
     first, other, output = conversations(3, 1, 2400, 0)
     output = output[:400]
     again = first + output * keeps_output + [7] * 300
@@ -71,7 +75,7 @@ def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, 
 @pytest.mark.parametrize(
     ("plan", "as_long"),
     [
-        (HostPlan(40, 4), False),
+        (HostPlan(40, 14), False),
         (HostPlan(40, 40), False),
         (HostPlan(40, 8, 5), False),
         (HostPlan(40, 8, 5), True),
@@ -102,7 +106,7 @@ def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write,
     assert rank.call("free_after_evicting_everything") == (24, 12, *free)
 
 
-@pytest.mark.parametrize("write", [*POLICIES, "write_through_selective"])
+@pytest.mark.parametrize("write", POLICIES)
 def test_a_long_session_keeps_its_window_among_short_requests(cleanup, tmp_path, write):
     (rank,) = start_ranks(cleanup, tmp_path, pages=192, windows=9, flags=policy(write))
     rank.call("start", True, HostRequest(size_gb=0.2))
@@ -120,6 +124,69 @@ def test_short_chats_hit_as_on_stock_at_one_ratio(cleanup, tmp_path):
     for ours, request in ((False, None), (True, HostRequest(ratio=6))):
         rank.call("start", ours, request)
         assert all(sum(served[1:]) == 512 for _, served in rank.call("ask", prompts)[48:])
+
+
+def hits_at_one_ratio(cleanup, folder, write, before, after):
+    """Stock's and ours, in percent of the turns `after`, with a host five times the device."""
+    shape, more = ModelShape((128,)), {"flags": policy(write), "copies_bytes": False}
+    (rank,) = start_ranks(cleanup, folder, pages=48, windows=12, shape=shape, **more)
+    sizes = HostRank.of(Layout.from_config("flash"), device_pages=48, device_windows=12)
+    prompts, hits = prompts_of([*before, *after]), []
+    for ours in (False, True):
+        rank.call("start", ours, plan_host(HostRequest(ratio=5, stock_pools=not ours), [sizes]))
+        rank.call("replay", prompts[: len(before)], 2048)
+        hits.append(rank.call("replay", prompts[len(before) :], 2048).hit_percent)
+    return hits
+
+
+def new_prompt(tokens):
+    return Turn(tokens, 0, branch=Branch(Branch(None, 0), 0), pages=tokens // 256)
+
+
+def continued(turn, tokens):
+    total = turn.pages * 256 + tokens
+    return Turn(total, 0, branch=Branch(turn.branch, turn.pages), pages=total // 256)
+
+
+@pytest.mark.parametrize("write", POLICIES)
+def test_short_chats_hit_as_on_stock_after_short_prompts_never_did(cleanup, tmp_path, write):
+    rng, before = random.Random(0), []
+    talks = [new_prompt(4500) for _ in range(20)]
+    for _ in range(200):
+        at = rng.randrange(len(talks))
+        before += [talks[at], new_prompt(rng.randrange(300, 1500))]
+        talks[at] = continued(talks[at], 300) if rng.random() < 0.8 else new_prompt(4500)
+    chats = [new_prompt(700) for _ in range(20)]
+    after = [continued(chat, 300) for chat in chats]
+    stock, ours = hits_at_one_ratio(cleanup, tmp_path, write, before + chats, after)
+    assert ours >= stock > 60
+
+
+@pytest.mark.parametrize("write", POLICIES)
+def test_an_early_turn_hits_as_on_stock_after_a_flood_of_long_prompts(cleanup, tmp_path, write):
+    """The flood turns the pool over, but leaves fewer SWA pages than stock has room for."""
+    first = new_prompt(1900)
+    latest = continued(first, 1900)
+    before = [first]
+    for _ in range(50):
+        before += [latest, new_prompt(1900)]
+    stock, ours = hits_at_one_ratio(cleanup, tmp_path, write, before, [continued(first, 300)])
+    assert ours >= stock > 60
+
+
+def test_room_for_an_swa_page_is_not_made_of_its_own_kv_pages(cleanup, tmp_path):
+    """Written back, a node that was loaded and then forked from lacks only its SWA page."""
+    (rank,) = start_ranks(cleanup, tmp_path, flags=policy("write_back"))
+    rank.call("start", True, HostPlan(pages=8, windows=1, window_blocks=5, reserved_windows=9))
+    (document,) = conversations(1, 1, 1000, 0)
+    fork = document[:300] + [7] * 100
+    rank.call("ask", [document])
+    rank.call("evict_from_device")
+    rank.call("ask", [document, fork])
+    rank.call("fill_host")
+    rank.call("evict_from_device")
+    ((_, served),) = rank.call("ask", [fork])
+    assert served.from_host == 256
 
 
 @pytest.mark.parametrize("write", POLICIES)

@@ -120,8 +120,15 @@ class CheckedRank(CopyBench):
 
     def in_session(self, prompt):
         served = self.serve(array("q", prompt), self.chunk, session="open")
-        self.cache.evict(EvictParams(num_tokens=1 << 30))  # from the device
+        self.evict_from_device()
         return served
+
+    def evict_from_device(self):
+        self.cache.evict(EvictParams(num_tokens=1 << 30))
+
+    def fill_host(self):
+        pool = self.cache.full_kv_pool_host
+        pool.alloc(pool.available_size())
 
     def ask(self, prompts, outputs=None):
         """For each prompt: a digest of every cached byte that it read, and how it was served."""

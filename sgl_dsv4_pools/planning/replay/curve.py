@@ -54,7 +54,7 @@ def hit_curve(
         host = _UNLIMITED if size_gb is None else _host(capacity, size_gb, ours)
         if (host, ours) not in known:
             device = capacity.device if ours else capacity.stock_device
-            known[host, ours] = sum(r.hit_tokens(device, host, ours, write_back) for r in replays)
+            known[host, ours] = sum(r.hit_tokens(device, host, write_back) for r in replays)
         return known[host, ours]
 
     def knee(ours: bool) -> int:
@@ -73,8 +73,7 @@ def hit_curve(
     def percent(part: int) -> float:
         return round(100 * part / tokens, 2)
 
-    # With room to spare, our one pool keeps windows that two pools never take.
-    best = max(hits(None, True), hits(None, False), hits(_SIZES_GB[-1], True))
+    best = max(hits(None, True), hits(None, False))
     knees = knee(True), knee(False)
     doublings = [1 << n for n in range(max(*knees, 4).bit_length() + 1)][-_MAX_SIZES:]
     samples = [sample(size) for size in sorted({0, *doublings, *knees, planned_gb})]
