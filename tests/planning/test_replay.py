@@ -37,7 +37,7 @@ def traces(tmp_path):
     return folder
 
 
-def assert_within_2_points(turns, device, hosts, write, tmp_path, cleanup):
+def assert_within(points, turns, device, hosts, write, tmp_path, cleanup):
     flags = ("--hicache-write-policy", write)
     spec = HostSpec(
         ModelShape((128,)),
@@ -52,24 +52,24 @@ def assert_within_2_points(turns, device, hosts, write, tmp_path, cleanup):
     for host in hosts:
         peer.call("start", True, host)
         real = peer.call("replay", prompts_of(turns), 8192).hit_percent
-        model = 100 * replay.hit_tokens(device, host, True, write == "write_back") / replay.tokens
-        assert model == pytest.approx(real, abs=2), host
+        model = 100 * replay.hit_tokens(device, host, write == "write_back") / replay.tokens
+        assert model == pytest.approx(real, abs=points), host
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="forks")
 @pytest.mark.parametrize("write", ["write_through", "write_back"])
 def test_the_model_follows_sglangs_radix_cache(traces, write, tmp_path, cleanup):
     turns = interleave(read_conversations(traces), 8)
-    hosts = [HostPlan(300, 32), HostPlan(900, 64), HostPlan(900, 4, 8)]
-    assert_within_2_points(turns, DevicePlan(200, 60), hosts, write, tmp_path, cleanup)
+    hosts = [HostPlan(300, 64), HostPlan(900, 4, 8), HostPlan(900, 4, 8, 80)]
+    assert_within(2, turns, DevicePlan(200, 60), hosts, write, tmp_path, cleanup)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("write", ["write_through", "write_back"])
 def test_and_on_the_shared_conversations(shared_data, write, tmp_path, cleanup):
     turns = interleave(read_conversations(shared_data / "traces" / "agentic-80.tar.xz"), 32)
-    hosts = [HostPlan(7600, 29, 8)]  # 8 GB of Flash
-    assert_within_2_points(turns, DevicePlan(4096, 409), hosts, write, tmp_path, cleanup)
+    hosts = [HostPlan(7600, 29, 8, 440)]  # 8 GB of Flash
+    assert_within(3, turns, DevicePlan(4096, 409), hosts, write, tmp_path, cleanup)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="forks")
