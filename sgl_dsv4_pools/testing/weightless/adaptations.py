@@ -4,6 +4,7 @@ Each change is made as its module is imported. None touches the pools' bytes, th
 scheduler or the connectors' logic, except the flip that a test may ask for.
 """
 
+import functools
 import importlib.machinery
 import os
 import sys
@@ -64,6 +65,7 @@ def _flip_on_arrival(decode: Any) -> None:
     """As a faulty fabric would, where the flip file reads `arrived:ENTRY/LAYER`."""
     commit = decode.DecodeTransferQueue._commit_transfer_to_req
 
+    @functools.wraps(commit)
     def flip_and_commit(queue: Any, arrived: Any, *args: Any, **kwargs: Any) -> Any:
         from sgl_dsv4_pools.pd.canaries import items_of
         from sgl_dsv4_pools.pools.digests import entry_rows
