@@ -21,6 +21,7 @@ from sgl_dsv4_pools.testing.server import wait_until_ready
 
 _ON = "--enable-dsv4-pools"
 _SWA_TOKENS = 32768  # so that four servers fit on one GPU
+_WARM_TOKENS = 2048
 _TURNS, _TURN_TOKENS, _RETRACTIONS = 9, 512, 9
 _STEPS_APART = 40  # of forced retractions
 _FORCED = ("SGLANG_TEST_RETRACT=1", f"SGLANG_TEST_RETRACT_INTERVAL={_STEPS_APART}")
@@ -34,16 +35,26 @@ def measure_waits(
     with ExitStack() as cleanup:
         pairs = [_pair(cleanup, judge, tokens, folder, ours) for ours in (False, True)]
         wait_until_ready(*(server for pair in pairs for server in (pair.prefill, pair.decode)))
+        rng = random.Random(0)
+        prompt, short, neighbour = (random_tokens(n, rng) for n in (tokens, _WARM_TOKENS, 300))
+
+        def warm(pair: Pair) -> None:
+            """Each length that prefill computes again may build a kernel."""
+            pair.replies(generate_body(short))
+            _retraction_ms(pair, short, neighbour)
+            pair.replies(generate_body(prompt))
+
+        with ThreadPoolExecutor(len(pairs)) as threads:
+            list(threads.map(warm, pairs))
         for pair in pairs:
-            rng = random.Random(0)
-            # Each length that prefill computes again may build a kernel.
-            _retraction_ms(pair, random_tokens(min(tokens, 4096), rng), random_tokens(300, rng))
-            prompt = random_tokens(tokens, rng)
-            retracted = _retraction_ms(pair, prompt, random_tokens(300, rng))
-            times.append((*retracted, _turn_ms(pair, prompt, rng)))
+            times.append(_retraction_ms(pair, prompt, neighbour))
+            say(f"Resumed after {times[-1][0]:.0f} ms; its neighbour waited {times[-1][1]:.0f} ms")
+        turns = [_turn_ms(pair, prompt, random.Random(1)) for pair in pairs]
     names = (f"resume/{tokens >> 10}k", "neighbour-stall", "ttft/turn")
+    figures = (*zip(*times, strict=True), turns)
     return [
-        Case(name, "ms", stock, our, None) for name, stock, our in zip(names, *times, strict=True)
+        Case(name, "ms", stock, ours, None)
+        for name, (stock, ours) in zip(names, figures, strict=True)
     ]
 
 
@@ -51,6 +62,7 @@ def _pair(cleanup: ExitStack, judge: Judge, tokens: int, folder: Path, ours: boo
     longest = tokens + 2 * _TURNS * _TURN_TOKENS
     words = [f"--context-length={longest}", f"--max-total-tokens={3 * longest}"]
     words.append(f"--swa-full-tokens-ratio={min(_SWA_TOKENS / (3 * longest), 0.5):.2f}")
+    words.append(f"--chunked-prefill-size={max(tokens // 32, 1024)}")
     prefill, decode, prefix = words, [*words, *_FORCED], "stock-"
     if ours:
         prefill, decode, prefix = [*prefill, _ON], [*decode, _ON, DECODE_RADIX], ""
@@ -74,14 +86,14 @@ def _retraction_ms(
 
     SGLang retracts the younger of two requests. Prefill still has the prompt in its cache.
     """
-    pair.replies(generate_body(prompt))
+    older_id, younger_id = (f"{age}-{len(prompt)}-" for age in ("older", "younger"))
     with ThreadPoolExecutor(1) as thread:
-        older = _stream(pair, neighbour, 4096, "older")
+        older = _stream(pair, neighbour, 4096, older_id)
         next(older)
         beside: list[float] = []
         draining = thread.submit(beside.extend, (when for when, _ in older))
-        arrivals = list(_stream(pair, prompt, _STEPS_APART * (_RETRACTIONS + 1), "younger"))
-        pair.decode.request("POST", "/abort_request", json.dumps({"rid": "older"}))
+        arrivals = list(_stream(pair, prompt, _STEPS_APART * (_RETRACTIONS + 1), younger_id))
+        pair.decode.request("POST", "/abort_request", json.dumps({"rid": older_id}))
         draining.exception()
     if not (count := arrivals[-1][1]):
         raise RunFailed("decode retracted no request, so there is no wait to measure")

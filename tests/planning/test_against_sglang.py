@@ -233,7 +233,7 @@ def planned_tier(tmp_path, monkeypatch):
         plan = run("plan", "--json", *words).json
         os.environ.update(plan["environment"])
         publish(resolved(plan["flags"]))
-        monkeypatch.setattr(tier, "_this_rank", lambda: Ranks(None))
+        monkeypatch.setattr(tier, "this_rank", lambda: Ranks(None))
         monkeypatch.setattr(tier, "register_stack_strategy", lambda _: None)
         monkeypatch.setattr(tier, "why_no_exchange", lambda *_: None)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
