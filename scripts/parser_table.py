@@ -1,7 +1,7 @@
 """usage: parser_table.py sglang|dynamo
 
 Prints the flags of the installed release's parser, as `check` reads them from
-sgl_dsv4_pools/planning/tables/. Each flag is [names, nargs, type, choices, state].
+sgl_dsv4_pools/launchfiles/tables/. Each flag is [names, nargs, type, choices, state].
 """
 
 import argparse

@@ -7,5 +7,5 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import CacheOptions, Entry, Layout
 from sgl_dsv4_pools.geometry.pages import physical_page_count
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CacheOptions", "ConfigError", "Entry", "Layout", "physical_page_count"]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 
-from sgl_dsv4_pools.bench.peer import PeerSpec
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.pools.best_fit import BestFit
+from sgl_dsv4_pools.testing.rigs.process_object import PeerSpec
 
 DECODING_AT_ONCE = 8
 

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from sgl_dsv4_pools.bench.page_maps import count_runs
-from sgl_dsv4_pools.bench.peer import Peer, PeerSpec
 from sgl_dsv4_pools.bench.results import Case, Report
 from sgl_dsv4_pools.bench.transfer import REPLAY
 from sgl_dsv4_pools.geometry.model import PRESETS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.planning.replay.traces import Turn
+from sgl_dsv4_pools.testing.rigs.page_maps import count_runs
+from sgl_dsv4_pools.testing.rigs.process_object import Peer, PeerSpec
 
 POOL_PAGES = 8192
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sgl_dsv4_pools.bench.host_spec import HostSpec, prompts_of
-from sgl_dsv4_pools.bench.peer import Peer
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.planning.replay.decode import busiest, by_home
+from sgl_dsv4_pools.planning.replay.decode import busiest, by_prefix
 from sgl_dsv4_pools.planning.replay.traces import Turn
+from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, prompts_of
+from sgl_dsv4_pools.testing.rigs.process_object import Peer
 
 RANK = "sgl_dsv4_pools.bench.decode_rank:DecodeRankBench"
 DEFAULT_PAGES = 8192
@@ -21,7 +21,7 @@ def measure_bytes(
     shape: ModelShape, turns: Sequence[Turn], pages: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
     """A one-layer model stands in, with `pages` on each rank."""
-    layout, dealt = Layout(shape), by_home(turns, _DP)
+    layout, dealt = Layout(shape), by_prefix(turns, _DP)
     whole = sum(layout.handoff_bytes(turn.prompt_tokens) for turn in turns)
     spec = HostSpec(ModelShape((128,)), pages, _WINDOWS, folder / "decode")
     with Peer("decode", RANK, spec, folder) as rank:

@@ -10,17 +10,17 @@ from sglang.srt.mem_cache import common, registry
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from sgl_dsv4_pools.bench import runtime
-from sgl_dsv4_pools.bench.host_spec import HostSpec, Prompt
+from sgl_dsv4_pools.compat.api_check import apply_hook
 from sgl_dsv4_pools.compat.decode import DecodeCache
-from sgl_dsv4_pools.compat.seams import apply_hook
 from sgl_dsv4_pools.geometry.pages import (
     LOGICAL_PAGE_TOKENS,
     ceil_div,
     pages_before_window,
 )
-from sgl_dsv4_pools.pd.delta import keep_sent_pages
+from sgl_dsv4_pools.pd.decode.prefix_cache import keep_sent_pages
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+from sgl_dsv4_pools.testing.rigs import runtime
+from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, Prompt
 
 _PAGE = LOGICAL_PAGE_TOKENS
 

@@ -14,7 +14,7 @@ import requests
 
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.config.features import DECODE_RADIX
-from sgl_dsv4_pools.testing.judge import Judge
+from sgl_dsv4_pools.testing.model import ServedModel
 from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import wait_until_ready
@@ -28,7 +28,7 @@ _FORCED = ("SGLANG_TEST_RETRACT=1", f"SGLANG_TEST_RETRACT_INTERVAL={_STEPS_APART
 
 
 def measure_waits(
-    judge: Judge, tokens: int, folder: Path, say: Callable[[str], None]
+    judge: ServedModel, tokens: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
     say(f"Starting a stock pair and ours, for prompts of {tokens:,} tokens")
     times = []
@@ -58,7 +58,7 @@ def measure_waits(
     ]
 
 
-def _pair(cleanup: ExitStack, judge: Judge, tokens: int, folder: Path, ours: bool) -> Pair:
+def _pair(cleanup: ExitStack, judge: ServedModel, tokens: int, folder: Path, ours: bool) -> Pair:
     longest = tokens + 2 * _TURNS * _TURN_TOKENS
     words = [f"--context-length={longest}", f"--max-total-tokens={3 * longest}"]
     words.append(f"--swa-full-tokens-ratio={min(_SWA_TOKENS / (3 * longest), 0.5):.2f}")

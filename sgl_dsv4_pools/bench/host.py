@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, Prompt, prompts_of
-from sgl_dsv4_pools.bench.peer import Peer, on_all, peers
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, phases
-from sgl_dsv4_pools.geometry.host import GB, HostPlan, HostRank, HostRequest, plan_host
+from sgl_dsv4_pools.geometry.host_budget import GB, HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn
+from sgl_dsv4_pools.testing.rigs.host_spec import RANK, HostSpec, Prompt, prompts_of
+from sgl_dsv4_pools.testing.rigs.process_object import Peer, on_all, peers
 
 GROUPS = ("tokens-per-gb", "hit-rate", "copies", "exchange")
 BUDGETS_GB = (8, 16, 32)

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase, ComponentType
 
-from sgl_dsv4_pools.bench.host_rank import HostRankBench
-from sgl_dsv4_pools.geometry.host import pinning_bytes
+from sgl_dsv4_pools.geometry.host_budget import pinning_bytes
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.host.pools import DeviceBuffers, HostIds, HostPool
+from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers, HostIds, HostPool
 from sgl_dsv4_pools.kernels.host_copy import SKIPPED
+from sgl_dsv4_pools.testing.rigs.host_rank import HostRankBench
 
 _ROUNDS = 8
 

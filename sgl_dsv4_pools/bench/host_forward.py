@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.testing.judge import Judge
+from sgl_dsv4_pools.testing.model import ServedModel
 from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.real.setup import TIME_PREFILL_VARIABLE
@@ -21,7 +21,7 @@ _ROUNDS, _WARM_ROUNDS = 9, 2
 
 
 def measure_forward(
-    judge: Judge, tokens: int, folder: Path, say: Callable[[str], None]
+    judge: ServedModel, tokens: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
     say(f"Starting a stock server and ours, for cached prefixes of {tokens:,} tokens")
     with ExitStack() as cleanup:

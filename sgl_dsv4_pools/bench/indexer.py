@@ -6,15 +6,15 @@ import torch
 from sglang.kernels.ops.attention.dsv4 import attn_metadata_kernels
 from sglang.srt.model_executor.forward_mode import ForwardMode
 
-from sgl_dsv4_pools.bench import runtime
-from sgl_dsv4_pools.bench.indexer_stub import HEADS, ROUNDING, StubBackend, hook_forward
-from sgl_dsv4_pools.bench.peer import PeerSpec
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.bench.timing import gpu_ms, graph_ms
 from sgl_dsv4_pools.config.flags import DEFAULT_SCRATCH_MB
-from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS
+from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, PAGE_KEYS
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.kernels.scores import scores_reference
+from sgl_dsv4_pools.testing.rigs import runtime
+from sgl_dsv4_pools.testing.rigs.indexer import HEADS, ROUNDING, StubBackend, hook_forward
+from sgl_dsv4_pools.testing.rigs.process_object import PeerSpec
 
 _TOKENS = {"8k": 8192, "128k": 1 << 17, "163840": 163840, "1m": 1 << 20}
 _CAP_BYTES = DEFAULT_SCRATCH_MB << 20

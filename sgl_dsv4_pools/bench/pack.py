@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import torch
 
-from sgl_dsv4_pools.bench.peer import PeerSpec
 from sgl_dsv4_pools.bench.results import Case, Report
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.gather import gather_rows_reference
-from sgl_dsv4_pools.pd.send.staging import Staging
+from sgl_dsv4_pools.pd.transfer.staging import Staging
+from sgl_dsv4_pools.testing.rigs.process_object import PeerSpec
 
 _LINK_GB_PER_S = 50  # a 400 Gb/s NIC
 _MATMULS = 100

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sgl_dsv4_pools.bench.peer import on_all, peers
 from sgl_dsv4_pools.bench.results import Report
+from sgl_dsv4_pools.testing.rigs.process_object import on_all, peers
 
 GROUPS = ("tokens-per-gpu", "bytes-per-step", "step", "server-tokens", "fixed-cost")
 _ON_ONE_RANK = {"tokens-per-gpu", "server-tokens", "fixed-cost"}

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sgl_dsv4_pools.bench import runtime, split
+from sgl_dsv4_pools.bench import sharding_server
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.bench.sharding import WORLDS, ShardSpec
-from sgl_dsv4_pools.bench.sharding_twins import RECORD_FIELDS, Twins
 from sgl_dsv4_pools.bench.timing import graph_ms
-from sgl_dsv4_pools.geometry.host import GB
+from sgl_dsv4_pools.geometry.host_budget import GB
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS, plan_fold
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, plan_fold
 from sgl_dsv4_pools.indexer.fold import select_keys
 from sgl_dsv4_pools.indexer.scorers import triton_paged
 from sgl_dsv4_pools.kernels.records import Job, Plane, RecordMove, move_records_reference
@@ -25,8 +24,10 @@ from sgl_dsv4_pools.kernels.top_k import Selection
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.sharding import Exchange, Queries, ShardGroup, Shards, select
 from sgl_dsv4_pools.sharding.pools import ShardedPool
+from sgl_dsv4_pools.sharding.server.peers import connect_or_stop
 from sgl_dsv4_pools.sharding.transports import TRANSPORTS
-from sgl_dsv4_pools.split.peers import connect_or_stop
+from sgl_dsv4_pools.testing.rigs import runtime
+from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, Twins
 
 _K, _ROWS, _KEYS = 512, 4, (1 << 17) // 4
 _SLAB_REQUESTS = 28
@@ -114,7 +115,7 @@ class ShardRank:
             yield Case(f"select/w{world}", "ms", local_ms, ms, is_right)
 
     def _server_tokens(self, _: int) -> Iterator[Case]:
-        return split.server_tokens(self.device)
+        return sharding_server.server_tokens(self.device)
 
     def _fixed_cost(self, _: int) -> Iterator[Case]:
         """Beside the library's. A CPU has no such figure."""
@@ -123,7 +124,7 @@ class ShardRank:
             select = layer["select/w1"]
             library_ms = select.ours - (select.baseline or 0) + layer["step/direct/w1"].ours
             connect = connect_or_stop(ShardGroup(Shards(1), self.groups[1]), sys.exit)
-            yield from split.fixed_cost(connect, library_ms * split.C4_LAYERS)
+            yield from sharding_server.fixed_cost(connect, library_ms * sharding_server.C4_LAYERS)
 
     def _start(self, world: int, requests: int) -> tuple[ShardGroup, Twins]:
         shards, stripes = Shards(world), _KEYS // PAGE_KEYS // world

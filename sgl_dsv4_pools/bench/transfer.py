@@ -11,13 +11,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.bench.page_maps import PageMap, PageMaps, in_runs, squeezed
-from sgl_dsv4_pools.bench.peer import DECODE, PREFILL, Peer, PeerSpec, Request
 from sgl_dsv4_pools.bench.results import Case, Report
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.rigs.page_maps import PageMap, PageMaps, in_runs, squeezed
+from sgl_dsv4_pools.testing.rigs.process_object import DECODE, PREFILL, Peer, PeerSpec, Request
 
 # For how long at a time another thread of prefill keeps the GIL.
 _BUSY_S = {"busy": 200e-6, "busy-both": 200e-6, "busy-long": 5e-3}

@@ -17,7 +17,7 @@ from sgl_dsv4_pools.bench.intervals import interval
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
 from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.testing.judge import Judge
+from sgl_dsv4_pools.testing.model import ServedModel
 from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
@@ -35,7 +35,7 @@ Target = Server | Pair
 
 
 class Setup(NamedTuple):
-    judge: Judge
+    judge: ServedModel
     tokens: int  # of a cached prefix; a cold prompt has a sixteenth
     cases: Sequence[str]
     most_rounds: int

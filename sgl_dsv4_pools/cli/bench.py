@@ -9,8 +9,6 @@ from sgl_dsv4_pools.bench import sharding, ttft
 from sgl_dsv4_pools.bench.allocator import measure_allocator
 from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
 from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
-from sgl_dsv4_pools.bench.page_maps import aged_page_maps, read_page_maps
-from sgl_dsv4_pools.bench.peer import Peer, PeerSpec
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, Case, Report
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
@@ -20,11 +18,13 @@ from sgl_dsv4_pools.config.features import BACKENDS, MAPPED
 from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB, MAX_STAGING_MB
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
-from sgl_dsv4_pools.geometry.host import MAX_WINDOW_FRACTION
+from sgl_dsv4_pools.geometry.host_budget import MAX_WINDOW_FRACTION
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn, interleave, read_conversations
-from sgl_dsv4_pools.testing.judge import Judge
+from sgl_dsv4_pools.testing.model import ServedModel
 from sgl_dsv4_pools.testing.real.setup import Real
+from sgl_dsv4_pools.testing.rigs.page_maps import aged_page_maps, read_page_maps
+from sgl_dsv4_pools.testing.rigs.process_object import Peer, PeerSpec
 from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
@@ -237,7 +237,7 @@ def _decode(args: argparse.Namespace) -> Report:
     return Report(device, cases)
 
 
-def _judge(shape: ModelShape, device: str, folder: Path) -> tuple[Judge, int]:
+def _judge(shape: ModelShape, device: str, folder: Path) -> tuple[ServedModel, int]:
     """The real model and prompts of 128k tokens, or on a CPU the weightless one and 4k."""
     if device == "cpu":
         write_model(folder / "model", shape)

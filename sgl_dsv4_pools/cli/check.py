@@ -12,13 +12,13 @@ from sgl_dsv4_pools.cli.output import add_command, one_line, progress
 from sgl_dsv4_pools.config.releases import TESTED_RELEASES
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS, TEXT
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.launchfiles.command import Command, Reading, supplied_by
+from sgl_dsv4_pools.launchfiles.files import read_files
+from sgl_dsv4_pools.launchfiles.findings import Finding
+from sgl_dsv4_pools.launchfiles.launch import ROLES, setting_for
+from sgl_dsv4_pools.launchfiles.shell.scripts import read_pasted
+from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, shown
 from sgl_dsv4_pools.planning.check import Checker, Report
-from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.inputs.command import Command, Reading, supplied_by
-from sgl_dsv4_pools.planning.inputs.files import read_files
-from sgl_dsv4_pools.planning.inputs.shell.scripts import read_pasted
-from sgl_dsv4_pools.planning.inputs.unknown import how_to_supply, shown
-from sgl_dsv4_pools.planning.launch import ROLES, setting_for
 from sgl_dsv4_pools.planning.live import check_live
 from sgl_dsv4_pools.planning.models import find_model
 from sgl_dsv4_pools.planning.rules.unresolved import unknown_settings

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from sgl_dsv4_pools.planning.inputs.unknown import shown
+from sgl_dsv4_pools.launchfiles.unknown import shown
 
 
 def add_command(commands: Any, name: str, summary: str, examples: str) -> Any:

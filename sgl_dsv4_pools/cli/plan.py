@@ -8,19 +8,19 @@ from typing import Any
 from sgl_dsv4_pools.cli.output import add_command, one_line, progress
 from sgl_dsv4_pools.cli.plan_options import EXAMPLES, PASSED_ON, add_options, require_companions
 from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan
-from sgl_dsv4_pools.config.host import why_stock_path
+from sgl_dsv4_pools.config.hicache import why_stock_path
 from sgl_dsv4_pools.config.quantities import parse_bytes, parse_tokens, show_bytes
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
-from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION, GB, HostRequest
+from sgl_dsv4_pools.geometry.host_budget import DEFAULT_MEMORY_FRACTION, GB, HostRequest
+from sgl_dsv4_pools.launchfiles.command import Reading, supplied_by
+from sgl_dsv4_pools.launchfiles.files import read_files
+from sgl_dsv4_pools.launchfiles.launch import HOPPER, Launch
+from sgl_dsv4_pools.launchfiles.unknown import shown
 from sgl_dsv4_pools.planning.capacity import Capacity
 from sgl_dsv4_pools.planning.check import of_v4
 from sgl_dsv4_pools.planning.gpus import GPUS, generation_of
-from sgl_dsv4_pools.planning.inputs.command import Reading, supplied_by
-from sgl_dsv4_pools.planning.inputs.files import read_files
-from sgl_dsv4_pools.planning.inputs.unknown import shown
-from sgl_dsv4_pools.planning.launch import HOPPER, Launch
 from sgl_dsv4_pools.planning.models import Model
 from sgl_dsv4_pools.planning.plan_settings import (
     HICACHE,

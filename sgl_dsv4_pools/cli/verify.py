@@ -7,8 +7,8 @@ from typing import Any
 
 from sgl_dsv4_pools.cli.output import add_command, one_line, progress, table
 from sgl_dsv4_pools.geometry.files import whole_number
-from sgl_dsv4_pools.planning.fleet import servers_behind
-from sgl_dsv4_pools.planning.verify import PROVED, Verifier
+from sgl_dsv4_pools.verify.client import PROVED, Verifier
+from sgl_dsv4_pools.verify.fleet import servers_behind
 
 EXAMPLES = """examples:
   dsv4-pools verify http://router:8000

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from sgl_dsv4_pools.compat.seams import describes
+from sgl_dsv4_pools.compat.api_check import describes
 from sgl_dsv4_pools.config.features import INDEXER
 
 _INDEXER, _ATTENTION = (INDEXER,), "srt.layers.attention"

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from sgl_dsv4_pools.compat.seams import describes
+from sgl_dsv4_pools.compat.api_check import describes
 from sgl_dsv4_pools.config.features import HANDOFF, LAYOUT_CHECK, PAIRING
 from sgl_dsv4_pools.protocol.messages import Address
 

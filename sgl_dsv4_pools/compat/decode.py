@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+from sgl_dsv4_pools.compat.api_check import describes
 from sgl_dsv4_pools.compat.connectors import KVManager
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
-from sgl_dsv4_pools.compat.seams import describes
 from sgl_dsv4_pools.config.features import AFFINITY, DECODE_CACHE, RETRACTION
 
 _QUEUE = "srt.disaggregation.decode.DecodePreallocQueue"

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from sgl_dsv4_pools.compat.api_check import describes
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
-from sgl_dsv4_pools.compat.seams import describes
 from sgl_dsv4_pools.config.features import HOST, STORAGE_CHECK
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 

@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from sgl_dsv4_pools.compat.api_check import describes
 from sgl_dsv4_pools.compat.connectors import CommonKVSender
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
-from sgl_dsv4_pools.compat.seams import describes
 from sgl_dsv4_pools.config.features import (
     EARLY_SEND,
     GATHER,
@@ -61,10 +61,7 @@ class WindowScheduler(Protocol):
 class SendingScheduler(Protocol):
     tree_cache: Any
     device_module: Any
-    waiting_queue: Any
     inflight_steps: Any
-    disagg_prefill_bootstrap_queue: Any
-    chunked_req: Any
 
     def process_batch_result_disagg_prefill(self, batch: Any, result: Any) -> None: ...
     def checkpoint_disagg_prefill(self, req: "Req") -> None: ...

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.host import GB
+from sgl_dsv4_pools.geometry.host_budget import GB
 
 # A comma only groups thousands: "1,83" and "1,830" would otherwise be a coin toss.
 _QUANTITY = re.compile(r"\+?(\d{1,3}(?:,\d{3})+|\d[\d_]*\.?\d*|\.\d+)(e\d{1,2})?\s*([a-z]*)")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from sgl_dsv4_pools.config.flags import OPTIONS
-from sgl_dsv4_pools.config.host import TORCH_ALLOCATOR
+from sgl_dsv4_pools.config.hicache import TORCH_ALLOCATOR
 from sgl_dsv4_pools.config.releases import number
 
 SWITCH, COUNT, INTEGER, TOKENS, RATIO, SHARE, TEXT = range(7)

@@ -17,8 +17,8 @@ from sgl_dsv4_pools.compat.attention import (
     ForwardBatch,
     PagedIndexerMetadata,
 )
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS, Fold, full_scores_bytes, plan_fold
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, Fold, full_scores_bytes, plan_fold
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.indexer.bank import BankPlan, PlanBank
 from sgl_dsv4_pools.indexer.fold import RowTopK, select_keys

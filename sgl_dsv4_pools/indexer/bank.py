@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from sgl_dsv4_pools.geometry.scratch import Fold, bank_capacities, plan_fold
+from sgl_dsv4_pools.geometry.indexer_scratch import Fold, bank_capacities, plan_fold
 
 
 class BankPlan(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS, Fold
 from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS, Fold
 from sgl_dsv4_pools.indexer.scorers import Scorer
 from sgl_dsv4_pools.kernels.scores import Queries
 from sgl_dsv4_pools.kernels.top_k import Selection, merge_planes, select_tiles

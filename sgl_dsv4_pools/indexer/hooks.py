@@ -1,21 +1,33 @@
 """The bounded indexer, in the shape of the attention backend's methods that it joins."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
 from sglang.kernels.ops.attention.dsv4 import attn_metadata_kernels
 from sglang.srt.runtime_context import get_disagg
 
+from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.attention import DeepseekV4AttnBackend, DSV4Metadata
+from sgl_dsv4_pools.compat.feature import Feature
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
 from sgl_dsv4_pools.indexer.backend import BoundedIndexer
 
 logger = logging.getLogger(__name__)
 
 OURS = "_dsv4_pools_indexer"
+
+
+class IndexerFeature(Feature):
+    def hooks(self) -> Iterator[Hook]:
+        backend = DeepseekV4AttnBackend
+        widen_page_table_kernel()
+        yield backend.constructor, "AFTER", attacher(self.context.settings.scratch_bytes)
+        yield backend.make_forward_metadata_from_raw_verify, "AFTER", plan_verify
+        yield backend.make_forward_metadata_from_raw_decode, "AFTER", plan_decode
+        yield backend.forward_c4_indexer, "AROUND", forward
 
 
 def attacher(cap_bytes: int) -> Callable[..., None]:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import torch
 
-from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS
+from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, PAGE_KEYS
 from sgl_dsv4_pools.kernels.scores import Queries, score_pages
 
 

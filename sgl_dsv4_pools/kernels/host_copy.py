@@ -11,11 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
+from sgl_dsv4_pools.device.launch import DirectLaunch
+from sgl_dsv4_pools.device.tensors import page_rows
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.gather import ALIGNMENT_BYTES
-from sgl_dsv4_pools.kernels.launch import DirectLaunch
-from sgl_dsv4_pools.kernels.memory import page_rows
 
 # At most this many SMs are taken from the model. A prime, so that each gets pieces of every size.
 PROGRAMS = 31

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sgl_dsv4_pools.geometry.shards import Shards
+from sgl_dsv4_pools.geometry.sharding_library import Shards
 from sgl_dsv4_pools.kernels.records import SLOT_BITS
 
 _SLOT_BITS, _ENTRIES = tl.constexpr(SLOT_BITS), tl.constexpr(128)

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.kernels.scores import multiprocessors
 
 SLOT_BITS = 40

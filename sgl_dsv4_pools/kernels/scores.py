@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, MAX_ROWS, PAGE_KEYS
 from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, MAX_ROWS, PAGE_KEYS
 
 PAGE_BYTES = PAGE_KEYS * (HEAD_DIM + 4)
 _PAGE, _DIM = tl.constexpr(PAGE_KEYS), tl.constexpr(HEAD_DIM)

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
-from sgl_dsv4_pools.geometry.split import PageShard
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.sharding import PageShard
 from sgl_dsv4_pools.kernels.records import Plane
 from sgl_dsv4_pools.kernels.shard_select import Merged
 

@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
-from sgl_dsv4_pools.geometry.split import PageShard
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.sharding import PageShard
 from sgl_dsv4_pools.kernels.top_k import _NONE, _choose, _rank_of, slots_reference
 
 NO_KEY = (1 << 31) - 1

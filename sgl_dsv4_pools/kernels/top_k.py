@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 
 _GROUP = tl.constexpr(8)  # keys that share one maximum in the first pass
 _NONE = tl.constexpr(-(1 << 31))  # the rank of no key

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from sgl_dsv4_pools.pd.liveness import Life, Lifelines
+from sgl_dsv4_pools.pd.failure_detector import Life, Probes
 from sgl_dsv4_pools.protocol.messages import Address
 
 _RETRANSMITS = struct.Struct("2xB")  # in the kernel's tcp_info
@@ -81,8 +81,8 @@ def stop_retransmitting(hosts: Collection[str], seconds: float) -> None:
 class ExitedPrefills:
     """On decode: whether any connection of a prefill rank that has exited is still open."""
 
-    def __init__(self, lifelines: Lifelines) -> None:
-        self._lifelines = lifelines
+    def __init__(self, probes: Probes) -> None:
+        self._probes = probes
         self._ranks: set[Address] = set()  # of all the prefills that we have met
         self._suspects: dict[Address, set[Connection]] = {}
 
@@ -122,7 +122,7 @@ class ExitedPrefills:
 
     def _has_neighbour(self, rank: Address) -> bool:
         """Its connections look the same, and closing one would fail a healthy request."""
-        lives = self._lifelines.look(other for other in set(self._ranks) if other[0] == rank[0])
+        lives = self._probes.look(other for other in set(self._ranks) if other[0] == rank[0])
         return any(life is not Life.EXITED for life in lives.values())
 
 

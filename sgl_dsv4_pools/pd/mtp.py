@@ -9,8 +9,8 @@ from sglang.srt.disaggregation.transport.base import Copy
 from sglang.srt.runtime_context import get_device
 
 from sgl_dsv4_pools.compat.connectors import KVManager, StateIds
-from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.kernels.memory import page_rows
+from sgl_dsv4_pools.device.tensors import page_rows
+from sgl_dsv4_pools.pd.options import state_regions_of
 
 
 def widened_state(prefill: KVManager, peer: str, ours: StateIds, theirs: StateIds) -> list[Copy]:
@@ -54,8 +54,5 @@ class DraftWindows:
     def _by_component(self) -> dict[int, list[torch.Tensor]]:
         args, device = self._decode.kv_args, torch.device(get_device().device)
         windows = [at for at, kind in enumerate(args.state_types) if kind == StateType.SWA]
-        infos = (args.state_data_ptrs, args.state_data_lens, args.state_item_lens)
-        return {
-            at: [page_rows(region, device) for region in map(Region, *(i[at] for i in infos))]
-            for at in windows[1:]
-        }
+        regions = state_regions_of(args)
+        return {at: [page_rows(region, device) for region in regions[at]] for at in windows[1:]}

@@ -1,5 +1,6 @@
 """What a rank's manager is built with."""
 
+import json
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,13 +14,17 @@ from sglang.srt.mem_cache.utils import maybe_init_custom_mem_pool
 from sglang.srt.runtime_context import get_device, get_parallel, get_spec
 
 from sgl_dsv4_pools.compat.connectors import KVArgs
+from sgl_dsv4_pools.compat.feature import Context, stop_server
+from sgl_dsv4_pools.config.features import HANDOFF
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.geometry.split import WHOLE, PageShard
-from sgl_dsv4_pools.pd.trouble import Trouble, trouble_of
+from sgl_dsv4_pools.geometry.sharding import WHOLE, PageShard
+from sgl_dsv4_pools.pd.health import Health, health_of
+from sgl_dsv4_pools.pd.transfer import relay
+from sgl_dsv4_pools.pools.registration import as_regions
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.protocol.checks import items_held
-from sgl_dsv4_pools.protocol.description import NO_SPECULATION, Description
+from sgl_dsv4_pools.protocol.description import NO_SPECULATION, STATE_KEY, Description
 from sgl_dsv4_pools.protocol.messages import Bounds
 from sgl_dsv4_pools.protocol.weights import WeightDigests
 
@@ -38,8 +43,34 @@ class Options:
     addressed_pages: int | None = None  # where the rank holds a shard of them
 
     @property
-    def trouble(self) -> Trouble:
-        return trouble_of(tuple(self.metric_labels.items()))
+    def health(self) -> Health:
+        return health_of(tuple(self.metric_labels.items()))
+
+
+def options_of(context: Context) -> Options:
+    """Once the scheduler has its pools."""
+    pool, active = context.scheduler.token_to_kv_pool_allocator.get_kvcache(), context.active
+    sends_shards = HANDOFF in active and bool(relay.library())
+    return Options(
+        active,
+        pool.layout,
+        describe(pool, context.server.backend, sends_shards),
+        context.staging_bytes,
+        context.metric_labels,
+        stop_server,
+        lambda: context.weights,
+        context.settings.map_fabric,
+        pool.shard,
+        pool.addressed_pages,
+    )
+
+
+def add_description(context: Context, reply: Any, *_: object, **__: object) -> None:
+    """After `get_internal_state`, for `/server_info`."""
+    options = options_of(context)
+    state = reply.internal_state[STATE_KEY] = json.loads(options.description.encode())
+    state |= {"weights": context.weights, "features": context.active}
+    state["not_ready"] = options.health.why_not_ready()
 
 
 def describe(pool: TokenToKVPool, backend: str, sends_shards: bool = False) -> Description:
@@ -69,10 +100,17 @@ def bounds_of(args: KVArgs) -> Bounds:
 
 def regions_of(args: KVArgs) -> list[Region]:
     """The KV entries, then those of the state."""
-    kv = (args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)
-    state = (args.state_data_ptrs, args.state_data_lens, args.state_item_lens)
-    columns = (chain(first, *rest) for first, rest in zip(kv, state, strict=True))
-    return [region for region in map(Region, *columns) if region.length_bytes]
+    regions = chain(kv_regions_of(args), *state_regions_of(args))
+    return [region for region in regions if region.length_bytes]
+
+
+def kv_regions_of(args: KVArgs) -> list[Region]:
+    return as_regions(args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens)
+
+
+def state_regions_of(args: KVArgs) -> list[list[Region]]:
+    """By component."""
+    return list(map(as_regions, args.state_data_ptrs, args.state_data_lens, args.state_item_lens))
 
 
 def device_of(args: KVArgs) -> torch.device:

@@ -4,14 +4,21 @@ GPUs rescale and reorder quantized weights as they load them, so those count in 
 how many are negative, which survives that, and by value where their scales are plain.
 """
 
+import logging
 import re
+import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
+from sgl_dsv4_pools.compat.api_check import Hook
+from sgl_dsv4_pools.compat.feature import Feature
+from sgl_dsv4_pools.compat.server import SchedulerWeightUpdaterManager
 from sgl_dsv4_pools.protocol.weights import WeightDigests
+
+logger = logging.getLogger(__name__)
 
 _WRITES_CACHE = re.compile(
     r"(?:^|\.)layers\.(\d+)\.(?:input_layernorm|self_attn\."
@@ -19,6 +26,26 @@ _WRITES_CACHE = re.compile(
 )
 _SCALE_BLOCK = 128
 _PIECE_VALUES = 1 << 19  # bounds the scratch to about 16 MiB
+
+
+class WeightsCheck(Feature):
+    def hooks(self) -> Iterator[Hook]:
+        yield SchedulerWeightUpdaterManager.update_weights_from_disk, "AFTER", self._digest
+        yield SchedulerWeightUpdaterManager.update_weights_from_ipc, "AFTER", self._digest
+        yield SchedulerWeightUpdaterManager.end_weight_update, "AFTER", self._digest
+
+    def start(self) -> None:
+        began = time.perf_counter()
+        self._digest()
+        num_layers = sum(map(str.isdecimal, self.context.weights))
+        seconds = time.perf_counter() - began
+        logger.info("dsv4-pools weights: digests of %d layers, in %.2f s", num_layers, seconds)
+
+    def _digest(self, *_: object, **__: object) -> None:
+        updater: SchedulerWeightUpdaterManager = self.context.scheduler.weight_updater
+        if "weights" not in updater.offload_tags:  # else they are not in memory
+            model = updater.tp_worker.model_runner.model
+            self.context.weights = digest_weights(model.named_parameters())
 
 
 def digest_weights(parameters: Iterable[tuple[str, torch.Tensor]]) -> WeightDigests:

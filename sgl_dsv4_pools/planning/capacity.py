@@ -6,14 +6,20 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_EXCHANGE, HOST_SHARING
-from sgl_dsv4_pools.config.host import why_stock_path, why_stock_pools, why_unmappable
+from sgl_dsv4_pools.config.hicache import why_stock_path, why_stock_pools, why_unmappable
 from sgl_dsv4_pools.config.quantities import show_bytes
-from sgl_dsv4_pools.geometry.device import DevicePlan, DeviceRank
+from sgl_dsv4_pools.geometry.device_budget import DevicePlan, DeviceRank
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.host import HostPlan, HostRank, HostRequest, pinning_bytes, plan_host
+from sgl_dsv4_pools.geometry.host_budget import (
+    HostPlan,
+    HostRank,
+    HostRequest,
+    pinning_bytes,
+    plan_host,
+)
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.planning.launch import HOPPER, Launch
+from sgl_dsv4_pools.launchfiles.launch import HOPPER, Launch
 
 MAX_RANKS = 1024
 HOST_COPY_BYTES = 1 << 20  # our copies keep only addresses and page ids on the GPU

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
+from sgl_dsv4_pools.launchfiles.command import Command, Word
+from sgl_dsv4_pools.launchfiles.findings import Finding
+from sgl_dsv4_pools.launchfiles.launch import ROLES, Launch
+from sgl_dsv4_pools.launchfiles.unknown import shown
 from sgl_dsv4_pools.planning.deployments import Deployment, deployments
-from sgl_dsv4_pools.planning.findings import Finding
 from sgl_dsv4_pools.planning.gpus import generation_of
-from sgl_dsv4_pools.planning.inputs.command import Command, Word
-from sgl_dsv4_pools.planning.inputs.unknown import shown
-from sgl_dsv4_pools.planning.launch import ROLES, Launch
 from sgl_dsv4_pools.planning.models import is_another_model, named_shape
 from sgl_dsv4_pools.planning.rules.cures import parser_findings
 from sgl_dsv4_pools.planning.rules.pair import pair_findings

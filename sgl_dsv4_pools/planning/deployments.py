@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.planning.inputs.command import Command
-from sgl_dsv4_pools.planning.launch import ROLES
+from sgl_dsv4_pools.launchfiles.command import Command
+from sgl_dsv4_pools.launchfiles.launch import ROLES
 
 MAX_PAIRS = 100_000  # to choose from
 _ROLE_WORDS = re.compile(r"prefill|decode|leader|worker|(?<![a-z])[pd](?![a-z])|[\W_]")

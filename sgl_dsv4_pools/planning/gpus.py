@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from sgl_dsv4_pools.planning.launch import DEFAULT_CHUNK_TOKENS, HOPPER, SM100, SM120
+from sgl_dsv4_pools.launchfiles.launch import DEFAULT_CHUNK_TOKENS, HOPPER, SM100, SM120
 
 _GENERATIONS = {HOPPER: r"g?h\d{2,3}", SM100: r"g?b[123]00", SM120: r"rtx.?(pro|5\d{3})"}
 

@@ -9,13 +9,13 @@ from typing import Any
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS
 from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.launchfiles.findings import Finding
+from sgl_dsv4_pools.launchfiles.launch import HOPPER, ROLES, Launch, Typed
 from sgl_dsv4_pools.planning.check import Report, shapes_of
-from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.fleet import our_states, server_info, servers_behind
-from sgl_dsv4_pools.planning.launch import HOPPER, ROLES, Launch, Typed
 from sgl_dsv4_pools.planning.rules.pair import live_pair_findings
 from sgl_dsv4_pools.protocol.description import Description, HandshakeError, shown
 from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
+from sgl_dsv4_pools.verify.fleet import our_states, server_info, servers_behind
 
 # What a server without the plugin does not say.
 _FROM_VARIABLES = (

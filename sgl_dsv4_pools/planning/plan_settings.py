@@ -8,15 +8,15 @@ from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS, SWITCH
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import ceil_div
+from sgl_dsv4_pools.launchfiles.command import Command
+from sgl_dsv4_pools.launchfiles.config_files import CONFIG
+from sgl_dsv4_pools.launchfiles.launch import Launch, Typed, setting_for
+from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
+from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, is_known, shown
 from sgl_dsv4_pools.planning.capacity import MAX_RANKS
 from sgl_dsv4_pools.planning.check import shape_of
 from sgl_dsv4_pools.planning.gpus import Gpu
-from sgl_dsv4_pools.planning.inputs.command import Command
-from sgl_dsv4_pools.planning.inputs.config_files import CONFIG
-from sgl_dsv4_pools.planning.inputs.unknown import how_to_supply, is_known, shown
-from sgl_dsv4_pools.planning.launch import Launch, Typed, setting_for
 from sgl_dsv4_pools.planning.models import Model, find_model, model_at
-from sgl_dsv4_pools.planning.parsers import sglang_parser
 from sgl_dsv4_pools.planning.rules.cures import cured
 from sgl_dsv4_pools.planning.rules.parser import DEPRECATED, parse, refusals
 from sgl_dsv4_pools.planning.rules.unresolved import unknown_settings, unresolved_findings

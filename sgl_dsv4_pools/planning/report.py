@@ -5,12 +5,12 @@ from typing import Any
 
 from sgl_dsv4_pools.config.features import RETRACTION
 from sgl_dsv4_pools.geometry.files import read_json
-from sgl_dsv4_pools.geometry.host import GB, PINNED_BYTES_A_GPU_BYTE, HostPlan, HostRequest
+from sgl_dsv4_pools.geometry.host_budget import GB, PINNED_BYTES_A_GPU_BYTE, HostPlan, HostRequest
 from sgl_dsv4_pools.geometry.model import CONFIG_LIMIT_MIB
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.launchfiles.launch import Launch
 from sgl_dsv4_pools.planning.capacity import HOST_COPY_BYTES, Capacity
 from sgl_dsv4_pools.planning.gpus import GPUS
-from sgl_dsv4_pools.planning.launch import Launch
 from sgl_dsv4_pools.planning.models import Model
 from sgl_dsv4_pools.planning.plan_settings import Start
 from sgl_dsv4_pools.planning.weights import static_bytes, weights_of

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
 from sgl_dsv4_pools.geometry.model import PRESETS, V41_FLASH, ModelShape
+from sgl_dsv4_pools.launchfiles.launch import Launch
 from sgl_dsv4_pools.planning.gpus import Gpu
-from sgl_dsv4_pools.planning.launch import Launch
 
 _FP4_BYTES = 17 / 32  # with a scale for each 32 values
 _INDEXER_WIDTH = 64 * 128

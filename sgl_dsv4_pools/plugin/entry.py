@@ -11,16 +11,16 @@ from typing import Any
 
 import sglang
 
-from sgl_dsv4_pools.compat.audit import ResolutionSteps, allow_checksum
+from sgl_dsv4_pools.compat.api_check import StartupError, apply_hook, path_of, require_api
+from sgl_dsv4_pools.compat.checksum import ResolutionSteps, allow_checksum
 from sgl_dsv4_pools.compat.decode import DataParallelController
-from sgl_dsv4_pools.compat.seams import StartupError, apply_hook, path_of, require_seams
 from sgl_dsv4_pools.compat.server import Scheduler, ServerArgs, TokenizerManager
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
 from sgl_dsv4_pools.config.features import AFFINITY, CHECKSUM, PAIRING, POOLS
 from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
 from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.host import DEFAULT_MEMORY_FRACTION
+from sgl_dsv4_pools.geometry.host_budget import DEFAULT_MEMORY_FRACTION
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _launch_settings(flags: dict[str, str]) -> Settings:
         if settings.enabled:
             refuse_unavailable(settings, sglang.__version__)
             # Checked before any scheduler starts: one whose hook had moved would run unawares.
-            require_seams([POOLS], sglang.__version__)
+            require_api([POOLS], sglang.__version__)
             if PAIRING not in settings.disabled:
                 _serve_descriptions()
                 _follow_tokenizers()
@@ -86,7 +86,7 @@ def _follow_tokenizers() -> None:
 
 @cache
 def _report_rejections() -> None:
-    from sgl_dsv4_pools.pd.rejections import report_rejections
+    from sgl_dsv4_pools.pd.prefill.rejections import report_rejections
 
     apply_hook(TokenizerManager.generate_request, "AROUND", report_rejections)
 
@@ -135,11 +135,11 @@ def _start_scheduler(
     if not settings.enabled:
         init(scheduler, server_args, *args, **kwargs)
         return
-    from sgl_dsv4_pools.plugin.start import Start  # imports our pools, so only when asked for
+    from sgl_dsv4_pools.plugin.start import Startup  # imports our pools, so only when asked for
 
     # Dynamo configures SGLang's logger alone, and ours would be silent.
     logging.getLogger("sgl_dsv4_pools").parent = logging.getLogger("sglang")
-    start = Start(
+    start = Startup(
         replace(
             settings,
             host_memory_fraction=settings.host_memory_fraction or _given_fraction(server_args),
@@ -172,9 +172,9 @@ def _start_controller(
         dp_size=2,  # or more, or there would be no controller
     )
     if AFFINITY not in reasons_off(settings, kind):
-        from sgl_dsv4_pools.pd.affinity import route_by_prefix
+        from sgl_dsv4_pools.routing.controller import route_by_prefix
 
-        require_seams([AFFINITY], sglang.__version__)
+        require_api([AFFINITY], sglang.__version__)
         route_by_prefix(controller)
 
 

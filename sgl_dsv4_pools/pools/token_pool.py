@@ -1,6 +1,5 @@
-"""The top-level pool: builds our buffers, and registers them with one page count."""
+"""The top-level pool, which builds our buffers."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +11,10 @@ from sgl_dsv4_pools.compat.pools import BufInfos
 from sgl_dsv4_pools.geometry.layout import CacheOptions, Component, Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import addressed_page_count
-from sgl_dsv4_pools.geometry.regions import Region, advertised_regions, require_disjoint
-from sgl_dsv4_pools.geometry.split import SPLIT_ENTRIES, WHOLE
+from sgl_dsv4_pools.geometry.regions import Region, require_disjoint
+from sgl_dsv4_pools.geometry.sharding import WHOLE
 from sgl_dsv4_pools.pools.buffers import GIB, IndexerPool, KVPool, UniformFP8KVPool
+from sgl_dsv4_pools.pools.registration import as_buf_infos, as_regions, kv_regions, state_regions
 
 _OUR_KV_POOL = {
     stock.DeepSeekV4SingleKVPool: KVPool,
@@ -23,7 +23,7 @@ _OUR_KV_POOL = {
 
 
 class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
-    shares_prefixes_on_decode = False  # safe only under the hooks of `pd/delta.py`
+    shares_prefixes_on_decode = False  # safe only under the hooks of `pd/decode/prefix_cache.py`
     shard = WHOLE  # of the c4 pages
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -55,41 +55,33 @@ class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
     def get_contiguous_buf_infos(self) -> BufInfos:
         if self.is_hisparse:  # its c4 pool holds fewer pages than are addressed, on purpose
             return super().get_contiguous_buf_infos()
-        return _buf_infos(self._regions["kv"])
+        return as_buf_infos(self._regions["kv"])
 
     def get_state_buf_infos(self) -> BufInfos:
         # A window kept by request (encoder replay) is not paged as the layout describes.
         if self.is_hisparse or self.request_window is not None:
             return super().get_state_buf_infos()
-        return _buf_infos(self._regions["window"])
+        return as_buf_infos(self._regions["window"])
 
     def get_request_state_buf_infos(self) -> BufInfos:
         if self.is_hisparse:
             return super().get_request_state_buf_infos()
-        return _buf_infos(self._regions["request"])
+        return as_buf_infos(self._regions["request"])
 
     @cached_property
     def _regions(self) -> dict[Component, list[Region]]:
-        def state(component: Component, allocated: BufInfos) -> list[Region]:
-            entries = [entry for entry in self.layout.state_entries if entry.component == component]
-            return advertised_regions(entries, _as_regions(allocated))
-
-        own_pages = 1 + self.shard.local(self.addressed_pages - 1)
-        counts = [
-            own_pages if entry.name in SPLIT_ENTRIES else self.addressed_pages
-            for entry in self.layout.kv_entries
-        ]
+        layout, request_state = self.layout, super().get_request_state_buf_infos()
         regions: dict[Component, list[Region]] = {
-            "kv": advertised_regions(self.layout.kv_entries, self._kv_allocations(), counts),
-            "request": state("request", super().get_request_state_buf_infos()),
+            "kv": kv_regions(layout, self._kv_allocations(), self.addressed_pages, self.shard),
+            "request": state_regions(layout, "request", request_state),
         }
         if self.request_window is None:
-            regions["window"] = state("window", super().get_state_buf_infos())
+            regions["window"] = state_regions(layout, "window", super().get_state_buf_infos())
         require_disjoint(region for group in regions.values() for region in group)
         return regions
 
     def _kv_allocations(self) -> list[Region]:
-        return _as_regions(super().get_contiguous_buf_infos())
+        return as_regions(*super().get_contiguous_buf_infos())
 
     def _make_kv_pool(self, *, cls: type = stock.DeepSeekV4SingleKVPool, **kwargs: Any) -> Any:
         return super()._make_kv_pool(cls=_OUR_KV_POOL.get(cls, cls), **kwargs)
@@ -140,15 +132,3 @@ def layout_of(pool: Any) -> Layout:
         layers=range(pool._stage_start, pool._stage_end),
     )
     return Layout(shape, options)
-
-
-def _as_regions(infos: BufInfos) -> list[Region]:
-    return [Region(*fields) for fields in zip(*infos, strict=True)]
-
-
-def _buf_infos(regions: Sequence[Region]) -> BufInfos:
-    return (
-        [region.address for region in regions],
-        [region.length_bytes for region in regions],
-        [region.item_bytes for region in regions],
-    )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.geometry.split import WHOLE, PageShard
+from sgl_dsv4_pools.geometry.sharding import WHOLE, PageShard
 from sgl_dsv4_pools.protocol.description import Description, HandshakeError, parse_message, shown
 from sgl_dsv4_pools.protocol.offers import Offer, decode_offer, encode_offer
 from sgl_dsv4_pools.protocol.weights import WeightDigests

@@ -3,7 +3,7 @@
 These names need torch and Triton. Those of `sharding.pools` need SGLang too.
 """
 
-from sgl_dsv4_pools.geometry.shards import QueryReplication, Shards
+from sgl_dsv4_pools.geometry.sharding_library import QueryReplication, Shards
 from sgl_dsv4_pools.kernels.records import Plane
 from sgl_dsv4_pools.kernels.scores import Queries
 from sgl_dsv4_pools.sharding.attention import ShardedAttention

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.shards import QueryReplication
+from sgl_dsv4_pools.geometry.sharding_library import QueryReplication
 from sgl_dsv4_pools.sharding.exchange import Exchange
 from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.kernels.barrier import TAG_BITS
 from sgl_dsv4_pools.kernels.records import Plane
 from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing, require_current_device

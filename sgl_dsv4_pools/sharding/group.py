@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.shards import Shards
+from sgl_dsv4_pools.geometry.sharding_library import Shards
 
 _MAX_TIMEOUT_S = 86400
 

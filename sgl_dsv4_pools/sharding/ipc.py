@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from sgl_dsv4_pools.kernels import barrier, ipc
+from sgl_dsv4_pools.device import ipc
+from sgl_dsv4_pools.kernels import barrier
 from sgl_dsv4_pools.sharding.group import PeerError, ShardGroup, is_capturing
 
 

@@ -7,15 +7,15 @@ import torch
 
 from sgl_dsv4_pools.config.features import PAIRING
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.model import SHARED_RATIOS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, addressed_page_count
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
-from sgl_dsv4_pools.geometry.shards import Shards
-from sgl_dsv4_pools.geometry.split import PageShard
+from sgl_dsv4_pools.geometry.sharding import PageShard
+from sgl_dsv4_pools.geometry.sharding_library import Shards
 from sgl_dsv4_pools.kernels.records import Plane
-from sgl_dsv4_pools.pd.shards import as_shard_sender
-from sgl_dsv4_pools.pools.c4_share import C4SharePool
+from sgl_dsv4_pools.sharding.server.c4_share import C4SharePool
+from sgl_dsv4_pools.sharding.server.sender import as_shard_sender
 
 __all__ = ["ShardedPool", "with_shards"]
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, PAGE_KEYS, plan_fold
 from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.geometry.scratch import HEAD_DIM, PAGE_KEYS, plan_fold
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.indexer.fold import select_keys
 from sgl_dsv4_pools.kernels.scores import PAGE_BYTES, Queries

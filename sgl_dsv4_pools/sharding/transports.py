@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.geometry.scratch import PAGE_KEYS
-from sgl_dsv4_pools.geometry.shards import Shards
+from sgl_dsv4_pools.geometry.sharding_library import Shards
 from sgl_dsv4_pools.kernels.picks import Listing, list_picks, list_picks_reference, scratch_words
 from sgl_dsv4_pools.kernels.records import SLOT_BITS, Job, Plane, RecordMove, move_records_reference
 from sgl_dsv4_pools.sharding.group import ShardGroup

@@ -13,7 +13,7 @@ from pathlib import Path
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.testing.judge import VOCAB_SIZE, Judge
+from sgl_dsv4_pools.testing.model import VOCAB_SIZE, ServedModel
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.pair import ANSWER_TOKENS, REQUEST_TIMEOUT_S, Answer
 from sgl_dsv4_pools.testing.process import RunFailed
@@ -25,7 +25,9 @@ _HOSTS = ("SYSTEM", "TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE")
 
 
 class Worker(Server):
-    def __init__(self, role: str, folder: Path, words: Sequence[str], judge: Judge, backend: str):
+    def __init__(
+        self, role: str, folder: Path, words: Sequence[str], judge: ServedModel, backend: str
+    ):
         port, launcher = free_port(), (sys.executable, "-m", "dynamo.sglang")
         settings = [f"{name}={text}" for name, text in _variables(folder).items()]
         words = [*settings, f"DYN_SYSTEM_PORT={port}", *as_variables(words)]
@@ -46,7 +48,7 @@ class DynamoPair:
         backend: str,
         prefill_words: Sequence[str],
         decode_words: Sequence[str],
-        judge: Judge,
+        judge: ServedModel,
         frontend_words: Sequence[str] = (),
     ) -> None:
         _write_tokenizer(folder / "model")

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.testing.judge import FIRST_TOKEN, VOCAB_SIZE, Judge
+from sgl_dsv4_pools.testing.model import FIRST_TOKEN, VOCAB_SIZE, ServedModel
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import ON_CPU, Server
@@ -75,7 +75,7 @@ class Pair:
         backend: str,
         prefill_words: Sequence[str],
         decode_words: Sequence[str],
-        judge: Judge = ON_CPU,
+        judge: ServedModel = ON_CPU,
         prefix: str = "",
     ) -> None:
         self.bootstrap_port = free_port()

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.testing.judge import Judge
+from sgl_dsv4_pools.testing.model import ServedModel
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.process import Process, RunFailed
 from sgl_dsv4_pools.testing.weightless.setup import Weightless
@@ -71,7 +71,7 @@ class Server(WebProcess):
         name: str,
         folder: Path,
         words: Sequence[str],
-        judge: Judge = ON_CPU,
+        judge: ServedModel = ON_CPU,
         backend: str | None = None,
         launcher: Sequence[str] = LAUNCH_SERVER,
     ) -> None:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgl_dsv4_pools import CacheOptions, ConfigError, Layout
-from sgl_dsv4_pools.geometry.host import (
+from sgl_dsv4_pools.geometry.host_budget import (
     GB,
     HostPlan,
     HostRank,

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgl_dsv4_pools import ConfigError
-from sgl_dsv4_pools.geometry.scratch import MAX_ROWS, bank_capacities, plan_fold
+from sgl_dsv4_pools.geometry.indexer_scratch import MAX_ROWS, bank_capacities, plan_fold
 
 MIB = 1 << 20
 

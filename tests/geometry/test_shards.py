@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from sgl_dsv4_pools import ConfigError
 from sgl_dsv4_pools.geometry.model import PRESETS
-from sgl_dsv4_pools.geometry.shards import QueryReplication, Shards
+from sgl_dsv4_pools.geometry.sharding_library import QueryReplication, Shards
 
 FLASH = PRESETS["flash"]
 

@@ -5,12 +5,12 @@ import torch
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from support.connectors import DEVICE
 
-from sgl_dsv4_pools.bench.indexer_stub import StubBackend, hook_forward
-from sgl_dsv4_pools.bench.runtime import publish_settings
-from sgl_dsv4_pools.compat import attention, seams  # noqa: F401
+from sgl_dsv4_pools.compat import api_check
 from sgl_dsv4_pools.config.features import INDEXER
 from sgl_dsv4_pools.indexer import backend as ours
 from sgl_dsv4_pools.indexer.hooks import OURS
+from sgl_dsv4_pools.testing.rigs.indexer import StubBackend, hook_forward
+from sgl_dsv4_pools.testing.rigs.runtime import publish_settings
 
 EXTEND, DECODE, VERIFY = ForwardMode.EXTEND, ForwardMode.DECODE, ForwardMode.TARGET_VERIFY
 MIB = 1 << 20
@@ -18,7 +18,7 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module", autouse=True)
 def hooked():
-    seams.require_seams([INDEXER], "1.0.1")
+    api_check.require_api([INDEXER], "1.0.1")
     hook_forward()
 
 

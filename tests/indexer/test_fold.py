@@ -7,13 +7,13 @@ import pytest
 import torch
 from support.connectors import DEVICE
 
-from sgl_dsv4_pools.bench.indexer_stub import fill_keys, random_queries, selects_the_top
-from sgl_dsv4_pools.geometry.scratch import Fold, plan_fold
+from sgl_dsv4_pools.geometry.indexer_scratch import Fold, plan_fold
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.indexer.bank import PlanBank
 from sgl_dsv4_pools.indexer.fold import select_keys
 from sgl_dsv4_pools.kernels.scores import PAGE_BYTES, Queries, score_pages, scores_reference
 from sgl_dsv4_pools.kernels.top_k import Selection, slots_reference, top_k_reference
+from sgl_dsv4_pools.testing.rigs.indexer import fill_keys, random_queries, selects_the_top
 
 ROUTES = ("two-level", "whole-span", "streaming")
 

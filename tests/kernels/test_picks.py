@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.connectors import DEVICE
 
-from sgl_dsv4_pools.geometry.shards import Shards
+from sgl_dsv4_pools.geometry.sharding_library import Shards
 from sgl_dsv4_pools.kernels.picks import Listing, list_picks, list_picks_reference, scratch_words
 
 MANY = 60_000 if DEVICE == "cuda" else 700

@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.connectors import DEVICE
 
-from sgl_dsv4_pools.geometry.split import PageShard
+from sgl_dsv4_pools.geometry.sharding import PageShard
 from sgl_dsv4_pools.kernels import shard_fetch, shard_select
 from sgl_dsv4_pools.kernels.shard_select import Merged
 from sgl_dsv4_pools.kernels.top_k import slots_reference, top_k_reference

@@ -7,9 +7,9 @@ import pytest
 from support.connectors import eventually
 from support.links import outage
 
-from sgl_dsv4_pools.pd import timeouts
+from sgl_dsv4_pools.pd import deferred_release as timeouts
+from sgl_dsv4_pools.pd.failure_detector import Probes
 from sgl_dsv4_pools.pd.fence import ExitedPrefills, starting_transport, stop_retransmitting
-from sgl_dsv4_pools.pd.liveness import Lifelines
 from sgl_dsv4_pools.testing.network import free_port
 
 HOST, OTHER_HOST = "127.0.0.2", "127.0.0.3"
@@ -32,8 +32,8 @@ def connect(cleanup):
 
 @pytest.fixture
 def exited(cleanup):
-    cleanup.callback((lifelines := Lifelines()).close)
-    return ExitedPrefills(lifelines)
+    cleanup.callback((probes := Probes()).close)
+    return ExitedPrefills(probes)
 
 
 def meet(exited, host, port=None):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sgl_dsv4_pools.pd.retraction import next_room
+from sgl_dsv4_pools.pd.decode.hooks import next_room
 
 
 @given(room=st.integers(0, 2**63 - 1))

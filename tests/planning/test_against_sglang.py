@@ -24,21 +24,21 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from support import V41, release_folder
 from support.commands import run
 
-from sgl_dsv4_pools.bench import runtime
 from sgl_dsv4_pools.config.flags import read_settings
-from sgl_dsv4_pools.config.host import TORCH_ALLOCATOR
+from sgl_dsv4_pools.config.hicache import TORCH_ALLOCATOR
 from sgl_dsv4_pools.config.releases import TESTED_RELEASES
 from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS
-from sgl_dsv4_pools.geometry.device import stage_layers
-from sgl_dsv4_pools.geometry.host import HostRequest, plan_host
+from sgl_dsv4_pools.device.ranks import Ranks
+from sgl_dsv4_pools.geometry.device_budget import stage_layers
+from sgl_dsv4_pools.geometry.host_budget import HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import PRESETS, V41_FLASH, ModelShape
-from sgl_dsv4_pools.host import tier
-from sgl_dsv4_pools.host.pools import DeviceBuffers
-from sgl_dsv4_pools.host.ranks import Ranks
-from sgl_dsv4_pools.planning.launch import NAMES, setting_for
-from sgl_dsv4_pools.planning.parsers import sglang_parser
+from sgl_dsv4_pools.hicache import setup
+from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
+from sgl_dsv4_pools.launchfiles.launch import NAMES, setting_for
+from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
 from sgl_dsv4_pools.planning.rules.server import _near_miss
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
 
 
@@ -153,9 +153,9 @@ def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkey
                 nnodes=server_args.nnodes,
                 attn_tp_size=server_args.tp_size // attn_dp,
             )
-            monkeypatch.setattr(tier, "get_parallel", lambda: parallel)
-            monkeypatch.setattr(tier.HostTier, "_may_exchange", lambda _: True)
-            budget = tier.HostTier(HostRequest(size_gb=host[1]), None).less_pinning(budget)
+            monkeypatch.setattr(setup, "get_parallel", lambda: parallel)
+            monkeypatch.setattr(setup.HostTier, "_may_exchange", lambda _: True)
+            budget = setup.HostTier(HostRequest(size_gb=host[1]), None).less_pinning(budget)
         tokens = min(
             sizer.calculate_pool_sizes(budget, 256).max_total_num_tokens for sizer in sizers
         )
@@ -233,11 +233,11 @@ def planned_tier(tmp_path, monkeypatch):
         plan = run("plan", "--json", *words).json
         os.environ.update(plan["environment"])
         publish(resolved(plan["flags"]))
-        monkeypatch.setattr(tier, "this_rank", lambda: Ranks(None))
-        monkeypatch.setattr(tier, "register_stack_strategy", lambda _: None)
-        monkeypatch.setattr(tier, "why_no_exchange", lambda *_: None)
+        monkeypatch.setattr(setup, "this_rank", lambda: Ranks(None))
+        monkeypatch.setattr(setup, "register_stack_strategy", lambda _: None)
+        monkeypatch.setattr(setup, "why_no_exchange", lambda *_: None)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-        return plan, tier.tier_of_this_rank(read_settings({}, {}), {}, {})
+        return plan, setup.tier_of_this_rank(read_settings({}, {}), {}, {})
 
     return planned
 
@@ -275,7 +275,8 @@ def host_rank(pool, drafts, allocator, sharers, monkeypatch):
     # Tensors with no memory all lie at address 0.
     monkeypatch.setattr("sgl_dsv4_pools.pools.token_pool.require_disjoint", lambda _: None)
     monkeypatch.setattr(
-        "sgl_dsv4_pools.host.pools.page_rows", lambda region, _: torch.empty(0, region.item_bytes)
+        "sgl_dsv4_pools.hicache.host_pools.page_rows",
+        lambda region, _: torch.empty(0, region.item_bytes),
     )
     return replace(DeviceBuffers.of(pool, drafts).sizes(allocator), sharers=sharers)
 

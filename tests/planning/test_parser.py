@@ -14,12 +14,12 @@ import yaml
 from support import release_folder
 from support.commands import run
 
-from sgl_dsv4_pools import planning
+from sgl_dsv4_pools import launchfiles
 from sgl_dsv4_pools.config.releases import TESTED_RELEASES
-from sgl_dsv4_pools.planning.inputs.command import Reading
-from sgl_dsv4_pools.planning.inputs.files import read_files
-from sgl_dsv4_pools.planning.inputs.shell.scripts import read_pasted
-from sgl_dsv4_pools.planning.parsers import sglang_parser
+from sgl_dsv4_pools.launchfiles.command import Reading
+from sgl_dsv4_pools.launchfiles.files import read_files
+from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
+from sgl_dsv4_pools.launchfiles.shell.scripts import read_pasted
 from sgl_dsv4_pools.planning.rules import cures
 from sgl_dsv4_pools.planning.rules.parser import DEPRECATED, refusals
 from sgl_dsv4_pools.testing.weightless.setup import environment
@@ -93,7 +93,7 @@ def with_cures(words, findings):
 
 
 def test_the_tables_are_the_parsers(real):
-    folder = Path(planning.__file__).with_name("tables")
+    folder = Path(launchfiles.__file__).with_name("tables")
     stored = [
         json.loads((folder / f"{n}.json").read_text()) for n in (f"sglang-{real.release}", "dynamo")
     ]

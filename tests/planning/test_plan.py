@@ -8,8 +8,8 @@ import pytest
 from support.commands import run
 
 from sgl_dsv4_pools.geometry.model import PRESETS
-from sgl_dsv4_pools.planning.inputs.command import Reading
-from sgl_dsv4_pools.planning.inputs.files import read_files
+from sgl_dsv4_pools.launchfiles.command import Reading
+from sgl_dsv4_pools.launchfiles.files import read_files
 from sgl_dsv4_pools.testing.weightless.setup import write_model
 
 FP4 = "--enable-deepseek-v4-fp4-indexer"

@@ -8,12 +8,12 @@ from support.connectors import DEVICE, WITH_TESTS
 from support.forking import ForkedPeer
 
 from sgl_dsv4_pools.bench import decode
-from sgl_dsv4_pools.bench.host_spec import RANK, HostSpec, prompts_of
-from sgl_dsv4_pools.geometry.device import DevicePlan
-from sgl_dsv4_pools.geometry.host import HostPlan
+from sgl_dsv4_pools.geometry.device_budget import DevicePlan
+from sgl_dsv4_pools.geometry.host_budget import HostPlan
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.model import Replay
 from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
+from sgl_dsv4_pools.testing.rigs.host_spec import RANK, HostSpec, prompts_of
 
 SERVER = ("--model", "pro", "--tp", 4, "--tokens", "32k")
 

@@ -3,7 +3,7 @@
 import pytest
 from support.commands import run
 
-from sgl_dsv4_pools.bench.split import server_tokens
+from sgl_dsv4_pools.bench.sharding_server import server_tokens
 
 SERVE = "sglang serve deepseek-ai/DeepSeek-V4-Flash --tp 8"
 OURS = f"{SERVE} --enable-dsv4-pools"

@@ -1,18 +1,16 @@
-import math
 import pkgutil
-from types import SimpleNamespace
 
 import pytest
 import sglang
 from sglang.srt.disaggregation.nixl.conn import NixlKVManager
 
-from sgl_dsv4_pools.bench.runtime import publish_settings
-from sgl_dsv4_pools.compat import connectors, pools, seams, server
-from sgl_dsv4_pools.compat.seams import StartupError, path_of, require_seams
+from sgl_dsv4_pools.compat import api_check, connectors, pools, server
+from sgl_dsv4_pools.compat.api_check import StartupError, path_of, require_api
 from sgl_dsv4_pools.config.features import FEATURES
 from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.plugin import entry
-from sgl_dsv4_pools.plugin.start import Start
+from sgl_dsv4_pools.plugin.start import Startup
+from sgl_dsv4_pools.testing.rigs.runtime import publish_settings
 
 KV_CLASS = connectors.PDFunctions.get_kv_class
 
@@ -21,18 +19,20 @@ KV_CLASS = connectors.PDFunctions.get_kv_class
 def hooks(monkeypatch):
     """The hooks that a rank asks for, kept out of this process's SGLang."""
     asked = {}
-    monkeypatch.setattr(seams, "apply_hook", lambda seam, _, hook: asked.update({seam: hook}))
+    monkeypatch.setattr(
+        api_check, "apply_hook", lambda declared, _, hook: asked.update({declared: hook})
+    )
     publish_settings("cpu", ["--disaggregation-mode", "prefill"])
     return asked
 
 
 def start(**settings):
-    Start(Settings(True, **settings), None).apply_hooks()
+    Startup(Settings(True, **settings), None).apply_hooks()
 
 
 def test_an_untested_release_with_known_seams_runs_with_a_warning(hooks, monkeypatch, caplog):
     monkeypatch.setattr(sglang, "__version__", "1.2.0")
-    require_seams(FEATURES, "1.2.0")
+    require_api(FEATURES, "1.2.0")
     start()
     assert "SGLang 1.2.0 is untested" in caplog.text
     assert KV_CLASS in hooks
@@ -70,10 +70,3 @@ def test_decode_context_parallelism_is_refused(hooks):
     )
     with pytest.raises(StartupError, match="Drop --dcp-size"):
         start()
-
-
-def test_a_failed_requests_pages_are_held_by_no_timer(hooks):
-    start()
-    queue = SimpleNamespace(deferred_kv_release_timeout=30.0)
-    hooks[connectors.DecodeTransferQueue.constructor](lambda _: None, queue)
-    assert queue.deferred_kv_release_timeout == math.inf

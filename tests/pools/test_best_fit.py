@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 
-from sgl_dsv4_pools.bench.page_maps import count_runs
 from sgl_dsv4_pools.pools.best_fit import _PADDING, BestFit, fewest_runs_first
+from sgl_dsv4_pools.testing.rigs.page_maps import count_runs
 
 
 class Event:

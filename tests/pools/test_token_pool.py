@@ -11,11 +11,11 @@ from sglang.srt.mem_cache import deepseek_v4_memory_pool as stock
 from support import MTP, SMALL, V41
 
 from sgl_dsv4_pools import CacheOptions, Layout
-from sgl_dsv4_pools.bench.runtime import build_allocator, build_pool, publish_settings
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.geometry.regions import RegistrationError
 from sgl_dsv4_pools.pools.buffers import IndexerPool, KVPool
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+from sgl_dsv4_pools.testing.rigs.runtime import build_allocator, build_pool, publish_settings
 
 HAS_THE_FAULT = sglang.__version__ == "0.5.21"
 CASES = {

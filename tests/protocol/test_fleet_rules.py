@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sgl_dsv4_pools.pd.health import cause_of
 from sgl_dsv4_pools.protocol.canary import locate, syndromes
-from sgl_dsv4_pools.protocol.causes import cause_of
-from sgl_dsv4_pools.protocol.homes import Homes
+from sgl_dsv4_pools.routing.prefix_router import PrefixRouter
 
 NAMES = [f"c4/{layer}" for layer in range(150)]
 digests = st.lists(st.integers(0, 2**64 - 1), min_size=2, max_size=len(NAMES))
@@ -45,9 +45,9 @@ def prefixes(talk, steps, shared=2):
 
 
 def test_conversations_return_though_they_share_a_system_prompt():
-    homes, rng, last, moves, loads = Homes(), random.Random(0), {}, 0, Counter()
+    router, rng, last, moves, loads = PrefixRouter(), random.Random(0), {}, 0, Counter()
     for _ in range(4000):
-        rank = homes.pick(prefixes(talk := rng.randrange(64), 20), 40_000, range(8))
+        rank = router.pick(prefixes(talk := rng.randrange(64), 20), 40_000, range(8))
         moves += last.setdefault(talk, rank) != rank
         last[talk] = rank
         loads[rank] += 1
@@ -56,7 +56,7 @@ def test_conversations_return_though_they_share_a_system_prompt():
 
 
 def test_one_hot_prompt_is_spread_and_a_rank_that_leaves_gets_none():
-    homes = Homes()
-    loads = Counter(homes.pick(prefixes("hot", 20), 40_000, range(4)) for _ in range(2000))
+    router = PrefixRouter()
+    loads = Counter(router.pick(prefixes("hot", 20), 40_000, range(4)) for _ in range(2000))
     assert max(loads.values()) < 1.25 * 500
-    assert {homes.pick(prefixes("hot", 20), 40_000, [0, 2]) for _ in range(200)} == {0, 2}
+    assert {router.pick(prefixes("hot", 20), 40_000, [0, 2]) for _ in range(200)} == {0, 2}

@@ -9,7 +9,7 @@ from pathlib import Path
 from support import SMALL
 from support.connectors import Cluster, eventually, hand_over, on_all
 
-from sgl_dsv4_pools.bench import peer
+from sgl_dsv4_pools.testing.rigs import process_object
 
 CARD, LINK = "rxe0", "verbs0"
 PATIENCE_S = 300
@@ -20,7 +20,7 @@ NIXL_PARAMS = {
     "nixl": '{"split_batch_size": "8"}',  # SGLang's eight threads, used as on a GPU
     "nixl-unthreaded": '{"num_threads": "0"}',
 }
-peer.CALL_TIMEOUT_S = 1800  # an emulated CPU imports SGLang for minutes
+process_object.CALL_TIMEOUT_S = 1800  # an emulated CPU imports SGLang for minutes
 
 
 def packets_sent():

@@ -16,11 +16,11 @@ from support.servers import ON, TWO_RANKS, abort, holds_no_page, route, start
 
 from sgl_dsv4_pools import Layout
 from sgl_dsv4_pools.bench.decode import RANK
-from sgl_dsv4_pools.bench.host_spec import HostSpec
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import pages_before_window
 from sgl_dsv4_pools.testing.pair import generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 

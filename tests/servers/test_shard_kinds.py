@@ -16,7 +16,7 @@ from support.servers import (
     start,
 )
 
-from sgl_dsv4_pools.split.same_pages import EVERY_STEPS
+from sgl_dsv4_pools.sharding.server.same_pages import EVERY_STEPS
 from sgl_dsv4_pools.testing.pair import cold_answer, generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready

@@ -38,6 +38,7 @@ def fleet(tmp_path_factory):
     with ExitStack() as cleanup:
         prefill = [*short, *DP2, "--load-balance-method=round_robin"]
         decode = [*common, "--disaggregation-decode-enable-radix-cache"]
+        decode.append("SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT=3")
         dp = Pair(cleanup, folder, "mooncake", prefill, decode)
         cutting = dp.with_prefill("cutting", [*short, "--allow-auto-truncate", "CXX=/nowhere"])
         wait_until_ready(dp.prefill, cutting.prefill, dp.decode)
@@ -153,6 +154,8 @@ def test_a_frozen_prefill_leaves_decode_to_the_other(fleet):
         late = ask(fleet.decode.generate, frozen.in_new_room(generate_body(prompt)), 120)
         time.sleep(0.5)
         assert json.loads(fleet.decode.request("GET", "/server_info", timeout_s=3))
+        # SGLang's own timer would have freed them by now.
+        assert fleet.decode.metric("sglang:dsv4_pools_held_pages") > 0
         assert fleet.decode.request("GET", "/dsv4_pools/ready") == "ready"
     finally:
         frozen.prefill.send_signal(signal.SIGCONT)

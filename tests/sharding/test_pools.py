@@ -7,10 +7,10 @@ from support import SMALL, V41
 from support.connectors import DEVICE, eventually, hand_over
 
 from sgl_dsv4_pools import ConfigError
-from sgl_dsv4_pools.bench.peer import on_all
-from sgl_dsv4_pools.bench.runtime import build_pool, publish_settings
 from sgl_dsv4_pools.sharding import Shards
 from sgl_dsv4_pools.sharding.pools import ShardedPool, with_shards
+from sgl_dsv4_pools.testing.rigs.process_object import on_all
+from sgl_dsv4_pools.testing.rigs.runtime import build_pool, publish_settings
 
 
 def pool(shards, rank=0, tokens=1 << 15, shape=SMALL, **more):

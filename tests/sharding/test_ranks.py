@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 from support.connectors import DEVICE, PEER, WITH_TESTS
 
-from sgl_dsv4_pools.bench.peer import on_all
 from sgl_dsv4_pools.bench.sharding import ShardSpec
+from sgl_dsv4_pools.testing.rigs.process_object import on_all
 
 pytestmark = pytest.mark.connectors
 TRANSPORTS = ("distributed", "direct", "copy-engine")

@@ -6,10 +6,10 @@ import random
 import time
 from dataclasses import replace
 
-from sgl_dsv4_pools.bench.page_maps import in_runs
-from sgl_dsv4_pools.bench.peer import Peer, PeerSpec, Request, on_all
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.testing.network import free_port
+from sgl_dsv4_pools.testing.rigs.page_maps import in_runs
+from sgl_dsv4_pools.testing.rigs.process_object import Peer, PeerSpec, Request, on_all
 from sgl_dsv4_pools.testing.weightless.setup import environment
 from support import ROOT, SMALL
 from support.forking import ForkedPeer

@@ -18,12 +18,12 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.transport.base import Result, Status
 from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
-from sgl_dsv4_pools.bench import endpoint
-from sgl_dsv4_pools.bench.endpoint import Decode, Prefill
-from sgl_dsv4_pools.pd import admit_on_decode
-from sgl_dsv4_pools.pd.liveness import Life
-from sgl_dsv4_pools.pd.send import pipeline, relay
-from sgl_dsv4_pools.pd.send.costs import LinkCosts
+from sgl_dsv4_pools.pd.decode import handshake
+from sgl_dsv4_pools.pd.failure_detector import Life
+from sgl_dsv4_pools.pd.transfer import pipeline, relay
+from sgl_dsv4_pools.pd.transfer.costs import LinkCosts
+from sgl_dsv4_pools.testing.rigs import connector
+from sgl_dsv4_pools.testing.rigs.connector import Decode, Prefill
 from support import host_ipc
 from support.page_strategies import ALWAYS_GATHER
 
@@ -54,7 +54,7 @@ class Probed:
             self.buffers.num_draft_entries = 1
 
     def set_patience(self, seconds):
-        endpoint.POLL_TIMEOUT_S = seconds
+        connector.POLL_TIMEOUT_S = seconds
 
     def lost_threads(self):
         return self.dead_threads
@@ -92,8 +92,8 @@ class ProbedDecode(Probed, Decode):
         return list(self.manager.dsv4_pools.prefills._refused)
 
     def garble_hello(self, body):
-        encode = admit_on_decode.encode_hello
-        admit_on_decode.encode_hello = lambda hello: [*encode(hello)[:3], body]
+        encode = handshake.encode_hello
+        handshake.encode_hello = lambda hello: [*encode(hello)[:3], body]
 
     def change_offer(self, changes):
         prefills = self.manager.dsv4_pools.prefills
@@ -103,7 +103,7 @@ class ProbedDecode(Probed, Decode):
         prefills.offer = prefills.offer._replace(**changes)
 
     def tell_prefill(self, room, frames):
-        admit_on_decode.tell_prefill(self.in_flight[room], frames)
+        handshake.tell_prefill(self.in_flight[room], frames)
 
     def soil_draft_window(self):
         self.draft_pool.get_swa_raw_buffer(0).fill_(7)
@@ -141,7 +141,7 @@ class EagerPrefill(Probed, Prefill):
     def __init__(self, spec):
         super().__init__(spec)
         if spec.plugin:
-            self.manager.dsv4_pools.handoff.first_costs = ALWAYS_GATHER
+            self.manager.dsv4_pools.sender.first_costs = ALWAYS_GATHER
             LinkCosts.observe = lambda *_: None
 
     def mapped_bytes(self):
@@ -149,7 +149,7 @@ class EagerPrefill(Probed, Prefill):
         return REGISTRY.get_sample_value("sglang:dsv4_pools_handoff_bytes_total", labels)
 
     def pools_mapped(self):
-        pools = self.manager.dsv4_pools.handoff.mapped._pools
+        pools = self.manager.dsv4_pools.sender.mapped._pools
         return sum(bool(pool.mappings) for pool in list(pools.values()))
 
     def post_through_python(self):
@@ -162,7 +162,7 @@ class EagerPrefill(Probed, Prefill):
 
     def misjudge_mooncakes_requests(self):
         self.manager.transport.seen._tail = np.zeros(8, np.int64)
-        self.manager.dsv4_pools.handoff._links.clear()
+        self.manager.dsv4_pools.sender._links.clear()
 
     def note_relay_calls(self):
         self.calls, run = [], relay.run
@@ -189,12 +189,12 @@ class EagerPrefill(Probed, Prefill):
     def peers_kept(self):
         rank = self.manager.dsv4_pools
         rank.decodes._next_roll_call = 0
-        return len(rank.decodes._peers), len(rank.handoff._links)
+        return len(rank.decodes._peers), len(rank.sender._links)
 
     def take_decodes_for_lost(self):
         decodes = self.manager.dsv4_pools.decodes
         lost = {"look": lambda addresses: dict.fromkeys(addresses, Life.EXITED)}
-        with patch.object(decodes, "_lifelines", SimpleNamespace(**lost)):
+        with patch.object(decodes, "_probes", SimpleNamespace(**lost)):
             decodes._call_roll(time.monotonic())
 
     def note_batches(self):
@@ -212,7 +212,7 @@ class EagerPrefill(Probed, Prefill):
         return self.batch_bytes
 
     def staging_is_free(self):
-        return self.manager.dsv4_pools.handoff.sender.staging.turns.is_free
+        return self.manager.dsv4_pools.sender.pipeline.staging.turns.is_free
 
     def send_all(self, requests):
         for request in requests:
@@ -245,7 +245,7 @@ class EagerPrefill(Probed, Prefill):
 
     def give_up_next_write(self):
         """As after an error that leaves the write running."""
-        from sgl_dsv4_pools.pd.backends.nixl_writes import Wire
+        from sgl_dsv4_pools.pd.transfer.nixl import NixlPeerTransport as Wire
 
         actor, failing = Wire.actor, relay.in_python(lambda _: relay.Outcome.FAILED)
         Wire.actor = lambda *args: actor(*args)._replace(poll=failing)
@@ -274,28 +274,28 @@ class EagerPrefill(Probed, Prefill):
             return signature(submit) if "submitTransfer" in name else find(name)
 
         engine._function, engine.submit = failing, lambda *_: 0
-        self.manager.dsv4_pools.handoff._links.clear()
+        self.manager.dsv4_pools.sender._links.clear()
 
     def forget_decode_before_next_post(self):
         """As when another thread's write fails between the making of a write and its posting."""
-        from sgl_dsv4_pools.pd.backends import nixl_writes
+        from sgl_dsv4_pools.pd.transfer import nixl
 
-        actor = nixl_writes.Wire.actor
+        actor = nixl.NixlPeerTransport.actor
 
         def forgetful(wire, lists):
-            nixl_writes.Wire.actor = actor
+            nixl.NixlPeerTransport.actor = actor
             agent, peer = wire._agent.agent, wire._remote.agent_name
 
             def post(step):
                 sides = lists[int(step["writes"])]
-                write = nixl_writes._bindings.NIXL_WRITE
+                write = nixl._bindings.NIXL_WRITE
                 step["batch"] = agent.createXferReq(write, *sides, peer, b"", [])
                 wire._agent.remove_remote_agent(peer)
                 agent.postXferReq(int(step["batch"]), b"")
 
             return actor(wire, lists)._replace(start=relay.in_python(post))
 
-        nixl_writes.Wire.actor = forgetful
+        nixl.NixlPeerTransport.actor = forgetful
 
     def fail_next_write(self):
         if self.spec.plugin:
@@ -321,7 +321,7 @@ class EagerPrefill(Probed, Prefill):
 
         relay.run = fail
         if self.spec.backend == "mooncake":  # else it would find the writes done, and go on
-            from sgl_dsv4_pools.pd.backends.mooncake_writes import Wire
+            from sgl_dsv4_pools.pd.transfer.mooncake import MooncakePeerTransport as Wire
 
             Wire.is_done = staticmethod(lambda _: False)
 

@@ -5,8 +5,8 @@ import os
 from multiprocessing import forkserver
 from unittest.mock import patch
 
-from sgl_dsv4_pools.bench.peer import Peer, serve
 from sgl_dsv4_pools.testing.process import group_members
+from sgl_dsv4_pools.testing.rigs.process_object import Peer, serve
 from sgl_dsv4_pools.testing.weightless.setup import environment
 
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -2,9 +2,9 @@ import random
 import re
 from pathlib import Path
 
-from sgl_dsv4_pools.bench.host_spec import HostSpec
-from sgl_dsv4_pools.bench.peer import Peer
-from sgl_dsv4_pools.host.memory import NAME
+from sgl_dsv4_pools.device.host_memory import NAME
+from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec
+from sgl_dsv4_pools.testing.rigs.process_object import Peer
 from support import SMALL
 from support.connectors import DEVICE, WITH_TESTS
 from support.forking import ForkedPeer

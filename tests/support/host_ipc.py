@@ -7,7 +7,7 @@ import os
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sgl_dsv4_pools.kernels import ipc
+from sgl_dsv4_pools.device import ipc
 
 _FILES = {}  # by address: descriptor and size
 

@@ -17,12 +17,12 @@ from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.bench.host_copies import CopyBench
-from sgl_dsv4_pools.compat.seams import StartupError
+from sgl_dsv4_pools.compat.api_check import StartupError
+from sgl_dsv4_pools.device import ipc, ranks
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.host import engine as host_engine
-from sgl_dsv4_pools.host import fence, ranks, stack
-from sgl_dsv4_pools.host.engine import batches_at
-from sgl_dsv4_pools.kernels import ipc
+from sgl_dsv4_pools.hicache import controller, fence
+from sgl_dsv4_pools.hicache import transfer_engine as host_engine
+from sgl_dsv4_pools.hicache.transfer_engine import batches_at
 from sgl_dsv4_pools.kernels.host_copy import PageCopy
 from sgl_dsv4_pools.testing.weightless.oracle import Step
 from support import host_ipc
@@ -57,7 +57,7 @@ class CheckedRank(CopyBench):
 
     def take_two_pages_for_long(self):
         """Before `start`."""
-        stack._LONG_COPY_TOKENS = 512
+        controller._LONG_COPY_TOKENS = 512
         host_engine.HEAD_PAGES = 2
 
     def load_behind_a_late_forward(self, *page_counts):
@@ -107,7 +107,7 @@ class CheckedRank(CopyBench):
 
     def may_send_first(self, prompt):
         """As prefill would decide it during the prompt's last forward pass."""
-        from sgl_dsv4_pools.pd.early import _may_send_first
+        from sgl_dsv4_pools.pd.prefill.overlap import _may_send_first
 
         def forward(req, *_):
             req.pending_bootstrap = False

@@ -1,6 +1,6 @@
 from hypothesis import strategies as st
 
-from sgl_dsv4_pools.pd.send.plan import CostModel, PagePairs
+from sgl_dsv4_pools.pd.transfer.plan import CostModel, PagePairs
 
 POOL_PAGES = 48
 ALWAYS_GATHER = CostModel(write_us=1e6, gather_us=0, pack_us_per_mb=0)

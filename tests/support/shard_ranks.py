@@ -11,9 +11,7 @@ import torch
 import torch.distributed as dist
 
 from sgl_dsv4_pools import ConfigError
-from sgl_dsv4_pools.bench.indexer_stub import selects_the_top
 from sgl_dsv4_pools.bench.sharding_rank import ShardRank
-from sgl_dsv4_pools.bench.sharding_twins import RECORD_FIELDS, Twins, fields, fill_records
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.kernels.scores import score_pages
 from sgl_dsv4_pools.kernels.top_k import top_k_reference
@@ -29,6 +27,8 @@ from sgl_dsv4_pools.sharding import (
     transports,
 )
 from sgl_dsv4_pools.sharding.pools import ShardedPool, with_shards
+from sgl_dsv4_pools.testing.rigs.indexer import selects_the_top
+from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, Twins, fields, fill_records
 from support.endpoints import EagerPrefill
 
 SHAPE = ModelShape((4, 128, 0, 4))

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from sglang.srt.managers.scheduler_components import weight_updater
 
+from sgl_dsv4_pools.compat.api_check import apply_hook
 from sgl_dsv4_pools.compat.hicache import StorageScheduler
-from sgl_dsv4_pools.compat.seams import apply_hook
-from sgl_dsv4_pools.geometry.host import HostRequest
-from sgl_dsv4_pools.host import storage_check, storage_keys
-from sgl_dsv4_pools.host.ranks import Ranks
-from sgl_dsv4_pools.host.storage_markers import PageMarker
+from sgl_dsv4_pools.device.ranks import Ranks
+from sgl_dsv4_pools.geometry.host_budget import HostRequest
+from sgl_dsv4_pools.hicache.storage import check, keys
+from sgl_dsv4_pools.hicache.storage.markers import PageMarker
 from sgl_dsv4_pools.pd.weights import digest_weights
 from support.host_ranks import CheckedRank
 
@@ -43,16 +43,16 @@ class StoringRank(CheckedRank):
         self.forward_ct, self.hooks, self.check = 0, {}, None
         self.model_config = SimpleNamespace(revision=None, hf_config=SimpleNamespace())
         world = dist.group.WORLD if spec.world_size > 1 else None
-        storage_check.this_rank = lambda: Ranks(world)
-        storage_keys._PAUSE_A_CHECK = 0
+        check.this_rank = lambda: Ranks(world)
+        keys._PAUSE_A_CHECK = 0
         weight_updater.get_parallel = weight_updater.control_request_barrier = MagicMock
         weight_updater.control_request_all_gather_object = lambda value: [value]
-        for seam, kind, _ in storage_check.StorageCheck(self, digest_weights).hooks():
-            if seam is not StorageScheduler.flush_cache:
-                apply_hook(seam, kind, partial(self._call_hook, seam))
+        for declared, kind, _ in check.StorageCheck(self, digest_weights).hooks():
+            if declared is not StorageScheduler.flush_cache:
+                apply_hook(declared, kind, partial(self._call_hook, declared))
 
-    def _call_hook(self, seam, *args, **more):
-        return self.hooks[seam](*args, **more) if self.hooks else None
+    def _call_hook(self, declared, *args, **more):
+        return self.hooks[declared](*args, **more) if self.hooks else None
 
     def restart(self, path, config=()):
         """With no `path`, as stock SGLang."""
@@ -80,8 +80,8 @@ class StoringRank(CheckedRank):
             is_fully_idle=None,
             scheduler=MagicMock(),
         )
-        self.check = storage_check.StorageCheck(self, digest_weights)
-        self.hooks = {seam: hook for seam, _, hook in self.check.hooks()}
+        self.check = check.StorageCheck(self, digest_weights)
+        self.hooks = {declared: hook for declared, _, hook in self.check.hooks()}
         assert self.check.start()
 
     def _load_from_disk(self, path, *_, **__):
@@ -159,7 +159,7 @@ class StoringRank(CheckedRank):
 
     def mark_with_pages(self):
         """As for a backend that we know nothing of."""
-        storage_check.marker_of = PageMarker
+        check.marker_of = PageMarker
 
     def remove_from_mooncake(self, pattern):
         store = self.cache.cache_controller.storage_backend.store

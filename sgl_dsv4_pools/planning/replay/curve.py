@@ -6,9 +6,9 @@ from itertools import cycle
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.host import HostPlan, HostRequest
+from sgl_dsv4_pools.geometry.host_budget import HostPlan, HostRequest
+from sgl_dsv4_pools.launchfiles.launch import DEFAULT_CHUNK_TOKENS
 from sgl_dsv4_pools.planning.capacity import Capacity
-from sgl_dsv4_pools.planning.launch import DEFAULT_CHUNK_TOKENS
 from sgl_dsv4_pools.planning.replay.model import Replay
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn, interleave
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sgl_dsv4_pools.planning.capacity import Capacity
 from sgl_dsv4_pools.planning.replay.model import Replay
 from sgl_dsv4_pools.planning.replay.traces import Turn
-from sgl_dsv4_pools.protocol.homes import STEP_PAGES, Homes
+from sgl_dsv4_pools.routing.prefix_router import STEP_PAGES, PrefixRouter
 
 
 class Saving(NamedTuple):
@@ -16,9 +16,9 @@ class Saving(NamedTuple):
     busiest_rank: float  # its prompt tokens, over the mean
 
 
-def by_home(turns: Sequence[Turn], num_ranks: int) -> list[list[Turn]]:
+def by_prefix(turns: Sequence[Turn], num_ranks: int) -> list[list[Turn]]:
     """Each DP rank's turns, as decode's controller deals them."""
-    homes, ranks = Homes(), range(num_ranks)
+    router, ranks = PrefixRouter(), range(num_ranks)
     dealt: list[list[Turn]] = [[] for _ in ranks]
     for turn in turns if num_ranks > 1 else ():
         prefixes = [
@@ -26,7 +26,7 @@ def by_home(turns: Sequence[Turn], num_ranks: int) -> list[list[Turn]]:
             for branch, stop in turn.path()
             for step in range(branch.start // STEP_PAGES, stop // STEP_PAGES)
         ]
-        dealt[homes.pick(prefixes, turn.prompt_tokens, ranks)].append(turn)
+        dealt[router.pick(prefixes, turn.prompt_tokens, ranks)].append(turn)
     return dealt if num_ranks > 1 else [list(turns)]
 
 
@@ -36,7 +36,7 @@ def busiest(dealt: Sequence[Sequence[Turn]]) -> float:
 
 
 def decode_saving(capacity: Capacity, turns: Sequence[Turn]) -> Saving:
-    dealt = by_home(turns, capacity.launch.attn_dp * capacity.launch.replicas)
+    dealt = by_prefix(turns, capacity.launch.attn_dp * capacity.launch.replicas)
     whole = sum(capacity.layout.handoff_bytes(turn.prompt_tokens) for turn in turns)
     pages = sum(Replay(some, 1).unsent_pages(capacity.device.pages) for some in dealt)
     unsent = pages * capacity.layout.page_bytes

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sgl_dsv4_pools.geometry.device import DevicePlan
-from sgl_dsv4_pools.geometry.host import HostPlan
+from sgl_dsv4_pools.geometry.device_budget import DevicePlan
+from sgl_dsv4_pools.geometry.host_budget import HostPlan
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
 from sgl_dsv4_pools.planning.replay.contents import Contents, Point, Room
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn

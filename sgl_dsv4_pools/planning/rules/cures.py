@@ -8,11 +8,11 @@ from functools import cache
 from typing import NamedTuple
 
 from sgl_dsv4_pools.config.flags import OPTIONS
-from sgl_dsv4_pools.planning.findings import Finding, Severity
-from sgl_dsv4_pools.planning.inputs.command import DYNAMO, Command, Word, typed_flags
-from sgl_dsv4_pools.planning.inputs.unknown import shown
-from sgl_dsv4_pools.planning.launch import NAMES, Typed, setting_for
-from sgl_dsv4_pools.planning.parsers import sglang_parser
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command, Word, typed_flags
+from sgl_dsv4_pools.launchfiles.findings import Finding, Severity
+from sgl_dsv4_pools.launchfiles.launch import NAMES, Typed, setting_for
+from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
+from sgl_dsv4_pools.launchfiles.unknown import shown
 from sgl_dsv4_pools.planning.rules.parser import (
     AMBIGUOUS,
     DEPRECATED,

@@ -9,8 +9,8 @@ from sgl_dsv4_pools.config.releases import (
     gets_every_feature,
 )
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.launch import HOPPER, SM100, SM120, Launch
+from sgl_dsv4_pools.launchfiles.findings import Finding
+from sgl_dsv4_pools.launchfiles.launch import HOPPER, SM100, SM120, Launch
 from sgl_dsv4_pools.protocol.description import (
     NO_SHARDS_TAKEN,
     Description,

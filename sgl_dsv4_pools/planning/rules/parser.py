@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from sgl_dsv4_pools.planning.inputs.command import DYNAMO, Command
-from sgl_dsv4_pools.planning.inputs.config_files import CONFIG
-from sgl_dsv4_pools.planning.inputs.unknown import is_known, shown
-from sgl_dsv4_pools.planning.launch import Typed
-from sgl_dsv4_pools.planning.parsers import Flag, Parser, dynamo_parser, sglang_parser
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command
+from sgl_dsv4_pools.launchfiles.config_files import CONFIG
+from sgl_dsv4_pools.launchfiles.launch import Typed
+from sgl_dsv4_pools.launchfiles.parsers import Flag, Parser, dynamo_parser, sglang_parser
+from sgl_dsv4_pools.launchfiles.unknown import is_known, shown
 
 UNKNOWN, AMBIGUOUS, REMOVED, DEPRECATED, VALUE, FORM = range(6)
 _OPTION = re.compile(r"-(?!\d+$|\d*\.\d+$)[^ ]+", re.S)  # to argparse

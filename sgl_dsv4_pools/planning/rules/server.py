@@ -19,16 +19,16 @@ from sgl_dsv4_pools.config.features import (
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.config.sglang_settings import CHANGES
-from sgl_dsv4_pools.config.split import FLAG as SHARD_FLAG
-from sgl_dsv4_pools.config.split import shard_refusals
-from sgl_dsv4_pools.geometry.device import window_shortfall, windows_to_serve
+from sgl_dsv4_pools.config.sharding import FLAG as SHARD_FLAG
+from sgl_dsv4_pools.config.sharding import shard_refusals
+from sgl_dsv4_pools.geometry.device_budget import window_shortfall, windows_to_serve
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import TRUE_WORDS
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.planning.findings import Finding
-from sgl_dsv4_pools.planning.launch import HOPPER, NAMES, SM100, Launch
-from sgl_dsv4_pools.planning.parsers import sglang_parser
+from sgl_dsv4_pools.launchfiles.findings import Finding
+from sgl_dsv4_pools.launchfiles.launch import HOPPER, NAMES, SM100, Launch
+from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
 MAX_DRAFT_TOKENS = 10  # what a c4 ring of 16 rows keeps beside its two blocks

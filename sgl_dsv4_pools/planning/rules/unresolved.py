@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from sgl_dsv4_pools.config import sglang_settings as kinds
-from sgl_dsv4_pools.planning.findings import Finding, Severity
-from sgl_dsv4_pools.planning.inputs.command import Command
-from sgl_dsv4_pools.planning.inputs.config_files import CONFIG
-from sgl_dsv4_pools.planning.inputs.unknown import how_to_supply, is_known, sources
-from sgl_dsv4_pools.planning.launch import Typed, setting_for
+from sgl_dsv4_pools.launchfiles.command import Command
+from sgl_dsv4_pools.launchfiles.config_files import CONFIG
+from sgl_dsv4_pools.launchfiles.findings import Finding, Severity
+from sgl_dsv4_pools.launchfiles.launch import Typed, setting_for
+from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, is_known, sources
 from sgl_dsv4_pools.planning.rules.parser import parse
 
 TRIALS = 8

@@ -101,8 +101,8 @@ def _spoil_before_each_step(model_runner: Any) -> None:
 def _first_entry(pool: Any, name: str) -> Any:
     import torch
 
-    from sgl_dsv4_pools.geometry.regions import Region
-    from sgl_dsv4_pools.kernels.memory import page_rows
+    from sgl_dsv4_pools.device.tensors import page_rows
+    from sgl_dsv4_pools.pools.registration import as_regions
     from sgl_dsv4_pools.pools.token_pool import layout_of
 
     layout = layout_of(pool)
@@ -111,6 +111,6 @@ def _first_entry(pool: Any, name: str) -> Any:
         pool.get_state_buf_infos,
         pool.get_request_state_buf_infos,
     )
-    regions = [region for info in infos for region in map(Region, *info())]
+    regions = [region for info in infos for region in as_regions(*info())]
     names = [entry.name for entry in (*layout.kv_entries, *layout.state_entries)]
     return page_rows(regions[names.index(name)], torch.device(pool.device))

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.testing.judge import VOCAB_SIZE, cache_config
+from sgl_dsv4_pools.testing.model import VOCAB_SIZE, cache_config
 
 _HIDDEN, _HEADS, _RANK, _OUTPUT_GROUPS, _STREAMS = 4096, 64, 1024, 8, 4
 _EXPERTS, _EXPERT_WIDTH, _EXPERTS_A_TOKEN, _HASHED_LAYERS = 16, 256, 6, 3

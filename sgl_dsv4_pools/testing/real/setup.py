@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_dsv4_pools.testing.judge import SMALL_SERVER, WITHOUT_FLASHINFER, loopback_environment
+from sgl_dsv4_pools.testing.model import SMALL_SERVER, WITHOUT_FLASHINFER, loopback_environment
 
 # Names a file that holds an entry's name: the server then spoils the first such entry.
 SPOIL_FILE_VARIABLE = "DSV4_REAL_SPOIL_FILE"

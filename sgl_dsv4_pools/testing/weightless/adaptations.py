@@ -67,8 +67,8 @@ def _flip_on_arrival(decode: Any) -> None:
 
     @functools.wraps(commit)
     def flip_and_commit(queue: Any, arrived: Any, *args: Any, **kwargs: Any) -> Any:
-        from sgl_dsv4_pools.pd.canaries import items_of
-        from sgl_dsv4_pools.pools.digests import entry_rows
+        from sgl_dsv4_pools.verify.canaries import items_of
+        from sgl_dsv4_pools.verify.digests import entry_rows
 
         wanted, req = Path(os.environ[FLIP_FILE_VARIABLE]).read_text().strip(), arrived.req
         items = items_of(queue.scheduler, req, len(req.origin_input_ids), 0)

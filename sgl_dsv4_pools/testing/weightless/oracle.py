@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS
-from sgl_dsv4_pools.geometry.split import WHOLE
+from sgl_dsv4_pools.geometry.sharding import WHOLE
 
 _SUM_BYTES = 8
 

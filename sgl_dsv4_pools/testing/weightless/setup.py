@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.testing.judge import (
+from sgl_dsv4_pools.testing.model import (
     SMALL_SERVER,
     WITHOUT_FLASHINFER,
     cache_config,

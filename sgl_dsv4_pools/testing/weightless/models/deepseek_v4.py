@@ -12,7 +12,7 @@ from sglang.srt.model_executor.forward_context import get_req_to_token_pool, get
 from sglang.srt.runtime_context import get_parallel
 from torch.nn import ModuleDict
 
-from sgl_dsv4_pools.testing.judge import FIRST_TOKEN
+from sgl_dsv4_pools.testing.model import FIRST_TOKEN
 from sgl_dsv4_pools.testing.weightless.oracle import Step
 from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE
 

@@ -1,0 +1,51 @@
+"""Where a request's cached bytes can be digested, and SGLang's own checksum."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+from unittest.mock import patch
+
+from sgl_dsv4_pools.compat.api_check import describes
+from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
+from sgl_dsv4_pools.config.features import CHECKSUM, VERIFY
+
+
+@describes("srt.managers.scheduler.Scheduler", needed_by=(VERIFY, CHECKSUM))
+class AuditedScheduler(Protocol):
+    token_to_kv_pool_allocator: SWATokenToKVPoolAllocator
+    req_to_token_pool: Any
+    disagg_prefill_bootstrap_queue: Any
+
+    def _send_kv(self, req: object, end_idx: int, *rest: object) -> None: ...
+    def _verify_kv_checksums(self, batch: object) -> None: ...
+    def get_internal_state(self, recv_req: object) -> object: ...
+
+
+@describes("srt.disaggregation.checksum.", needed_by=(CHECKSUM,))
+class KvChecksumComputer(Protocol):
+    def compute(self, kv_page_indices_gpu: object, state_payloads: object) -> int: ...
+
+
+@describes("srt.disaggregation.utils.", needed_by=(CHECKSUM,))
+class MetadataBuffers(Protocol):
+    kv_checksum: Any
+
+    def set_kv_checksum(self, req: object, digest: int, signature: int) -> None: ...
+    def get_kv_checksum(self, idx: int) -> tuple[int, int]: ...
+
+
+@describes("srt.disaggregation.utils", needed_by=(CHECKSUM,))
+class ChecksumFunctions(Protocol):
+    @staticmethod
+    def prepare_abort(req: object, error_message: str, status_code: object) -> None: ...
+
+
+@describes("srt.arg_groups.pd_disaggregation_hook", needed_by=(CHECKSUM,))
+class ResolutionSteps(Protocol):
+    @staticmethod
+    def handle_pd_disaggregation(server_args: object) -> None: ...
+
+
+def allow_checksum(step: Callable[[object], None], server_args: object) -> None:
+    """That step asks whether the model is V4 only to refuse it the checksum."""
+    with patch("sglang.srt.configs.model_config.is_deepseek_v4", lambda _: False):
+        step(server_args)

@@ -1,0 +1,57 @@
+"""What a server that shards its KV assumes, beyond what the indexer does."""
+
+from typing import Any, Protocol
+
+from sgl_dsv4_pools.compat.api_check import describes
+from sgl_dsv4_pools.config.features import SHARD
+
+_BACKEND = "srt.layers.attention.deepseek_v4_backend"
+
+
+@describes("srt.managers.scheduler.Scheduler", needed_by=(SHARD,))
+class SplitScheduler(Protocol):
+    req_to_token_pool: Any
+
+    def init_model_config(self) -> None: ...
+    def run_batch(self, batch: object, *args: object) -> object: ...
+
+
+@describes("srt.model_executor.pool_configurator.", needed_by=(SHARD,))
+class DSV4PoolConfigurator(Protocol):
+    def _compressed_bytes_per_full_token(self, ratio: int) -> float: ...
+    def _get_bytes_per_full_token(self) -> float: ...
+    def calculate_pool_sizes(self, available_bytes: int, page_size: int) -> object: ...
+
+
+@describes(f"{_BACKEND}.DeepseekV4AttnBackend", needed_by=(SHARD,))
+class SplitBackend(Protocol):
+    _flash_mla_with_kvcache: Any
+    sparse_prefill_kv_buffer: Any
+    trtllm_attn: bool
+    mega_attn: bool
+
+    def constructor(self, *args: object) -> None: ...
+    def _forward_attention(
+        self, q: object, k: object, v: object, layer: object, forward_batch: object, *args: object
+    ) -> object: ...
+
+
+@describes(f"{_BACKEND}.", needed_by=(SHARD,))
+class DSV4AttnMetadata(Protocol):
+    c4_out_loc: Any
+    c4_sparse_page_indices: Any
+    page_table: Any
+
+    def init_compression_metadata(self, *args: object) -> None: ...
+
+
+@describes(_BACKEND, needed_by=(SHARD,))
+class BackendFunctions(Protocol):
+    _create_flashmla_metadata: object
+
+
+@describes("srt.managers.scheduler_components.prefill_admission.PrefillAdder", needed_by=(SHARD,))
+class SplitAdder(Protocol):
+    can_run_list: list[Any]
+
+    def add_one_req(self, req: object, *args: object) -> object: ...

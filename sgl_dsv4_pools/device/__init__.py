@@ -1,0 +1,1 @@
+"""CUDA calls, host memory, IPC mappings, and barriers and collectives between ranks."""

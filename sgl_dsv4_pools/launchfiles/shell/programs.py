@@ -1,0 +1,200 @@
+"""What a line of words starts: a server, another shell or neither, and with which variables."""
+
+import posixpath
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, SGLANG, Word
+from sgl_dsv4_pools.launchfiles.findings import Finding
+from sgl_dsv4_pools.launchfiles.launch import setting_for
+from sgl_dsv4_pools.launchfiles.mounts import Mounts, read_variables
+from sgl_dsv4_pools.launchfiles.unknown import is_known, shown, unknown
+
+LAUNCH = re.compile(r"sglang[./]launch_server|dynamo\.sglang|sglang\s+serve")
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
+SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
+# They may name a server, and never start one.
+BYSTANDERS = {
+    *(
+        "echo",
+        "printf",
+        "cat",
+        "tee",
+        "grep",
+        "egrep",
+        "sed",
+        "awk",
+        "logger",
+        "true",
+        "false",
+        ":",
+    ),
+    *("pkill", "pgrep", "kill", "killall", "ps", "trap", "wait", "sleep", "curl", "wget", "date"),
+    *("mkdir", "rm", "cp", "mv", "ln", "touch", "chmod", "tail", "head", "ls", "pip", "which"),
+}
+_SHELLS = {"sh", "bash", "dash", "zsh", "ash"}
+_CONTAINERS = {"docker", "podman", "nerdctl"}
+_WRAPPERS = {
+    *(*_CONTAINERS, "exec", "env", "sudo", "nohup", "setsid", "timeout", "time", "nice", "stdbuf"),
+    *("numactl", "taskset", "tini", "ssh", "srun", "sbatch", "mpirun", "enroot", "apptainer"),
+}
+_OTHER_ENGINES = re.compile(r"vllm|trtllm|mocker")
+_SERVE_ONLY = ("--model-type", "--dry-run")
+
+
+class Launcher(NamedTuple):
+    kind: str
+    before: list[Word]  # the programs that wrap it
+    arguments: list[Word]
+
+
+class InnerShell(NamedTuple):
+    before: list[Word]
+    script: Word | None  # its text, or else
+    file: Word | None  # its name; with neither, it reads stdin
+    arguments: list[Word]
+
+
+def program(word: Word) -> str:
+    return posixpath.basename(word.text)
+
+
+def find_launcher(words: list[Word]) -> Launcher | None:
+    for at, word in enumerate(words):
+        name, rest = word.text.removeprefix("-m"), words[at + 1 :]
+        is_module = name != word.text or (at and words[at - 1].text == "-m")
+        if name == "dynamo.sglang" and (is_module or not at):
+            return Launcher(DYNAMO, words[:at], rest)
+        if name == "sglang.launch_server" or name.endswith("sglang/launch_server.py"):
+            return Launcher(SGLANG, words[:at], rest)
+        is_cli = not at or any(program(w) in ("sglang", "sglang.cli.main") for w in words[:at])
+        if name == "serve" and is_cli:
+            return Launcher(SGLANG, words[:at], _served(rest))
+    return None
+
+
+def find_hidden_launcher(words: list[Word]) -> Launcher | None:
+    """An image's entry point or an unknown program, by the flags that follow it."""
+    keys = [setting_for(word.text.partition("=")[0]) for word in words]
+    if not {"--model-path", "--disaggregation-mode"} & set(keys):
+        return None
+    if not is_known(words[0].text):
+        return Launcher(SGLANG, [], words)
+    image = next((at for at, word in enumerate(words) if "sglang" in word.text), len(words))
+    if program(words[0]) in _CONTAINERS and "".join(w.text for w in words[image + 1 :])[:2] == "--":
+        return Launcher(SGLANG, words[:image], words[image + 1 :])
+    return None
+
+
+def unknown_launcher(words: list[Word]) -> Finding | None:
+    """A program that we cannot follow, and that is given a role in PD."""
+    flags = [word.text.partition("=")[0] for word in words]
+    first = next((at for at, flag in enumerate(flags) if flag.startswith("--")), 0)
+    name = shown(" ".join(word.text for word in words[:first]))
+    if "--disaggregation-mode" not in flags or _OTHER_ENGINES.search(" ".join(flags)):
+        return None
+    message = (
+        f"`{name[:80]}` is given --disaggregation-mode, but is no launcher of SGLang's, so it is "
+        "not checked. Pass the command that it starts with --prefill or --decode."
+    )
+    return Finding("warning", words[0].place, message)
+
+
+def find_shell(words: list[Word], mounts: Mounts) -> InnerShell | None:
+    is_wrapped = program(words[0]) in _WRAPPERS or not is_known(words[0].text)
+    for at, word in enumerate(words):
+        rest = words[at + 1 :]
+        if program(word) in _SHELLS:
+            options = ""
+            while rest and rest[0].text.startswith("-"):
+                option, rest = rest[0].text, rest[1:]
+                if not option.startswith("--"):
+                    options, rest = options + option, rest[option.endswith("o") :]
+            if "c" in options and rest:
+                return InnerShell(words[:at], rest[0], None, rest[2:])
+            if is_wrapped or not at:
+                return InnerShell(words[:at], None, rest[0] if rest else None, rest[1:])
+        if LAUNCH.search(word.text) and re.search(r"\s", word.text):  # under ssh, tmux or sbatch
+            joined = " ".join(w.text for w in words[at:]).removeprefix("--wrap=")
+            is_remote = program(words[0]) == "ssh"
+            script = joined if is_remote else word.text.removeprefix("--wrap=")
+            return InnerShell(words[:at], Word(script, word.place), None, [])
+        is_script = word.text.endswith(SCRIPT_SUFFIXES) and not re.search(r"[:=]", word.text)
+        if (is_wrapped or not at) and (is_script or mounts.is_shell_script(word.text)):
+            return InnerShell(words[:at], None, word, rest)
+    return None
+
+
+def through(
+    wrappers: list[Word], variables: dict[str, Word], mounts: Mounts, remarks: list[Finding]
+) -> tuple[dict[str, Word], Mounts]:
+    """The variables and files of a command behind `env`, `sudo`, `docker run` and the like."""
+    outer, host, current = variables, mounts, ""
+    texts = [word.text for word in wrappers]
+    for at, word in enumerate(wrappers):
+        option, value = _option(texts, at)
+        keeps_all = any(text in ("-E", "--preserve-env") for text in texts[at:])
+        if program(word) in (*_CONTAINERS, "ssh", "env", "sudo", "srun"):
+            current, outer = program(word), variables
+            if current in (*_CONTAINERS, "ssh") or (current == "sudo" and not keeps_all):
+                variables = {}
+            if current in _CONTAINERS:
+                mounts = Mounts(host.reading)
+        elif assignment := ASSIGNMENT.fullmatch(word.text):
+            if texts[at - 1 : at] != ["--export"]:
+                variables = variables | {assignment[1]: Word(assignment[2], word.place)}
+        elif current == "env" and option in ("-u", "--unset", "-i", "--ignore-environment"):
+            is_one = option in ("-u", "--unset")
+            variables = {name: w for name, w in variables.items() if is_one and name != value}
+        elif option in ("-e", "--env", "--export") and current in (*_CONTAINERS, "srun"):
+            items = value.split(",") if option == "--export" else [value]
+            if option == "--export" and "ALL" not in items:
+                variables = {}
+            for name, equals, text in (item.partition("=") for item in items):
+                given = Word(text, word.place) if equals else outer.get(name)
+                if name not in ("ALL", "NONE"):
+                    variables = variables | {name: given or Word(unknown(f"${name}"), word.place)}
+        elif current in _CONTAINERS and option == "--env-file":
+            if file := host.read(value):
+                variables = read_variables(file) | variables
+            else:
+                remarks.append(unseen_variables(word.place, f"the file {shown(value)}"))
+                variables = host.reading.supplied_words() | variables
+        elif current in _CONTAINERS and option in ("-v", "--volume") and ":" in value:
+            source, target = value.split(":")[:2]
+            if path := host.on_host(source):
+                mounts.bound[mounts.absolute(target)] = path
+            for name, content in host.texts.items():
+                if (name + "/").startswith((start := host.absolute(source)) + "/"):
+                    mounts.texts[mounts.absolute(target + name.removeprefix(start))] = content
+        elif current in _CONTAINERS and option in ("-w", "--workdir"):
+            mounts = replace(mounts, folder=mounts.absolute(value))
+    return variables, mounts
+
+
+def unseen_variables(place: str, source: str) -> Finding:
+    message = f"{source} was not read. Supply its cache variables with --env NAME=VALUE."
+    return Finding("warning", place, message)
+
+
+def _option(texts: list[str], at: int) -> tuple[str, str]:
+    word, following = texts[at], "".join(texts[at + 1 : at + 2])
+    if word.startswith("--"):
+        name, equals, value = word.partition("=")
+        return name, value if equals else following
+    return (word[:2], word[2:] or following) if word.startswith("-") else ("", "")
+
+
+def _served(words: list[Word]) -> list[Word]:
+    """`sglang serve` takes two flags itself, and the model without one."""
+    kept = [
+        word
+        for at, word in enumerate(words)
+        if word.text.partition("=")[0] not in _SERVE_ONLY
+        and not (at and words[at - 1].text == _SERVE_ONLY[0])
+    ]
+    names_model = any(setting_for(w.text.partition("=")[0]) == "--model-path" for w in kept)
+    if kept and not kept[0].text.startswith("-") and (is_known(kept[0].text) or not names_model):
+        kept.insert(0, Word("--model-path", kept[0].place))
+    return kept

@@ -1,0 +1,1 @@
+"""Decode's side: the handshake, its prefix cache, and retracted and failed requests."""

@@ -1,0 +1,1 @@
+"""Prefill's side: the handshake, the sender, and its overlap with the forward pass."""

@@ -1,0 +1,114 @@
+"""Two sends that need not wait as long as SGLang has them wait."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.runtime_context import get_parallel
+
+from sgl_dsv4_pools.compat.api_check import Hook
+from sgl_dsv4_pools.compat.feature import Feature
+from sgl_dsv4_pools.compat.server import Req, SendingScheduler
+from sgl_dsv4_pools.protocol.canary import is_canary
+
+
+class EarlySend(Feature):
+    def hooks(self) -> Iterator[Hook]:
+        yield from HostHitSend().hooks()
+        yield from SendBeforeCaching().hooks()
+
+
+class _Events(NamedTuple):
+    events: tuple[Any, ...]
+
+    def synchronize(self) -> None:
+        for event in filter(None, self.events):
+            event.synchronize()
+
+
+class HostHitSend:
+    """A prefix that is being loaded from the host tier goes beside the forward pass.
+
+    SGLang sends a cached prefix early, except in a batch that loads: the pages may not have
+    arrived. Here the transfer thread waits for them instead.
+    """
+
+    def __init__(self) -> None:
+        self._loaded: Any = None
+
+    def hooks(self) -> Iterator[Hook]:
+        yield SendingScheduler.maybe_send_cached_prefix, "AROUND", self._send_prefix
+        yield SendingScheduler.send_kv, "BEFORE", self._await_load
+
+    def _send_prefix(
+        self,
+        stock: Callable[[SendingScheduler, Req, bool], None],
+        scheduler: SendingScheduler,
+        req: Req,
+        allow_send: bool = True,
+    ) -> None:
+        controller = getattr(scheduler.tree_cache, "cache_controller", None)
+        # The last chunks of a pass that is in flight would queue behind the whole prefix.
+        if allow_send or controller is None or scheduler.inflight_steps:
+            return stock(scheduler, req, allow_send)
+        self._loaded = scheduler.device_module.Event()
+        self._loaded.record(controller.l2_transfer_engine.host_to_device_stream)
+        from_host, req.host_hit_length = req.host_hit_length, 0  # SGLang would leave those out
+        try:
+            return stock(scheduler, req, True)
+        finally:
+            req.host_hit_length, self._loaded = from_host, None
+
+    def _await_load(self, _: SendingScheduler, req: Req, *__: object, **___: object) -> None:
+        if self._loaded is not None:
+            sender = req.disagg_kv_sender
+            before = getattr(sender, "_next_send_wait_event", None)  # a fake sender has none
+            sender._next_send_wait_event = _Events((before, self._loaded))
+
+
+class SendBeforeCaching:
+    """A prompt's last chunk goes before the prompt enters the radix tree, which takes longer."""
+
+    def __init__(self) -> None:
+        self._put_off: list[Req] | None = None
+
+    def hooks(self) -> Iterator[Hook]:
+        yield SendingScheduler.process_batch_result_disagg_prefill, "AROUND", self._process
+        yield SendingScheduler.checkpoint_disagg_prefill, "AROUND", self._cache
+
+    def _process(
+        self, stock: Callable[..., None], scheduler: SendingScheduler, batch: Any, result: Any
+    ) -> None:
+        put_off = self._put_off = [] if _may_send_first(scheduler, batch) else None
+        try:
+            stock(scheduler, batch, result)
+        finally:
+            self._put_off = None
+        req: Any
+        for req in put_off or ():
+            if not req.finished():
+                scheduler.checkpoint_disagg_prefill(req)
+
+    def _cache(self, stock: Callable[..., None], scheduler: SendingScheduler, req: Req) -> None:
+        if self._put_off is None:
+            return stock(scheduler, req)
+        self._put_off.append(req)
+
+
+def _may_send_first(scheduler: SendingScheduler, batch: Any) -> bool:
+    """Caching frees the pages of which the tree has a copy, so it must have none of the new ones.
+
+    Two requests of a batch could be each other's copy. Every rank decides alike.
+    """
+    if len(batch.reqs) != 1:
+        return False
+    req, cache = batch.reqs[0], scheduler.tree_cache
+    if req is batch.chunked_req or req.pending_bootstrap:
+        return False
+    if get_parallel().pp_size > 1 or cache.disable or not hasattr(cache, "tree_core"):
+        return False
+    if req.session is not None or is_canary(req.rid):  # whose host proof uses spare pages
+        return False
+    tokens, tree = req.full_untruncated_fill_ids[: req.extend_end], cache.tree_core
+    key = RadixKey.from_req(req, tokens, is_bigram=tree.is_eagle)
+    return bool(tree.match_full_device_prefix(key)[0] <= req.kv.cache_protected_len)

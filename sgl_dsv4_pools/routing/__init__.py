@@ -1,0 +1,1 @@
+"""Choosing a data-parallel rank by a prompt's prefix."""

@@ -1,0 +1,99 @@
+"""The c4 layers of one attention backend, over a split pool."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from sglang.srt.runtime_context import get_parallel
+
+from sgl_dsv4_pools.indexer.backend import BoundedIndexer, IndexerCall
+from sgl_dsv4_pools.sharding.server.gathering import Gathering
+from sgl_dsv4_pools.sharding.server.peers import MappedPages
+from sgl_dsv4_pools.sharding.server.pool import SplitPool
+from sgl_dsv4_pools.sharding.server.queries import attend_in_place, own_places
+from sgl_dsv4_pools.sharding.server.selecting import Selecting
+
+Stock = Callable[..., Any]
+
+
+class SplitLayers:
+    """Stands where the bounded indexer does."""
+
+    def __init__(
+        self,
+        pool: SplitPool,
+        peers: MappedPages,
+        indexer: BoundedIndexer,
+        stride: int = 1,
+        replicating: Collection[int] = (),
+    ) -> None:
+        self._pool, self._peers, self._indexer = pool, peers, indexer
+        self._selecting, self._replicating = Selecting(pool, peers, indexer, stride), replicating
+        self.choose_plan, self._layers = indexer.choose_plan, pool.c4_layers
+
+    def forward(self, stock: Stock, backend: Any, *args: Any, **kwargs: Any) -> None:
+        """Around `forward_c4_indexer`."""
+        call = IndexerCall(*args, **kwargs)
+        if call.batch.forward_mode.is_idle():
+            return
+        layer, metadata = call.indexer.layer_id, backend.forward_metadata.indexer_metadata
+        if _selects(call.batch):
+            queries = call.queries(backend)
+            if layer == self._layers[0]:
+                self._selecting.begin(queries, metadata)
+            self._selecting.offer(layer, queries)
+            return
+        if layer == self._layers[0]:
+            self._gathering = Gathering(self._pool, self._peers, call.batch, metadata.page_table)
+        with ExitStack() as meanwhile:
+
+            def store_then_gather(prepare: Stock, *args: Any, **kwargs: Any) -> Any:
+                prepared = prepare(*args, **kwargs)
+                meanwhile.enter_context(self._gathering.pages("c4_indexer", layer))
+                return prepared
+
+            for name in ("_forward_prepare_normal", "_forward_prepare_multi_stream"):
+                both = partial(store_then_gather, getattr(backend, name))
+                meanwhile.enter_context(_swapped(backend, name, both))
+            meanwhile.enter_context(_swapped(metadata, "page_table", self._gathering.table))
+            self._indexer.forward(stock, backend, *args, **kwargs)
+
+    @contextmanager
+    def attending(self, backend: Any, layer: Any, batch: Any) -> Iterator[None]:
+        """Meanwhile SGLang's attention finds the layer's selected records."""
+        at, core = layer.layer_id, backend.forward_metadata.core_metadata
+        if not _selects(batch):
+            backend.sparse_prefill_kv_buffer.forget_head()  # it knows a layer by its address
+            table = self._gathering.table
+            with self._gathering.pages("c4", at), _swapped(core, "page_table", table):
+                yield
+        elif at in self._replicating:
+            from sglang.srt.layers.attention.deepseek_v4_backend import _create_flashmla_metadata
+
+            places = own_places(self._selecting.picks(at).slots, self._pool.shard)
+            core.c4_sparse_page_indices[: len(places)] = places
+            kernel, group = backend._flash_mla_with_kvcache, get_parallel().attn_tp_group
+            ours = partial(
+                attend_in_place, kernel, _create_flashmla_metadata, group, layer.tp_q_head_num
+            )
+            with _swapped(backend, "_flash_mla_with_kvcache", ours):
+                yield
+        else:
+            rows = batch.forward_mode.is_target_verify() and backend.speculative_num_draft_tokens
+            with self._selecting.records(at, core.c4_sparse_page_indices, rows or 1):
+                yield
+
+
+def _selects(batch: Any) -> bool:
+    return bool(batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify())
+
+
+@contextmanager
+def _swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

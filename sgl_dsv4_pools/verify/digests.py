@@ -1,0 +1,84 @@
+"""Digests of a request's cached bytes, one for each entry, computed where the bytes are."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+from sgl_dsv4_pools.device.collectives import exchange_json
+from sgl_dsv4_pools.device.tensors import page_rows
+from sgl_dsv4_pools.geometry.layout import Entry
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
+from sgl_dsv4_pools.geometry.sharding import SPLIT_ENTRIES
+from sgl_dsv4_pools.pools.registration import as_regions
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
+from sgl_dsv4_pools.protocol.canary import Digests
+
+_BATCH_BYTES = 4 << 20
+_MIXER = 0x2545F4914F6CDD1D
+Items = Mapping[str, torch.Tensor]  # ids, by component
+
+
+def request_items(pool: TokenToKVPool, slots: torch.Tensor, row: int, first_page: int) -> Items:
+    """What a handoff of these token slots moves, to a decode that has `first_page` pages."""
+    starts = slots[::LOGICAL_PAGE_TOKENS].long()
+    items = {"kv": starts[first_page:] // LOGICAL_PAGE_TOKENS}
+    if pool.request_window is None:
+        window = pool.translate_loc_from_full_to_swa(starts[pages_before_window(len(slots)) :])
+        items["window"] = window.long() // LOGICAL_PAGE_TOKENS
+    if any(entry.component == "request" for entry in pool.layout.state_entries):
+        ids = pool.request_state_transfer_indices(row, len(slots))
+        items["request"] = torch.as_tensor(ids).to(slots.device, torch.int64)
+    return items
+
+
+def digests(pool: TokenToKVPool, items: Items) -> Digests:
+    """Odd weights, so that no single flipped bit goes unseen."""
+    torch.get_device_module(pool.device).synchronize()
+    chosen = [
+        (entry, rows) for entry, rows in entry_rows(pool) if len(items.get(entry.component, ()))
+    ]
+    sums = []
+    for entry, rows in chosen:
+        ids = items[entry.component]
+        by_place = torch.arange(1, 2 * len(ids), 2, device=rows.device)
+        if entry.name in SPLIT_ENTRIES:
+            ids, by_place = pool.shard.local(ids), by_place * pool.shard.owns(ids)
+        batches = ids.split(max(_BATCH_BYTES // entry.page_bytes, 1))
+        weights = _weights(rows.shape[1], rows.device)
+        by_item = torch.cat([rows.index_select(0, some).mul_(weights).sum(1) for some in batches])
+        sums.append((by_item * by_place).sum())
+    values = torch.stack(sums).tolist() if sums else []
+    if pool.shard.world > 1:  # every rank calls, and the shards' sums add up to the whole's
+        every = exchange_json(get_parallel().attn_tp_group.cpu_group, values)
+        values = [
+            sum(theirs[at] for theirs in every) if entry.name in SPLIT_ENTRIES else values[at]
+            for at, (entry, _) in enumerate(chosen)
+        ]
+    return {f"{e.name}/{e.layer}": v % (1 << 64) for (e, _), v in zip(chosen, values, strict=True)}
+
+
+@cache
+def entry_rows(pool: Any) -> list[tuple[Entry, torch.Tensor]]:
+    infos = {"kv": pool.get_contiguous_buf_infos(), "request": pool.get_request_state_buf_infos()}
+    if pool.request_window is None:
+        infos["window"] = pool.get_state_buf_infos()
+    entries, device = (
+        (*pool.layout.kv_entries, *pool.layout.state_entries),
+        torch.device(pool.device),
+    )
+    return [
+        (entry, page_rows(region, device).view(torch.int64))
+        for component, fields in infos.items()
+        for entry, region in zip(
+            (e for e in entries if e.component == component), as_regions(*fields), strict=True
+        )
+    ]
+
+
+@cache
+def _weights(count: int, device: torch.device) -> torch.Tensor:
+    mixed = torch.arange(1, count + 1, device=device) * _MIXER
+    return (mixed ^ (mixed >> 29)) | 1

@@ -1,0 +1,71 @@
+"""A canary's pages and window, out to the host tier and back into spare pages."""
+
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.l2_transfer import L2Transfer
+from sglang.srt.mem_cache.unified_cache.components import ComponentType
+
+from sgl_dsv4_pools.compat.sglang_0_5 import IS_OLDER
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.protocol.canary import HOST_PROOF, MAX_TOKENS, differing, is_canary
+from sgl_dsv4_pools.verify.digests import digests
+
+_PAGE = LOGICAL_PAGE_TOKENS
+
+
+def prove_canary(cache: Any, req: Any) -> None:
+    """Once its whole prompt is in the tree."""
+    num_pages = req.kv.cache_protected_len // _PAGE
+    if num_pages and is_canary(req.rid) and not hasattr(req, HOST_PROOF):
+        setattr(req, HOST_PROOF, round_trip(cache, req, num_pages))
+
+
+def round_trip(cache: Any, req: Any, pages: int) -> list[str] | None:
+    """The entries that came back changed, or None if there was no room. The tree is untouched."""
+    allocator, tokens = cache.token_to_kv_pool_allocator, pages * _PAGE
+    pool = allocator.get_kvcache()
+    if IS_OLDER or tokens > MAX_TOKENS:
+        return None
+    torch.get_device_module(pool.device).synchronize()
+    slots = cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :tokens].long()
+    sources = (slots, pool.translate_loc_from_full_to_swa(slots[-_PAGE:]).long())
+    devices = (allocator.full_attn_allocator, allocator.swa_attn_allocator)
+    hosts = (cache.full_kv_pool_host, cache.swa_kv_pool_host)
+    from sglang.srt.mem_cache.kv.alloc.demand import KVDemand  # older releases lack it
+
+    cache.evict_for_alloc(KVDemand(tokens, dict.fromkeys(allocator.window_pool_names(), _PAGE)))
+    targets = [device.alloc(len(source)) for device, source in zip(devices, sources, strict=True)]
+    places = []
+    for host, source, part in zip(
+        hosts, sources, (ComponentType.FULL, ComponentType.SWA), strict=True
+    ):
+        if host.available_size() < len(source):
+            cache.evict_host(len(source), part)
+        places.append(host.alloc(len(source)))
+    try:
+        if any(taken is None for taken in (*targets, *places)):
+            return None
+        _copy(cache, pool, hosts, places, sources, targets)
+        before, after = (
+            digests(pool, {"kv": kv[::_PAGE] // _PAGE, "window": window[:1] // _PAGE})
+            for kv, window in (sources, targets)
+        )
+        return differing(before, after)
+    finally:
+        for owner, taken in zip((*devices, *hosts), (*targets, *places), strict=True):
+            if taken is not None:
+                owner.free(taken)
+
+
+def _copy(cache: Any, pool: Any, hosts: Any, places: Any, sources: Any, targets: Any) -> None:
+    engine = cache.cache_controller.l2_transfer_engine
+    out, back = (
+        [
+            L2Transfer(host, pool, place, at)
+            for host, place, at in zip(hosts, places, side, strict=True)
+        ]
+        for side in (sources, targets)
+    )
+    engine.submit_device_to_host(out).finish_event.synchronize()
+    engine.submit_host_to_device(back, transfer_layer_id_max=0).finish_event.synchronize()
