@@ -103,7 +103,7 @@ def test_a_release_that_renames_one_is_stopped(tmp_path, file, name, way_out):
     renamed.write_text(source)
     script = (
         "from sgl_dsv4_pools.testing.weightless.adaptations import install; install()\n"
-        "from sgl_dsv4_pools.plugin import hooks\n"
+        "from sgl_dsv4_pools.compat import api_check; api_check.load_declarations()\n"
         "from sgl_dsv4_pools.compat.api_check import require_api\n"
         f"require_api({way_out.split(',')}, '1.1.0')"
     )
