@@ -43,17 +43,17 @@ def defers_release() -> bool:
     return envs.SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE.get()
 
 
-class Sign(NamedTuple):
+class Observation(NamedTuple):
     """What a look at a writer shows: for how long it may look so before it counts as ended."""
 
     limit_s: float
 
 
-ENDED, ALIVE = Sign(0), Sign(math.inf)
+ENDED, ALIVE = Observation(0), Observation(math.inf)
 
 
-def silent(limit_s: float) -> Sign:
-    return Sign(limit_s)
+def silent(limit_s: float) -> Observation:
+    return Observation(limit_s)
 
 
 @dataclass
@@ -62,13 +62,13 @@ class _Awaited(Generic[Writer]):
     silent_since: float | None = None
     has_ended: bool = False
 
-    def see(self, sign: Sign, now: float) -> None:
-        if sign == ALIVE:
+    def see(self, observation: Observation, now: float) -> None:
+        if observation == ALIVE:
             self.silent_since = None
             return
         # From the first look, not from the last sign of life: we may have been frozen ourselves.
         self.silent_since = now if self.silent_since is None else self.silent_since
-        self.has_ended = now - self.silent_since >= sign.limit_s
+        self.has_ended = now - self.silent_since >= observation.limit_s
 
 
 class Holds(Generic[Held, Writer]):
@@ -93,7 +93,7 @@ class Holds(Generic[Held, Writer]):
         with self._lock:
             self._awaited.pop(held, None)
 
-    def review(self, look: Callable[[Held, Writer], Sign], now: float) -> list[Held]:
+    def review(self, look: Callable[[Held, Writer], Observation], now: float) -> list[Held]:
         """What has become free. `look` may be slow, so it runs outside the lock."""
         for held, writers in list(self._awaited.items()):
             for awaited in writers:
@@ -110,7 +110,7 @@ Write = Callable[[], bool]  # one that this rank posted: whether it has ended
 _posted: ContextVar[list[Write]] = ContextVar("dsv4_pools_posted")
 
 
-def look_at_write(_: object, has_ended: Write) -> Sign:
+def look_at_write(_: object, has_ended: Write) -> Observation:
     return ENDED if has_ended() else ALIVE
 
 

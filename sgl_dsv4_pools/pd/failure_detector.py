@@ -22,7 +22,7 @@ _WATCH_INTERVAL_S, _CONNECT_TIMEOUT_S = 1.0, 0.5
 _KEEPALIVE = ((socket.TCP_KEEPIDLE, 5), (socket.TCP_KEEPINTVL, 2), (socket.TCP_KEEPCNT, 3))
 
 
-class Life(Enum):
+class PeerState(Enum):
     ALIVE = auto()  # its host holds a connection for it, also while it is frozen
     EXITED = auto()  # its host refuses one
     SILENT = auto()
@@ -38,16 +38,16 @@ class Probes:
         self._lines: dict[Address, socket.socket] = {}
         self._used: set[Address] = set()
 
-    def look(self, addresses: Iterable[Address]) -> dict[Address, Life]:
-        lives = dict.fromkeys(addresses, Life.ALIVE)
-        self._used.update(lives)
-        for address in lives.keys() & self._lines.keys():
+    def look(self, addresses: Iterable[Address]) -> dict[Address, PeerState]:
+        states = dict.fromkeys(addresses, PeerState.ALIVE)
+        self._used.update(states)
+        for address in states.keys() & self._lines.keys():
             if not _is_connected(self._lines[address]):
                 self._lines.pop(address).close()
-        return lives | self._connect(lives.keys() - self._lines.keys())
+        return states | self._connect(states.keys() - self._lines.keys())
 
     def exited(self, addresses: Iterable[Address]) -> set[Address]:
-        return {peer for peer, life in self.look(addresses).items() if life is Life.EXITED}
+        return {peer for peer, state in self.look(addresses).items() if state is PeerState.EXITED}
 
     def close_unused(self) -> None:
         """Those not looked at since the last call."""
@@ -59,15 +59,15 @@ class Probes:
         self._used.clear()
         self.close_unused()
 
-    def _connect(self, addresses: set[Address]) -> dict[Address, Life]:
-        lives = dict.fromkeys(addresses, Life.SILENT)
+    def _connect(self, addresses: set[Address]) -> dict[Address, PeerState]:
+        states = dict.fromkeys(addresses, PeerState.SILENT)
         with selectors.DefaultSelector() as selector, contextlib.ExitStack() as tries:
             for address in addresses:
                 line = tries.enter_context(_socket_for(address))
                 try:
                     line.connect(address)
                 except ConnectionRefusedError:
-                    lives[address] = Life.EXITED
+                    states[address] = PeerState.EXITED
                 except BlockingIOError:
                     selector.register(line, selectors.EVENT_WRITE, (address, line))
                 except (OSError, OverflowError, UnicodeError):
@@ -79,10 +79,10 @@ class Probes:
                     selector.unregister(line)
                     error = line.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
                     if error == errno.ECONNREFUSED:
-                        lives[address] = Life.EXITED
+                        states[address] = PeerState.EXITED
                     elif not error:
-                        lives[address], self._lines[address] = Life.ALIVE, line.dup()
-        return lives
+                        states[address], self._lines[address] = PeerState.ALIVE, line.dup()
+        return states
 
 
 class OlderRooms:

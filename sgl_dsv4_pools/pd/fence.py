@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from sgl_dsv4_pools.pd.failure_detector import Life, Probes
+from sgl_dsv4_pools.pd.failure_detector import PeerState, Probes
 from sgl_dsv4_pools.protocol.messages import Address
 
 _RETRANSMITS = struct.Struct("2xB")  # in the kernel's tcp_info
@@ -122,8 +122,8 @@ class ExitedPrefills:
 
     def _has_neighbour(self, rank: Address) -> bool:
         """Its connections look the same, and closing one would fail a healthy request."""
-        lives = self._probes.look(other for other in set(self._ranks) if other[0] == rank[0])
-        return any(life is not Life.EXITED for life in lives.values())
+        states = self._probes.look(other for other in set(self._ranks) if other[0] == rank[0])
+        return any(state is not PeerState.EXITED for state in states.values())
 
 
 def _established(table: list[Any]) -> set[Connection]:

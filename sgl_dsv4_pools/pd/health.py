@@ -1,4 +1,4 @@
-"""Refused peers and failed handoffs by cause, and whether this rank can pair at all."""
+"""Refused peers and failed transfers by cause, and whether this rank can pair at all."""
 
 import re
 import time
@@ -34,10 +34,10 @@ class Health:
 
         prefix, names = "sglang:dsv4_pools_", (*labels, "cause")
         refused = Counter(f"{prefix}refused_peers_total", "Peers that were refused.", names)
-        failed = Counter(f"{prefix}failed_handoffs_total", "Handoffs that failed.", names)
+        failed = Counter(f"{prefix}failed_handoffs_total", "KV transfers that failed.", names)
         self._refused = {cause: refused.labels(**labels, cause=cause) for cause in (LAYOUT, OTHER)}
         self._failed = {cause: failed.labels(**labels, cause=cause) for cause in CAUSES}
-        text = "0 if handoffs are refused and none succeeds, or failed ones hold most memory."
+        text = "0 if transfers are refused and none succeeds, or failed ones hold most memory."
         ready = Gauge(f"{prefix}ready", text, tuple(labels), multiprocess_mode="mostrecent")
         self._ready = ready.labels(**labels)
         self._counted: deque[int] = deque(maxlen=_RECENT_ROOMS)

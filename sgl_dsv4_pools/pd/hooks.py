@@ -31,7 +31,7 @@ def hooks_of(feature: str) -> list[Hook]:
 def serve_messages(
     stock: Stock, manager: KVManager, recv: object, parse: Stock, handle: Stock
 ) -> None:
-    """On prefill, this is where each decode rank and each request is judged."""
+    """On prefill, this is where each decode rank and each request is checked."""
     rank = rank_of(manager)
     if isinstance(rank, PrefillRank):
         parse, handle = partial(rank.decodes.parse, parse), partial(rank.decodes.handle, handle)

@@ -1,6 +1,6 @@
 """Refusing a mismatched prefill on the releases whose connectors lack what pairing hooks.
 
-Prefill publishes its description, and decode judges it. No message passes between their ranks.
+Prefill publishes its description, and decode checks it. No message passes between their ranks.
 """
 
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ class LayoutCheck(Feature):
 
     def _meet(self, stock: Stock, decode: Any, bootstrap_addr: str) -> bool:
         if self._prefills is None:
-            self._prefills = prefills = PrefillPeers(decode, self._options, greets=False)
+            self._prefills = prefills = PrefillPeers(decode, self._options, sends_hello=False)
             watch([prefills.check], has_stopped=lambda: False, on_stop=lambda: None)
         return self._prefills.meet(bootstrap_addr, lambda address: stock(decode, address))
 

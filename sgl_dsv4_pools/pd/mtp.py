@@ -39,7 +39,7 @@ def widened_state(prefill: KVManager, peer: str, ours: StateIds, theirs: StateId
     return copies
 
 
-class DraftWindows:
+class DraftSWAPages:
     def __init__(self, decode: KVManager) -> None:
         self._decode = decode
 

@@ -18,7 +18,7 @@ GIB = 1 << 30  # the unit of SGLang's `mem_usage`
 
 
 class KVPool(DeepSeekV4SingleKVPool):
-    """Window or compressed records: one [physical pages, bytes a page] buffer a layer."""
+    """SWA or compressed records: one [physical pages, bytes a page] buffer a layer."""
 
     def _create_buffers(self) -> None:
         num_pages = physical_page_count(self.size, self.page_size, self.global_page_size)

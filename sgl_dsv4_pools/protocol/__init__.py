@@ -1,1 +1,1 @@
-"""What two servers tell each other, and the rules that judge it."""
+"""What two servers tell each other, and the rules that check it."""

@@ -12,7 +12,7 @@ _PRIME = (1 << 61) - 1
 
 
 class Record(NamedTuple):
-    sent: Digests  # of what the handoff moved
+    sent: Digests  # of what the transfer moved
     kept: Digests  # on decode: of the pages that its cache may keep
     prefix_pages: int  # that decode had
     paths: list[str]  # on prefill: that its bytes took

@@ -26,7 +26,7 @@ def size_mismatch(
     if len(entries) != len(their_sizes):
         return (
             f"prefill and decode disagree on the number of buffers: {len(entries)} on prefill, "
-            f"{len(their_sizes)} on decode. {MUST_MATCH['num_layers'].cure}"
+            f"{len(their_sizes)} on decode. {MUST_MATCH['num_layers'].fix}"
         )
     for entry, size in zip(entries, their_sizes, strict=True):
         widened = (
@@ -38,7 +38,7 @@ def size_mismatch(
             return (
                 f"prefill and decode disagree on {' or '.join(c.label for c in causes)}: "
                 f"{entry.name} has {entry.page_bytes:,} B a page on prefill, {size:,} B on decode. "
-                + " ".join(cause.cure for cause in causes)
+                + " ".join(cause.fix for cause in causes)
             )
     return None
 

@@ -37,7 +37,7 @@ class HandshakeError(ValueError):
 
 class Field(NamedTuple):
     label: str
-    cure: str
+    fix: str
 
 
 _SAME_MODEL = "Serve the same --model-path on both."
@@ -162,7 +162,7 @@ def parse_message(data: bytes) -> dict[str, Any]:
 
 
 def speculates_on_decode_only(prefill: Description, decode: Description) -> bool:
-    """Whether the two differ in a way that the handoff translates."""
+    """Whether the two differ in a way that the sender translates."""
     theirs = decode.fields["speculation"]
     return prefill.fields["speculation"] == NO_SPECULATION and theirs not in (
         NO_SPECULATION,
@@ -183,13 +183,13 @@ def mismatches(prefill: Description, decode: Description) -> Iterator[tuple[str,
     for name, field in MUST_MATCH.items():
         ours, theirs = prefill.fields.get(name), decode.fields.get(name)
         if name not in passed and None not in (ours, theirs) and ours != theirs:
-            passed |= {other for other in MUST_MATCH if MUST_MATCH[other].cure == field.cure}
+            passed |= {other for other in MUST_MATCH if MUST_MATCH[other].fix == field.fix}
             passed.add(_EFFECTS.get(name, name))
             yield (
                 name,
                 (
                     f"prefill and decode disagree on {field.label}: {shown(ours)} on prefill, "
-                    f"{shown(theirs)} on decode. {field.cure}"
+                    f"{shown(theirs)} on decode. {field.fix}"
                 ),
             )
 

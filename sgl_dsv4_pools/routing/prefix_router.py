@@ -5,8 +5,10 @@ from collections.abc import Hashable, Sequence
 
 STEP_PAGES = 8  # prefixes are compared at multiples of this
 MAX_IMBALANCE = 1.15
+_SLACK_REQUESTS = 4  # a rank may lead by so many such requests before its imbalance counts
+_SHARED_PART = 4  # a match within the first such part of a prompt does not count
 _MOST_PREFIXES = 1 << 17
-_MEMORY_A_RANK = 64  # requests, over which a rank's load fades
+_REQUESTS_REMEMBERED_A_RANK = 64  # requests, over which a rank's load fades
 
 
 class PrefixRouter:
@@ -18,7 +20,7 @@ class PrefixRouter:
     def pick(self, prefixes: Sequence[Hashable], tokens: int, ranks: Sequence[int]) -> int:
         """`prefixes` name the prompt's first `STEP_PAGES` pages, twice as many, and so on."""
         loads = (self._requests, self._tokens)
-        fading = 1 - 1 / (_MEMORY_A_RANK * len(ranks))
+        fading = 1 - 1 / (_REQUESTS_REMEMBERED_A_RANK * len(ranks))
         for load in loads:
             for rank in ranks:
                 load[rank] = load.get(rank, 0) * fading
@@ -29,15 +31,21 @@ class PrefixRouter:
             return max((load[rank] - less) / (mean or 1) for load, less, mean in shares)
 
         # A shared system prompt is soon on every rank, and must not draw all to one.
-        own = prefixes[len(prefixes) // 4 :]
-        home = next((self._by_prefix[key] for key in reversed(own) if key in self._by_prefix), None)
-        if home is None or home not in ranks or busyness(home, (4, 4 * tokens)) > MAX_IMBALANCE:
-            home = min(ranks, key=busyness)
-        self._requests[home] += 1
-        self._tokens[home] += tokens
+        own = prefixes[len(prefixes) // _SHARED_PART :]
+        chosen = next(
+            (self._by_prefix[key] for key in reversed(own) if key in self._by_prefix), None
+        )
+        if (
+            chosen is None
+            or chosen not in ranks
+            or busyness(chosen, (_SLACK_REQUESTS, _SLACK_REQUESTS * tokens)) > MAX_IMBALANCE
+        ):
+            chosen = min(ranks, key=busyness)
+        self._requests[chosen] += 1
+        self._tokens[chosen] += tokens
         for key in prefixes:
-            self._by_prefix[key] = home
+            self._by_prefix[key] = chosen
             self._by_prefix.move_to_end(key)
         while len(self._by_prefix) > _MOST_PREFIXES:
             self._by_prefix.popitem(last=False)
-        return home
+        return chosen

@@ -1,1 +1,1 @@
-"""Digests of cached bytes: canaries, the running checksum, and the client that judges them."""
+"""Digests of cached bytes: canaries, the running checksum, and the client that compares them."""

@@ -49,7 +49,7 @@ class Checksums(Feature):
         self, stock: Stock, buffers: MetadataBuffers, req: Any, _: int, signature: int
     ) -> None:
         is_chosen = zlib.crc32(str(req.bootstrap_room).encode()) < self._share * (1 << 32)
-        stock(buffers, req, 0, signature * is_chosen)
+        stock(buffers, req, 0, signature if is_chosen else 0)
         if signature and is_chosen:
             ours = self._digests(req, len(req.origin_input_ids), req.disagg_decode_prefix_len)
             row = buffers.kv_checksum[req.metadata_buffer_index].view(torch.int64)

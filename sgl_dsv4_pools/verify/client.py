@@ -1,4 +1,4 @@
-"""Canary prompts through a serving fleet, judged by the digests that its ranks took of them."""
+"""Canary prompts through a serving fleet, and the digests that its ranks took of them."""
 
 import random
 import secrets
@@ -25,6 +25,7 @@ RECEIVED = "received"
 _PROMPT_TOKENS, _TOKEN_IDS = 2400, range(200, 1000)
 _MOST_PROMPTS_A_ROUND = 8  # of four canaries each: a rank remembers 32
 _ANSWER_S = 120
+_MOST_NAMED = 4  # of the entries that differ
 
 
 class Group(NamedTuple):
@@ -175,13 +176,13 @@ class Verifier:
     def _note(self, group: Group, path: str, rank: int, entries: list[str]) -> None:
         result = self._results.get((group, path))
         if result and result.outcome != DIFFERS:
-            names = ", ".join(map(shown, entries[:4])) + f" and {len(entries) - 4} more" * (
-                len(entries) > 4
-            )
+            names = ", ".join(map(shown, entries[:_MOST_NAMED]))
+            if len(entries) > _MOST_NAMED:
+                names += f" and {len(entries) - _MOST_NAMED} more"
             self._results[group, path] = result._replace(
                 outcome=DIFFERS if entries else PROVED,
                 tp_ranks=[rank] if entries else sorted({*result.tp_ranks, rank}),
-                detail=f"in {names}" * bool(entries),
+                detail=f"in {names}" if entries else "",
             )
 
 

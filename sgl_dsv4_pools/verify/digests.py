@@ -22,7 +22,7 @@ Items = Mapping[str, torch.Tensor]  # ids, by component
 
 
 def request_items(pool: TokenToKVPool, slots: torch.Tensor, row: int, first_page: int) -> Items:
-    """What a handoff of these token slots moves, to a decode that has `first_page` pages."""
+    """What a transfer of these token slots moves, to a decode that has `first_page` pages."""
     starts = slots[::LOGICAL_PAGE_TOKENS].long()
     items = {"kv": starts[first_page:] // LOGICAL_PAGE_TOKENS}
     if pool.request_window is None:

@@ -37,7 +37,7 @@ def ask(url: str, path: str, key: str | None, body: object = None, wait_s: int =
             reply, data = connection.getresponse(), bytearray()
             if reply.status != 200:
                 said = f": {shown(reply.read(1000).decode(errors='replace'))}" if text else ""
-                hint = "; pass --api-key" * (reply.status in (401, 403))
+                hint = "; pass --api-key" if reply.status in (401, 403) else ""
                 raise ValueError(f"HTTP {reply.status}{hint or said}")
             while chunk := reply.read1(1 << 16):
                 data += chunk

@@ -1,4 +1,4 @@
-"""A canary's pages and window, out to the host tier and back into spare pages."""
+"""A canary's KV pages and last SWA page, out to the host tier and back into spare pages."""
 
 from typing import Any
 

@@ -20,7 +20,7 @@ class Writer:
     cut_off_at: float | None = None  # a frozen or slow one is never cut off
 
     @property
-    def sign(self):
+    def observation(self):
         if self.cut_off_at is not None:
             return silent(LIMIT_S)
         return ENDED if self.has_ended else ALIVE
@@ -75,7 +75,7 @@ class Pages(RuleBasedStateMachine):
 
     @rule()
     def review(self):
-        for page in self.holds.review(lambda _, writer: writer.sign, self.now):
+        for page in self.holds.review(lambda _, writer: writer.observation, self.now):
             assert page not in self.free | self.in_use
             self.free.add(page)
 
@@ -107,5 +107,8 @@ def test_silence_counts_from_the_first_look_and_starts_over_at_a_sign_of_life():
     holds = Holds()
     holds.hold("page", ["rank"])
     looks = [(silent(10), 1000), (ALIVE, 1009), (silent(10), 1010), (silent(10), 1019)]
-    assert not any(holds.review(lambda *_, sign=sign: sign, now) for sign, now in looks)
+    assert not any(
+        holds.review(lambda *_, observation=observation: observation, now)
+        for observation, now in looks
+    )
     assert holds.review(lambda *_: silent(10), 1020) == ["page"]

@@ -19,7 +19,7 @@ from sglang.srt.disaggregation.transport.base import Result, Status
 from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
 from sgl_dsv4_pools.pd.decode import handshake
-from sgl_dsv4_pools.pd.failure_detector import Life
+from sgl_dsv4_pools.pd.failure_detector import PeerState
 from sgl_dsv4_pools.pd.transfer import pipeline, relay
 from sgl_dsv4_pools.pd.transfer.costs import LinkCosts
 from sgl_dsv4_pools.testing.rigs import connector
@@ -188,14 +188,14 @@ class EagerPrefill(Probed, Prefill):
 
     def peers_kept(self):
         rank = self.manager.dsv4_pools
-        rank.decodes._next_roll_call = 0
+        rank.decodes._next_probe = 0
         return len(rank.decodes._peers), len(rank.sender._links)
 
     def take_decodes_for_lost(self):
         decodes = self.manager.dsv4_pools.decodes
-        lost = {"look": lambda addresses: dict.fromkeys(addresses, Life.EXITED)}
+        lost = {"look": lambda addresses: dict.fromkeys(addresses, PeerState.EXITED)}
         with patch.object(decodes, "_probes", SimpleNamespace(**lost)):
-            decodes._call_roll(time.monotonic())
+            decodes._probe_all(time.monotonic())
 
     def note_batches(self):
         """Their bytes, but for the metadata's."""

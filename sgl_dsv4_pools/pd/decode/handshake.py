@@ -1,4 +1,4 @@
-"""Decode judges each prefill, and tells it who we are."""
+"""Decode's side of the handshake: it checks each prefill's description, and sends its own."""
 
 import copy
 import dataclasses
@@ -124,23 +124,25 @@ class _Refused:
 class PrefillPeers:
     """The scheduler's thread makes HTTP calls only to a prefill that has just answered one."""
 
-    def __init__(self, manager: KVManager, options: Options, greets: bool = True) -> None:
-        self._manager, self._options, self._greets = manager, options, greets
+    def __init__(self, manager: KVManager, options: Options, sends_hello: bool = True) -> None:
+        self._manager, self._options, self._sends_hello = manager, options, sends_hello
         self.being_checked = PrefillPeer()  # the one that SGLang is checking
         self.offer: Offer | None = None
         self._has_warned = False
         self._refused: dict[str, _Refused] = {}
         self._aborts_to_repeat: dict[CommonKVReceiver, int] = {}
-        self._errands = ThreadPoolExecutor(32, "dsv4-pools-errand")  # a frozen peer keeps one 5 s
-        self._knocks: dict[str, Future[bool]] = {}
+        self._background = ThreadPoolExecutor(
+            32, "dsv4-pools-errand"
+        )  # a frozen peer keeps one 5 s
+        self._pings: dict[str, Future[bool]] = {}
         self.is_paused = False
 
     def may_ask(self, address: str, rank_queries: dict[str, Any]) -> bool:
         """SGLang would wait 5 s for a frozen prefill, again and again, and all requests with it."""
         if address not in self._manager.prefill_info_table and address not in self._refused:
-            if address not in self._knocks:
-                self._knocks[address] = self._errands.submit(answers, address)
-            return self._knocks[address].done()
+            if address not in self._pings:
+                self._pings[address] = self._background.submit(answers, address)
+            return self._pings[address].done()
         if address not in rank_queries:
             return True
         _, query = rank_queries[address]
@@ -159,12 +161,12 @@ class PrefillPeers:
         if refused := self._refused.get(address):  # SGLang's heartbeat has dropped it
             table[address] = refused.info
             return True
-        if (knock := self._knocks.pop(address, None)) and not knock.result():
+        if (ping := self._pings.pop(address, None)) and not ping.result():
             logger.error("dsv4-pools: prefill %s does not answer", address)
             return False
         try:
             info = _fetch_info(address)
-            peer = self.being_checked = self._judge(address, info)
+            peer = self.being_checked = self._check_peer(address, info)
         except _UNREADABLE as error:
             logger.error("dsv4-pools: cannot ask prefill %s for its layout: %s", address, error)
             return False
@@ -191,7 +193,7 @@ class PrefillPeers:
             self._refuse(receiver, reason, prefill_dp_rank)
         return not reason
 
-    def greet(self, receiver: CommonKVReceiver) -> bool:
+    def send_hello(self, receiver: CommonKVReceiver) -> bool:
         if not peer_of(receiver).has_plugin:
             return True
         options, weights = self._options, self._weights()
@@ -205,10 +207,10 @@ class PrefillPeers:
             row[_WEIGHTS] = weights
         return tell_prefill(receiver, encode_hello(hello))
 
-    def greet_if_weights_changed(self, receiver: CommonKVReceiver) -> None:
+    def send_hello_if_weights_changed(self, receiver: CommonKVReceiver) -> None:
         weights = self._weights()
         if any(row.get(_WEIGHTS, weights) != weights for row in receiver.bootstrap_infos or ()):
-            self.greet(receiver)
+            self.send_hello(receiver)
 
     def announce_length(self, receiver: CommonKVReceiver) -> None:
         tokens = getattr(receiver, _TOKENS, None)
@@ -222,7 +224,7 @@ class PrefillPeers:
 
     def check(self) -> None:
         for receiver, left in list(self._aborts_to_repeat.items()):
-            self._errands.submit(receiver._send_abort_notification)
+            self._background.submit(receiver._send_abort_notification)
             self._aborts_to_repeat[receiver] = left - 1
             if left == 1:
                 del self._aborts_to_repeat[receiver]
@@ -231,13 +233,13 @@ class PrefillPeers:
                 self._forget_refusal(address)
             elif not refused.is_being_asked:
                 refused.is_being_asked = True
-                self._errands.submit(self._ask_again, address, refused)
+                self._background.submit(self._ask_again, address, refused)
 
     def _ask_again(self, address: str, refused: _Refused) -> None:
         """So that a prefill which is restarted with the right flags is served at once."""
         try:
             info = _fetch_info(address)
-            is_same = self._judge(address, info) == refused.verdict and info == refused.info
+            is_same = self._check_peer(address, info) == refused.verdict and info == refused.info
         except _UNREADABLE as error:
             is_same = isinstance(error, requests.Timeout)
         refused.is_being_asked = False
@@ -252,17 +254,17 @@ class PrefillPeers:
     def _address(self) -> Address:
         return self._manager.local_ip, self._manager.rank_port
 
-    def _judge(self, address: str, info: PrefillServerInfo) -> PrefillPeer:
+    def _check_peer(self, address: str, info: PrefillServerInfo) -> PrefillPeer:
         try:
             theirs = fetch_description(address)
         except HandshakeError as error:
             return PrefillPeer(
-                None, f"decode cannot pair with this prefill: {error}.", self._greets
+                None, f"decode cannot pair with this prefill: {error}.", self._sends_hello
             )
         ours = self._options.description
         if theirs is not None:
             draftless = speculates_on_decode_only(theirs, ours)
-            return PrefillPeer(theirs, mismatch(theirs, ours), self._greets, draftless)
+            return PrefillPeer(theirs, mismatch(theirs, ours), self._sends_hello, draftless)
         if self._options.shard.world > 1:
             return PrefillPeer(refusal=NO_SHARDS_SENT)
         if not self._has_warned:
@@ -272,7 +274,7 @@ class PrefillPeers:
                 "layout and state components are checked, but not its model, indexer format, state "
                 "dtype, online c128 or CP sharding"
             )
-        if not self._greets or info.transfer_backend in (None, self._manager.transfer_backend):
+        if not self._sends_hello or info.transfer_backend in (None, self._manager.transfer_backend):
             return PrefillPeer()
         stated = Description({**ours.fields, "backend": str(info.transfer_backend)})
         return PrefillPeer(refusal=mismatch(stated, ours))
@@ -281,7 +283,7 @@ class PrefillPeers:
         if refused := self._refused.get(receiver.bootstrap_addr):
             refused.wanted_at = time.monotonic()
         receiver.abort_notified = True
-        self._errands.submit(self._tell_of_refusal, copy.copy(receiver), reason, prefill_dp_rank)
+        self._background.submit(self._tell_of_refusal, copy.copy(receiver), reason, prefill_dp_rank)
         self._manager.record_failure(receiver.bootstrap_room, reason)
         self._manager.update_status(receiver.bootstrap_room, KVPoll.Failed)
         receiver.conclude_state = KVPoll.Failed

@@ -14,12 +14,12 @@ from sgl_dsv4_pools.pd.deferred_release import (
     ALIVE,
     ENDED,
     Holds,
-    Sign,
+    Observation,
     hold_limit_s,
     release_timeout_s,
     silent,
 )
-from sgl_dsv4_pools.pd.failure_detector import Life, Probes
+from sgl_dsv4_pools.pd.failure_detector import PeerState, Probes
 from sgl_dsv4_pools.pd.fence import ExitedPrefills
 from sgl_dsv4_pools.pd.options import Options
 from sgl_dsv4_pools.pd.transfer.metrics import held_pages_gauge
@@ -64,8 +64,8 @@ class HeldPages:
         known = self._failed.copy()
         held = {room: known[room] for room in self._rooms.held() if room in known}
         rows = (row for receiver in held.values() for row in receiver.bootstrap_infos)
-        lives, now = self._probes.look(map(address_of, rows)), time.monotonic()
-        exited = [rank for rank, life in lives.items() if life is Life.EXITED]
+        states, now = self._probes.look(map(address_of, rows)), time.monotonic()
+        exited = [rank for rank, state in states.items() if state is PeerState.EXITED]
         self._exited_at = {rank: self._exited_at.get(rank, now) for rank in exited}
         self.exited.note_exits(exited)
 
@@ -74,24 +74,24 @@ class HeldPages:
             # Not at once: an exit takes a while to close all its sockets.
             return now > self._exited_at[rank] + _EXIT_S and self.exited.fence(rank)
 
-        def look(room: int, row: RankRow) -> Sign:
+        def look(room: int, row: RankRow) -> Observation:
             if room not in held:
                 return ALIVE
             acks = self._decode._deferred_abort_ack_tracker.get(room)
             if acks and row["transfer_rank"] in acks.prefill_ranks:
                 return ENDED
-            if (life := lives[address_of(row)]) is Life.EXITED:
+            if (state := states[address_of(row)]) is PeerState.EXITED:
                 if is_fenced(address_of(row)):
                     return silent(release_timeout_s())
                 return silent(hold_limit_s() + 2 * _EXIT_S)  # never before the fence has been tried
-            return _sign(held[room], life)
+            return _observe(held[room], state)
 
         self._free.update(self._rooms.review(look, now))
         self._free.intersection_update(list(self._reminders))  # the scheduler forgets meanwhile
         waiting = [receiver for room, receiver in held.items() if room in self._rooms]
         held_pages_gauge(self._options.metric_labels).set(sum(map(Receivers.pages_of, waiting)))
         for receiver in waiting:
-            if any(lives[address_of(row)] is Life.ALIVE for row in receiver.bootstrap_infos):
+            if any(states[address_of(row)] is PeerState.ALIVE for row in receiver.bootstrap_infos):
                 self._remind(receiver)
 
     def _remind(self, receiver: CommonKVReceiver) -> None:
@@ -112,10 +112,10 @@ class HeldPages:
             self._decode.clear_deferred_abort_state(room)
 
 
-def _sign(receiver: CommonKVReceiver, life: Life) -> Sign:
+def _observe(receiver: CommonKVReceiver, state: PeerState) -> Observation:
     """Of a prefill rank that has neither acknowledged nor exited."""
     peer = peer_of(receiver)
-    if life is Life.ALIVE and peer.acknowledges_on_proof:
+    if state is PeerState.ALIVE and peer.acknowledges_on_proof:
         return ALIVE
     # The others may never acknowledge, so they count as silent from the start.
     return silent(hold_limit_s() if peer.has_plugin else release_timeout_s())

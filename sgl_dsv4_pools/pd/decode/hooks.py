@@ -75,7 +75,7 @@ def wait_for_share(stock: Stock, receiver: CommonKVReceiver) -> int:
 
 
 @replaces(CommonKVManager.try_ensure_parallel_info)
-def meet_prefill(stock: Stock, decode: KVManager, bootstrap_addr: str) -> bool:
+def check_prefill(stock: Stock, decode: KVManager, bootstrap_addr: str) -> bool:
     return decode_rank(decode).prefills.meet(bootstrap_addr, stock)
 
 
@@ -113,8 +113,8 @@ def find_prefill_rank(
 
 
 @replaces(CommonKVReceiver._register_kv_args)
-def greet_prefill(stock: Stock, receiver: CommonKVReceiver) -> bool:
-    return decode_rank(receiver.kv_mgr).prefills.greet(receiver) and stock()
+def send_hello(stock: Stock, receiver: CommonKVReceiver) -> bool:
+    return decode_rank(receiver.kv_mgr).prefills.send_hello(receiver) and stock()
 
 
 @replaces(CommonKVReceiver.send_metadata)
@@ -129,9 +129,9 @@ def name_pages(
 ) -> None:
     rank = decode_rank(receiver.kv_mgr)
     rank.receivers.note_pages(receiver, len(kv_indices))
-    rank.prefills.greet_if_weights_changed(receiver)
+    rank.prefills.send_hello_if_weights_changed(receiver)
     if peer_of(receiver).draftless and state_indices:
-        rank.draft_windows.clear(state_indices)
+        rank.draft_swa_pages.clear(state_indices)
     rank.prefills.announce_length(receiver)
     stock(kv_indices, aux_index, state_indices, *rest, **more)
 

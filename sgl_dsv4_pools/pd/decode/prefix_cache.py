@@ -1,7 +1,7 @@
 """Decode's prefix cache, so that prefill sends only the pages that decode lacks.
 
-The tree holds only whole pages that prefill sent, and no window. A request's window and state
-come with its own handoff and stay its own, so no request can read one that was never sent.
+The tree holds only whole pages that prefill sent, and no SWA page. A request's SWA pages and
+state come with its own transfer and stay its own, so no request reads one that was never sent.
 """
 
 from collections.abc import Callable, Iterator

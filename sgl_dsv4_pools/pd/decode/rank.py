@@ -11,7 +11,7 @@ from sgl_dsv4_pools.pd.decode.handshake import PrefillPeers, Receivers, address_
 from sgl_dsv4_pools.pd.decode.held_pages import HeldPages
 from sgl_dsv4_pools.pd.decode.shares import Shares
 from sgl_dsv4_pools.pd.failure_detector import OlderRooms, is_open
-from sgl_dsv4_pools.pd.mtp import DraftWindows
+from sgl_dsv4_pools.pd.mtp import DraftSWAPages
 from sgl_dsv4_pools.pd.options import Options, device_of, reachable_memory, regions_of
 from sgl_dsv4_pools.pd.rank import Rank, rank_of
 from sgl_dsv4_pools.pd.transfer.p2p import offer_pools
@@ -22,7 +22,7 @@ class DecodeRank(Rank):
     def __init__(self, manager: KVManager, options: Options) -> None:
         super().__init__(manager, options)
         self.prefills, self.receivers = PrefillPeers(manager, options), Receivers()
-        self.draft_windows = DraftWindows(manager)
+        self.draft_swa_pages = DraftSWAPages(manager)
         self.held_pages = HeldPages(manager, options, self.probes, self.receivers)
         self.shares = Shares(manager, self.health)
         self._older = OlderRooms()
@@ -44,7 +44,7 @@ class DecodeRank(Rank):
         self.prefills.is_paused = is_paused
         for room, receiver in self.receivers.by_room().items():
             if self.manager.request_status.get(room) == KVPoll.WaitingForInput:
-                self.prefills.greet_if_weights_changed(receiver)
+                self.prefills.send_hello_if_weights_changed(receiver)
 
     def _fail_rooms_of_exited(self) -> None:
         """Long before SGLang's heartbeat would."""

@@ -1,4 +1,4 @@
-"""Prefill judges each decode rank and each request, and fails the rooms that cannot work."""
+"""Prefill's side of the handshake: it checks each decode rank, and each request's page ids."""
 
 import logging
 import time
@@ -22,7 +22,7 @@ from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.sharding import WHOLE, PageShard
 from sgl_dsv4_pools.pd import bootstrap
 from sgl_dsv4_pools.pd.deferred_release import ALIVE, ENDED, Holds, retransmission_limit_s, silent
-from sgl_dsv4_pools.pd.failure_detector import Life, Probes
+from sgl_dsv4_pools.pd.failure_detector import PeerState, Probes
 from sgl_dsv4_pools.pd.fence import stop_retransmitting
 from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.pd.prefill.request_checks import RequestChecks
@@ -50,7 +50,7 @@ from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
 logger = logging.getLogger(__name__)
 
 _STATE_COMPONENTS = {StateType.SWA: "window", StateType.DSV4_REQUEST_STATE: "request"}
-ROLL_CALL_S = 30.0
+_PROBE_EVERY_S = 30.0
 _FORGET_SILENT_S = 600.0
 _VERDICT = "dsv4_pools_verdict"
 _RECENT_ROOMS = 1 << 14
@@ -68,10 +68,10 @@ class DecodePeer(NamedTuple):
 class DecodePeers:
     def __init__(self, manager: KVManager, options: Options, probes: Probes) -> None:
         self._manager, self._options, self._probes = manager, options, probes
-        self._greetings: dict[Address, Hello | Refusal] = {}
+        self._hellos: dict[Address, Hello | Refusal] = {}
         self._peers: dict[Address, DecodePeer] = {}
         self._present: Holds[Address, None] = Holds()
-        self._next_roll_call = 0.0
+        self._next_probe = 0.0
         self._refused_at: dict[int, float] = {}
         # Whether each decode rank's latest rooms came with their pages, or as an abort first.
         self._recent: OrderedDict[tuple[Address, int], bool] = OrderedDict()
@@ -100,7 +100,7 @@ class DecodePeers:
         if isinstance(body, Refusal) and body.room is not None:
             self._refuse_room(body.room, body.reason)
         elif isinstance(body, Hello | Refusal):
-            self._greet(body)
+            self._take_hello(body)
         elif isinstance(body, PromptLength):
             self.requests.announce(body)
         elif hasattr(body, "dst_kv_ptrs"):
@@ -120,7 +120,7 @@ class DecodePeers:
 
     def has_left(self, address: Address) -> bool:
         """For a write that is waiting to know: the next round looks again."""
-        self._next_roll_call = 0.0
+        self._next_probe = 0.0
         return not self.is_present(address)
 
     def has_wider_rings(self, info: KVArgsRegisterInfo | TransferInfo) -> bool:
@@ -147,17 +147,23 @@ class DecodePeers:
             elif now > since + manager.bootstrap_timeout:
                 manager.request_status.pop(room, None)
                 manager.failure_records.pop(room, None)
-        if now >= self._next_roll_call:
-            self._next_roll_call = now + ROLL_CALL_S
-            self._call_roll(now)
+        if now >= self._next_probe:
+            self._next_probe = now + _PROBE_EVERY_S
+            self._probe_all(now)
 
-    def _call_roll(self, now: float) -> None:
-        signs = {Life.ALIVE: ALIVE, Life.EXITED: ENDED, Life.SILENT: silent(_FORGET_SILENT_S)}
-        lives = self._probes.look(self._present.held())
-        silent_hosts = {host for (host, _), life in lives.items() if life is Life.SILENT}
+    def _probe_all(self, now: float) -> None:
+        observations = {
+            PeerState.ALIVE: ALIVE,
+            PeerState.EXITED: ENDED,
+            PeerState.SILENT: silent(_FORGET_SILENT_S),
+        }
+        states = self._probes.look(self._present.held())
+        silent_hosts = {host for (host, _), state in states.items() if state is PeerState.SILENT}
         stop_retransmitting(silent_hosts, retransmission_limit_s())
-        for address in self._present.review(lambda at, _: signs[lives.get(at, Life.ALIVE)], now):
-            self._greetings.pop(address, None)
+        for address in self._present.review(
+            lambda at, _: observations[states.get(at, PeerState.ALIVE)], now
+        ):
+            self._hellos.pop(address, None)
             # SGLang would serve one that returns, so the verdict stays with its own record.
             for info in self._registrations_of(address)[-1:]:
                 setattr(info, _VERDICT, self._peers.get(address))
@@ -179,11 +185,11 @@ class DecodePeers:
         self._present.drop(address)
         self._present.hold(address, [None])
 
-    def _greet(self, greeting: Hello | Refusal) -> None:
-        self.note_present(greeting.sender)
-        self._greetings[greeting.sender] = greeting
-        if isinstance(greeting, Hello) and (peer := self._recall(greeting.sender)):
-            self._peers[greeting.sender] = peer._replace(weights=greeting.weights)
+    def _take_hello(self, hello: Hello | Refusal) -> None:
+        self.note_present(hello.sender)
+        self._hellos[hello.sender] = hello
+        if isinstance(hello, Hello) and (peer := self._recall(hello.sender)):
+            self._peers[hello.sender] = peer._replace(weights=hello.weights)
 
     def _came_with_pages(self, address: Address, room: int, has_pages: bool) -> bool:
         """Whether a room's first message did. An abort can overtake it on a new connection, and
@@ -203,7 +209,7 @@ class DecodePeers:
         address = (info.endpoint, info.dst_port)
         self.note_present(address)
         try:
-            peer = self._peers[address] = self._judge(info, self._greetings.pop(address, None))
+            peer = self._peers[address] = self._check_peer(info, self._hellos.pop(address, None))
             if peer.refusal is None:
                 stock(info)
         except Exception as error:  # SGLang's own checks raise, which would end this thread
@@ -213,12 +219,12 @@ class DecodePeers:
             logger.error("dsv4-pools: refusing decode rank %s:%s: %s", *address, peer.refusal)
             self._options.health.refused_peer(peer.refusal)
 
-    def _judge(self, info: KVArgsRegisterInfo, greeting: Hello | Refusal | None) -> DecodePeer:
-        if isinstance(greeting, Refusal):
-            return DecodePeer(greeting.reason)
-        if greeting is None and self._options.shard.world > 1:
+    def _check_peer(self, info: KVArgsRegisterInfo, hello: Hello | Refusal | None) -> DecodePeer:
+        if isinstance(hello, Refusal):
+            return DecodePeer(hello.reason)
+        if hello is None and self._options.shard.world > 1:
             return DecodePeer(NO_SHARDS_TAKEN)
-        if greeting is None:
+        if hello is None:
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning(
@@ -230,11 +236,11 @@ class DecodePeers:
             state = tuple(map(items_held, lengths, info.dst_state_item_lens))
             bounds = Bounds(getattr(info, "dst_num_slots", None), state)
             return DecodePeer(self._sizes_differ(info, False), bounds)
-        ours, theirs = self._options.description, greeting.description
+        ours, theirs = self._options.description, hello.description
         wider_rings = speculates_on_decode_only(ours, theirs)
         refusal = mismatch(ours, theirs) or self._sizes_differ(info, wider_rings)
         return DecodePeer(
-            refusal, greeting.bounds, wider_rings, greeting.weights, greeting.offer, greeting.shard
+            refusal, hello.bounds, wider_rings, hello.weights, hello.offer, hello.shard
         )
 
     def _sizes_differ(self, info: KVArgsRegisterInfo, wider_rings: bool) -> str | None:

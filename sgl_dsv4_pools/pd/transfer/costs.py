@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import nnls
 
 from sgl_dsv4_pools.pd.transfer.plan import CostModel, Run, WritePlan, plan_runs
 
@@ -18,14 +19,14 @@ _SLOW_GATHERS = 3  # in a row, after which zero-copy is tried at once: SGLang's 
 _INERTIA = 0.05  # a cost that doubles weighs as much as one chunk's time being this far off
 
 
-class Load(NamedTuple):
+class OtherWrites(NamedTuple):
     """What goes in the same job as a chunk, whichever way that takes."""
 
     writes: int = 0
     size_bytes: int = 0
 
 
-NO_LOAD = Load()
+NO_OTHER_WRITES = OtherWrites()
 
 
 class Work(NamedTuple):
@@ -38,7 +39,9 @@ class Work(NamedTuple):
     chunks: float = 1.0
 
     @classmethod
-    def of(cls, plan: WritePlan, page_bytes: Sequence[int], beside: Load = NO_LOAD) -> "Work":
+    def of(
+        cls, plan: WritePlan, page_bytes: Sequence[int], beside: OtherWrites = NO_OTHER_WRITES
+    ) -> "Work":
         page_mb, (direct, gathered) = sum(page_bytes) / 1e6, plan.page_counts()
         writes = plan.writes_an_entry() * len(page_bytes) + beside.writes
         mb = (gathered + direct) * page_mb + beside.size_bytes / 1e6
@@ -63,7 +66,9 @@ class LinkCosts:
         self._is_connected = self._has_news = self._saw_zero_copy = False
         self._trial_budget_us, self._slow_gathers = 0.0, 0
 
-    def choose(self, runs: list[Run], page_bytes: Sequence[int], beside: Load = NO_LOAD) -> Choice:
+    def choose(
+        self, runs: list[Run], page_bytes: Sequence[int], beside: OtherWrites = NO_OTHER_WRITES
+    ) -> Choice:
         best = plan_runs(runs, page_bytes, self.model)
         if len(runs) < 2:
             return Choice(best)
@@ -98,12 +103,7 @@ class LinkCosts:
         shares = np.array([np.array(work) / us for work, us in list(self._chunks)]) * scale
         rows = np.vstack((shares, _INERTIA * np.eye(len(now))))
         wanted = np.concatenate((np.ones(len(shares)), _INERTIA * now / scale))
-        fitted, free = np.zeros(len(now)), np.ones(len(now), bool)
-        while free.any():
-            fitted[free] = np.linalg.lstsq(rows[:, free], wanted, rcond=None)[0]
-            if fitted.min() >= 0:
-                break
-            free[worst := fitted.argmin()], fitted[worst] = False, 0.0
+        fitted, _ = nnls(rows, wanted)  # no cost is negative
         self.model = CostModel(*(fitted * scale).tolist())
         if self._saw_zero_copy:
             self._with_zero_copy, self._saw_zero_copy = self.model, False

@@ -1,4 +1,4 @@
-"""What the handoff reports to SGLang's Prometheus endpoint."""
+"""What the KV transfer reports to SGLang's Prometheus endpoint."""
 
 from collections.abc import Mapping
 from functools import cache

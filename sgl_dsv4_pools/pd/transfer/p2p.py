@@ -18,7 +18,7 @@ import torch
 
 from sgl_dsv4_pools.device import ipc
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.pd.failure_detector import Life, Probes
+from sgl_dsv4_pools.pd.failure_detector import PeerState, Probes
 from sgl_dsv4_pools.pd.transfer.copier import Copier
 from sgl_dsv4_pools.pd.transfer.plan import Entries, PagePairs
 from sgl_dsv4_pools.protocol.messages import Address
@@ -81,7 +81,7 @@ class _Mapping(NamedTuple):
     lend: Callable[[_Pool], AbstractContextManager[Copier | None]]
 
     def covers(self, pages: PagePairs) -> bool:
-        """Past its end the kernel would fault. The transport can judge those pages."""
+        """Past its end the kernel would fault. The transport checks those pages."""
         return max(pages.target, default=0) < self.held_pages
 
     def borrow(self) -> AbstractContextManager[Copier | None]:
@@ -115,8 +115,12 @@ class MappedPools:
 
     def drop_exited(self, probes: Probes, is_present: Callable[[Address], bool]) -> None:
         """A mapping keeps a dead decode's memory from its successor."""
-        lives = probes.look(list(self._pools))
-        gone = [peer for peer, life in lives.items() if life is Life.EXITED or not is_present(peer)]
+        states = probes.look(list(self._pools))
+        gone = [
+            peer
+            for peer, state in states.items()
+            if state is PeerState.EXITED or not is_present(peer)
+        ]
         if gone or self._dropped:
             with self._lock, self._on_stream():
                 self._dropped += map(self._pools.pop, gone)

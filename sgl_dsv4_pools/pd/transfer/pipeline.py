@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from sgl_dsv4_pools.pd.transfer.copier import Copier
-from sgl_dsv4_pools.pd.transfer.costs import Choice, LinkCosts, Load
+from sgl_dsv4_pools.pd.transfer.costs import Choice, LinkCosts, OtherWrites
 from sgl_dsv4_pools.pd.transfer.job import Devices, TransferJob
 from sgl_dsv4_pools.pd.transfer.metrics import HandoffMetrics
 from sgl_dsv4_pools.pd.transfer.plan import Entries, PagePairs, WritePlan, pages_of, runs_of
@@ -126,7 +126,7 @@ class Pipeline(NamedTuple):
         return others
 
     def _send_with_kv(self, job: TransferJob, kv: PageGroup) -> Sequence[object]:
-        link, beside = kv.link, Load(job.num_writes, job.size_bytes)
+        link, beside = kv.link, OtherWrites(job.num_writes, job.size_bytes)
         choice = self._choose(link, kv.pages, beside)
         staging = self.staging if choice.plan.gathered else None
         if staging and not self._take_turn(staging, choice.plan):
@@ -146,13 +146,14 @@ class Pipeline(NamedTuple):
         if not unfinished:
             link.costs.observe(choice, (time.perf_counter() - began) * 1e6)
             writes = job.num_writes - beside.writes
-            writes += len(plan.direct) * len(link.entries.page_bytes) * bool(kv.send_direct)
+            if kv.send_direct:  # SGLang posted those, so the job has not counted them
+                writes += len(plan.direct) * len(link.entries.page_bytes)
             self._count(
                 link, writes, dict(zip((DIRECT, GATHERED), plan.page_counts(), strict=True))
             )
         return unfinished
 
-    def _choose(self, link: Link, pages: PagePairs, beside: Load) -> Choice:
+    def _choose(self, link: Link, pages: PagePairs, beside: OtherWrites) -> Choice:
         runs = runs_of(pages)
         if not self.staging or self.path == DIRECT:
             return Choice(WritePlan(runs, []))

@@ -80,7 +80,8 @@ def plan_runs(runs: list[Run], page_bytes: Sequence[int], cost: CostModel) -> Wr
     groups: list[list[Run]] = []  # of neighbours worth packing, which go as one write an entry
     was_worth_packing = False
     for run, (joins, is_joined) in zip(runs, pairwise([False, *_joins(runs), False]), strict=True):
-        is_worth_packing = run[2] * page_us < (joins + is_joined) * run_us
+        writes_saved = (joins, is_joined).count(True)  # one for each neighbour that it touches
+        is_worth_packing = run[2] * page_us < writes_saved * run_us
         if joins and is_worth_packing and was_worth_packing:
             groups[-1].append(run)
         else:
