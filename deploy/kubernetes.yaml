@@ -1,5 +1,5 @@
-# A pair behind SGLang's router. Build the image as the README shows, and add your cluster's
-# RDMA resources and model volume.
+# A pair behind SGLang's router. Build the image as docs/operations.md shows, and add your
+# cluster's RDMA resources and model volume.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
