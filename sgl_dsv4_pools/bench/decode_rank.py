@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.compat.api_check import apply_hook
-from sgl_dsv4_pools.compat.decode import DecodeCache
+from sgl_dsv4_pools.compat.decode import DecodeRadixCache
 from sgl_dsv4_pools.geometry.pages import (
     LOGICAL_PAGE_TOKENS,
     ceil_div,
@@ -28,7 +28,7 @@ _PAGE = LOGICAL_PAGE_TOKENS
 class DecodeRankBench:
     def __init__(self, spec: HostSpec) -> None:
         self._server_args = runtime.publish_settings(spec.device, [])
-        apply_hook(DecodeCache.checkpoint_into_tree, "AROUND", keep_sent_pages)
+        apply_hook(DecodeRadixCache.checkpoint_into_tree, "AROUND", keep_sent_pages)
         tokens, self._spec = spec.device_pages * _PAGE, spec
         self._pool = runtime.build_pool(
             TokenToKVPool, spec.shape, tokens, spec.device, windows=spec.device_windows

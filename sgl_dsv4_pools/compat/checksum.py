@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any, Protocol
-from unittest.mock import patch
 
 from sgl_dsv4_pools.compat.api_check import describes
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
@@ -10,7 +9,7 @@ from sgl_dsv4_pools.config.features import CHECKSUM, VERIFY
 
 
 @describes("srt.managers.scheduler.Scheduler", needed_by=(VERIFY, CHECKSUM))
-class AuditedScheduler(Protocol):
+class VerifyScheduler(Protocol):
     token_to_kv_pool_allocator: SWATokenToKVPoolAllocator
     req_to_token_pool: Any
     disagg_prefill_bootstrap_queue: Any
@@ -40,12 +39,18 @@ class ChecksumFunctions(Protocol):
 
 
 @describes("srt.arg_groups.pd_disaggregation_hook", needed_by=(CHECKSUM,))
-class ResolutionSteps(Protocol):
+class PDArgumentFunctions(Protocol):
     @staticmethod
     def handle_pd_disaggregation(server_args: object) -> None: ...
 
 
 def allow_checksum(step: Callable[[object], None], server_args: object) -> None:
-    """That step asks whether the model is V4 only to refuse it the checksum."""
-    with patch("sglang.srt.configs.model_config.is_deepseek_v4", lambda _: False):
+    """Around `handle_pd_disaggregation`, which asks for V4 only to refuse it the checksum."""
+    from sglang.srt.configs import model_config
+
+    is_deepseek_v4 = model_config.is_deepseek_v4
+    model_config.is_deepseek_v4 = lambda _: False
+    try:
         step(server_args)
+    finally:
+        model_config.is_deepseek_v4 = is_deepseek_v4

@@ -441,7 +441,7 @@ class PDScheduler(Protocol):
 
 
 @describes(f"{_COMMON}CommonKVManager", needed_by=(LAYOUT_CHECK,))
-class OlderManager(Protocol):
+class LayoutCheckManager(Protocol):
     prefill_info_table: dict[str, Any]
 
     def _register_topology_row(self, url: str, payload: object) -> None: ...
@@ -450,7 +450,7 @@ class OlderManager(Protocol):
 
 
 @describes(f"{_COMMON}CommonKVReceiver", needed_by=(LAYOUT_CHECK,))
-class OlderReceiver(Protocol):
+class LayoutCheckReceiver(Protocol):
     def init(self, prefill_dp_rank: int) -> None: ...
     def _get_bootstrap_info_from_server(self, prefill_dp_rank: int, *ranks: int) -> object: ...
     def _send_abort_notification(self, **by_release: object) -> None: ...

@@ -12,7 +12,7 @@ _QUEUE = "srt.disaggregation.decode.DecodePreallocQueue"
 
 
 @describes("srt.mem_cache.kv_cache_builder", needed_by=(DECODE_CACHE,))
-class SharedPool(Protocol):
+class CacheBuilderFunctions(Protocol):
     @staticmethod
     def validate_decode_radix_cache(
         *, model_config: object, token_to_kv_pool: object, **rest: object
@@ -20,26 +20,26 @@ class SharedPool(Protocol):
 
 
 @describes(_QUEUE, needed_by=(DECODE_CACHE,))
-class DeltaQueue(Protocol):
+class DecodeCachePreallocQueue(Protocol):
     kv_manager: KVManager
 
     def _keep_insert_boundary(self) -> bool: ...
 
 
 @describes("srt.disaggregation.decode.DecodeTransferQueue", needed_by=(DECODE_CACHE,))
-class DeltaTransfers(Protocol):
+class DecodeCacheTransferQueue(Protocol):
     def _commit_transfer_to_req(self, decode_req: object) -> None: ...
 
 
 @describes("srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=(DECODE_CACHE,))
-class DecodeCache(Protocol):
+class DecodeRadixCache(Protocol):
     tree_core: Any
 
     def checkpoint_into_tree(self, req: object, up_to: int, **kwargs: object) -> None: ...
 
 
 @describes("srt.disaggregation.common.conn.CommonKVReceiver", needed_by=(DECODE_CACHE,))
-class DeltaReceiver(Protocol):
+class DecodeCacheReceiver(Protocol):
     def send_metadata(
         self, kv_indices: object, aux_index: int, state_indices: object, decode_prefix_len: int,
         *rest: object,

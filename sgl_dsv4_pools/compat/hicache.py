@@ -108,8 +108,8 @@ class UnifiedRadixCache(Protocol):
 @describes(
     "srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=_HOST, since=FULL_RELEASE
 )
-class LaterRadixCache(Protocol):
-    """`older.py` has another way to this."""
+class CheckpointingRadixCache(Protocol):
+    """`sglang_0_5.watch_checkpoints` has another way to this."""
 
     def checkpoint_into_tree(self, req: object, up_to: int, **kwargs: object) -> None: ...
 
@@ -117,7 +117,7 @@ class LaterRadixCache(Protocol):
 @describes(
     f"{_HYBRID}.hybrid_cache_controller.HybridCacheController", needed_by=_HOST, since=FULL_RELEASE
 )
-class LaterController(Protocol):
+class PrefetchController(Protocol):
     """Only for storage, which our pools serve from this release."""
 
     prefetch_completion_sync_groups: object

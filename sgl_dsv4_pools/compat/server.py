@@ -49,7 +49,7 @@ class KVCacheConfigurator(Protocol):
 
 
 @describes("srt.managers.scheduler.Scheduler", needed_by=(WINDOW_FIT,))
-class WindowScheduler(Protocol):
+class SWAFitScheduler(Protocol):
     tree_cache: Any
     chunked_prefill_size: int | None
     max_req_input_len: int
@@ -58,7 +58,7 @@ class WindowScheduler(Protocol):
 
 
 @describes("srt.managers.scheduler.Scheduler", needed_by=(EARLY_SEND,))
-class SendingScheduler(Protocol):
+class EarlySendScheduler(Protocol):
     tree_cache: Any
     device_module: Any
     inflight_steps: Any
@@ -106,7 +106,7 @@ class SchedulerWeightUpdaterManager(Protocol):
     def end_weight_update(self, recv_req: object) -> object: ...
 
 
-def mend_release(release: str, device: str) -> None:
+def patch_release(release: str, device: str) -> None:
     if (release, device) == ("0.5.23", "cpu"):
         from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from sgl_dsv4_pools.compat.api_check import Hook
-from sgl_dsv4_pools.compat.connectors import OlderManager, OlderReceiver
+from sgl_dsv4_pools.compat.connectors import LayoutCheckManager, LayoutCheckReceiver
 from sgl_dsv4_pools.compat.feature import Feature
 from sgl_dsv4_pools.compat.server import SchedulerState
 from sgl_dsv4_pools.pd import bootstrap
@@ -23,9 +23,9 @@ class LayoutCheck(Feature):
     _prefills: PrefillPeers | None = None
 
     def hooks(self) -> Iterator[Hook]:
-        yield OlderManager._register_topology_row, "AROUND", self._publish
-        yield OlderManager.try_ensure_parallel_info, "AROUND", self._meet
-        yield OlderReceiver.init, "AROUND", self._open_room
+        yield LayoutCheckManager._register_topology_row, "AROUND", self._publish
+        yield LayoutCheckManager.try_ensure_parallel_info, "AROUND", self._meet
+        yield LayoutCheckReceiver.init, "AROUND", self._open_room
         yield SchedulerState.get_internal_state, "AFTER", partial(add_description, self.context)
 
     @cached_property

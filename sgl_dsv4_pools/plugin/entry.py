@@ -12,7 +12,7 @@ from typing import Any
 import sglang
 
 from sgl_dsv4_pools.compat.api_check import StartupError, apply_hook, path_of, require_api
-from sgl_dsv4_pools.compat.checksum import ResolutionSteps, allow_checksum
+from sgl_dsv4_pools.compat.checksum import PDArgumentFunctions, allow_checksum
 from sgl_dsv4_pools.compat.decode import DataParallelController
 from sgl_dsv4_pools.compat.server import Scheduler, ServerArgs, TokenizerManager
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
@@ -93,7 +93,7 @@ def _report_rejections() -> None:
 
 @cache
 def _allow_checksum() -> None:
-    apply_hook(ResolutionSteps.handle_pd_disaggregation, "AROUND", allow_checksum)
+    apply_hook(PDArgumentFunctions.handle_pd_disaggregation, "AROUND", allow_checksum)
 
 
 def _add_flags(_: None, parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from sglang.srt.utils import is_hip
 from sgl_dsv4_pools import __version__
 from sgl_dsv4_pools.compat import api_check, sglang_0_5
 from sgl_dsv4_pools.compat.feature import Context, Feature
-from sgl_dsv4_pools.compat.server import Scheduler, mend_release
+from sgl_dsv4_pools.compat.server import Scheduler, patch_release
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
 from sgl_dsv4_pools.config.flags import Settings
@@ -56,7 +56,7 @@ class Startup:
         for feature in self._features:
             for hook in feature.hooks():
                 api_check.apply_hook(*hook)
-        mend_release(release, get_device().device)
+        patch_release(release, get_device().device)
 
     def finish(self) -> None:
         for feature in self._features:

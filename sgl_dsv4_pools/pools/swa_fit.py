@@ -7,7 +7,7 @@ from sglang.srt.mem_cache.allocation import retire_window
 
 from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.feature import Feature
-from sgl_dsv4_pools.compat.server import PrefillAdder, Req, WindowScheduler
+from sgl_dsv4_pools.compat.server import PrefillAdder, Req, SWAFitScheduler
 from sgl_dsv4_pools.geometry.device_budget import longest_unchunked_prompt
 
 _RETIRED_AT = "_dsv4_pools_retired_at"
@@ -24,7 +24,7 @@ class SWAFit(Feature):
 
 
 def add_chunk(
-    scheduler: WindowScheduler,
+    scheduler: SWAFitScheduler,
     stock: Callable[..., Req | None],
     adder: PrefillAdder,
     req: Req,
@@ -53,7 +53,7 @@ def add_chunk(
     return stock(adder, req, *args, **kwargs)
 
 
-def chunk_what_cannot_fit(scheduler: WindowScheduler, window_tokens: int) -> None:
+def chunk_what_cannot_fit(scheduler: SWAFitScheduler, window_tokens: int) -> None:
     """Unchunked, a prompt that the pool cannot hold would block the queue for good."""
     longest = longest_unchunked_prompt(window_tokens)
     if scheduler.chunked_prefill_size is None and longest < scheduler.max_req_input_len:

@@ -8,7 +8,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_parallel
 
 from sgl_dsv4_pools.compat.api_check import Hook
-from sgl_dsv4_pools.compat.checksum import AuditedScheduler
+from sgl_dsv4_pools.compat.checksum import VerifyScheduler
 from sgl_dsv4_pools.compat.feature import Context, Feature
 from sgl_dsv4_pools.device.collectives import exchange_json
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
@@ -30,7 +30,7 @@ from sgl_dsv4_pools.verify.host_round_trip import prove_canary
 _MOST_RECORDS, _KEEP_S = 32, 120.0
 
 
-def items_of(scheduler: AuditedScheduler, req: Any, tokens: int, prefix_tokens: int) -> Items:
+def items_of(scheduler: VerifyScheduler, req: Any, tokens: int, prefix_tokens: int) -> Items:
     pool, row = scheduler.token_to_kv_pool_allocator.get_kvcache(), req.kv.req_pool_idx
     slots = scheduler.req_to_token_pool.req_to_token[row, :tokens]
     return request_items(pool, slots, row, prefix_tokens // LOGICAL_PAGE_TOKENS)
@@ -42,9 +42,9 @@ class Canaries(Feature):
         self._records: OrderedDict[str, tuple[float, Record, object]] = OrderedDict()
 
     def hooks(self) -> Iterator[Hook]:
-        yield AuditedScheduler._send_kv, "BEFORE", self._sending
-        yield AuditedScheduler._verify_kv_checksums, "BEFORE", self._received
-        yield AuditedScheduler.get_internal_state, "AFTER", self._report
+        yield VerifyScheduler._send_kv, "BEFORE", self._sending
+        yield VerifyScheduler._verify_kv_checksums, "BEFORE", self._received
+        yield VerifyScheduler.get_internal_state, "AFTER", self._report
 
     def start(self) -> None:
         if isinstance(cache := self.context.scheduler.tree_cache, HostCache):
@@ -52,7 +52,7 @@ class Canaries(Feature):
 
     def _sending(
         self,
-        scheduler: AuditedScheduler,
+        scheduler: VerifyScheduler,
         req: Any,
         end_idx: int,
         *_: object,
@@ -66,12 +66,12 @@ class Canaries(Feature):
             paths = rank.sender.steer(req.bootstrap_room, wanted)
         self._note(scheduler, req, req.disagg_decode_prefix_len, paths)
 
-    def _received(self, scheduler: AuditedScheduler, batch: Any) -> None:
+    def _received(self, scheduler: VerifyScheduler, batch: Any) -> None:
         for req in batch.reqs:
             if _is_wanted(req) and not req.retracted_stain:
                 self._note(scheduler, req, req.kv.cache_protected_len, [])
 
-    def _note(self, scheduler: AuditedScheduler, req: Any, prefix: int, paths: list[str]) -> None:
+    def _note(self, scheduler: VerifyScheduler, req: Any, prefix: int, paths: list[str]) -> None:
         pool, tokens = scheduler.token_to_kv_pool_allocator.get_kvcache(), len(req.origin_input_ids)
         sent = digests(pool, items_of(scheduler, req, tokens, prefix))
         kept = {"kv": items_of(scheduler, req, tokens, 0)["kv"][: pages_before_window(tokens)]}

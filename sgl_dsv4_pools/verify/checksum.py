@@ -13,10 +13,10 @@ from sglang.srt.disaggregation.decode import pre_alloc_fill_len
 
 from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.checksum import (
-    AuditedScheduler,
     ChecksumFunctions,
     KvChecksumComputer,
     MetadataBuffers,
+    VerifyScheduler,
 )
 from sgl_dsv4_pools.compat.feature import Context, Feature
 from sgl_dsv4_pools.pd.health import health_of
@@ -34,7 +34,7 @@ Stock = Callable[..., Any]
 class Checksums(Feature):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._scheduler: AuditedScheduler = context.scheduler
+        self._scheduler: VerifyScheduler = context.scheduler
         self._share = context.settings.checksum_share or 1
         self._health = health_of(tuple(context.metric_labels.items()))
 
@@ -42,7 +42,7 @@ class Checksums(Feature):
         yield KvChecksumComputer.compute, "REPLACE", lambda *_: 0  # what decode is told to expect
         yield MetadataBuffers.set_kv_checksum, "AROUND", self._write
         yield MetadataBuffers.get_kv_checksum, "AFTER", self._read
-        yield AuditedScheduler._verify_kv_checksums, "BEFORE", self._compare
+        yield VerifyScheduler._verify_kv_checksums, "BEFORE", self._compare
         yield ChecksumFunctions.prepare_abort, "AFTER", _name_entry
 
     def _write(

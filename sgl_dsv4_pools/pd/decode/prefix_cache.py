@@ -11,11 +11,11 @@ from prometheus_client import Counter
 
 from sgl_dsv4_pools.compat.api_check import Hook, StartupError
 from sgl_dsv4_pools.compat.decode import (
-    DecodeCache,
-    DeltaQueue,
-    DeltaReceiver,
-    DeltaTransfers,
-    SharedPool,
+    CacheBuilderFunctions,
+    DecodeCachePreallocQueue,
+    DecodeCacheReceiver,
+    DecodeCacheTransferQueue,
+    DecodeRadixCache,
 )
 from sgl_dsv4_pools.compat.feature import Context, Feature
 from sgl_dsv4_pools.compat.server import Req
@@ -32,14 +32,14 @@ class DecodePrefixCache(Feature):
         self._unsent = Counter(name, text, tuple(labels)).labels(**labels)
 
     def hooks(self) -> Iterator[Hook]:
-        yield SharedPool.validate_decode_radix_cache, "BEFORE", _allow
-        yield DeltaQueue._keep_insert_boundary, "REPLACE", lambda _: False
-        yield DecodeCache.checkpoint_into_tree, "AROUND", keep_sent_pages
-        yield DeltaTransfers._commit_transfer_to_req, "AFTER", _count_only_prefills_hits
-        yield DeltaReceiver.send_metadata, "BEFORE", self._count_unsent
+        yield CacheBuilderFunctions.validate_decode_radix_cache, "BEFORE", _allow
+        yield DecodeCachePreallocQueue._keep_insert_boundary, "REPLACE", lambda _: False
+        yield DecodeRadixCache.checkpoint_into_tree, "AROUND", keep_sent_pages
+        yield DecodeCacheTransferQueue._commit_transfer_to_req, "AFTER", _count_only_prefills_hits
+        yield DecodeCacheReceiver.send_metadata, "BEFORE", self._count_unsent
 
     def start(self) -> None:
-        queue: DeltaQueue = self.context.scheduler.disagg_decode_prealloc_queue
+        queue: DecodeCachePreallocQueue = self.context.scheduler.disagg_decode_prealloc_queue
         if queue.kv_manager.kv_args.num_draft_entries:
             raise StartupError(
                 f"dsv4-pools: {_FLAG} does not serve a draft model with pages of its own. "
@@ -54,7 +54,12 @@ class DecodePrefixCache(Feature):
 
 
 def keep_sent_pages(
-    checkpoint: Callable[..., None], cache: DecodeCache, req: Req, *, up_to: int, **more: object
+    checkpoint: Callable[..., None],
+    cache: DecodeRadixCache,
+    req: Req,
+    *,
+    up_to: int,
+    **more: object,
 ) -> None:
     tokens = pages_before_window(len(req.origin_input_ids)) * LOGICAL_PAGE_TOKENS
     # With MTP a key is pairs of tokens, and so one shorter than its prompt.

@@ -8,7 +8,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.feature import Feature
-from sgl_dsv4_pools.compat.server import Req, SendingScheduler
+from sgl_dsv4_pools.compat.server import EarlySendScheduler, Req
 from sgl_dsv4_pools.protocol.canary import is_canary
 
 
@@ -37,13 +37,13 @@ class HostHitSend:
         self._loaded: Any = None
 
     def hooks(self) -> Iterator[Hook]:
-        yield SendingScheduler.maybe_send_cached_prefix, "AROUND", self._send_prefix
-        yield SendingScheduler.send_kv, "BEFORE", self._await_load
+        yield EarlySendScheduler.maybe_send_cached_prefix, "AROUND", self._send_prefix
+        yield EarlySendScheduler.send_kv, "BEFORE", self._await_load
 
     def _send_prefix(
         self,
-        stock: Callable[[SendingScheduler, Req, bool], None],
-        scheduler: SendingScheduler,
+        stock: Callable[[EarlySendScheduler, Req, bool], None],
+        scheduler: EarlySendScheduler,
         req: Req,
         allow_send: bool = True,
     ) -> None:
@@ -59,7 +59,7 @@ class HostHitSend:
         finally:
             req.host_hit_length, self._loaded = from_host, None
 
-    def _await_load(self, _: SendingScheduler, req: Req, *__: object, **___: object) -> None:
+    def _await_load(self, _: EarlySendScheduler, req: Req, *__: object, **___: object) -> None:
         if self._loaded is not None:
             sender = req.disagg_kv_sender
             before = getattr(sender, "_next_send_wait_event", None)  # a fake sender has none
@@ -73,11 +73,11 @@ class SendBeforeCaching:
         self._put_off: list[Req] | None = None
 
     def hooks(self) -> Iterator[Hook]:
-        yield SendingScheduler.process_batch_result_disagg_prefill, "AROUND", self._process
-        yield SendingScheduler.checkpoint_disagg_prefill, "AROUND", self._cache
+        yield EarlySendScheduler.process_batch_result_disagg_prefill, "AROUND", self._process
+        yield EarlySendScheduler.checkpoint_disagg_prefill, "AROUND", self._cache
 
     def _process(
-        self, stock: Callable[..., None], scheduler: SendingScheduler, batch: Any, result: Any
+        self, stock: Callable[..., None], scheduler: EarlySendScheduler, batch: Any, result: Any
     ) -> None:
         put_off = self._put_off = [] if _may_send_first(scheduler, batch) else None
         try:
@@ -89,13 +89,13 @@ class SendBeforeCaching:
             if not req.finished():
                 scheduler.checkpoint_disagg_prefill(req)
 
-    def _cache(self, stock: Callable[..., None], scheduler: SendingScheduler, req: Req) -> None:
+    def _cache(self, stock: Callable[..., None], scheduler: EarlySendScheduler, req: Req) -> None:
         if self._put_off is None:
             return stock(scheduler, req)
         self._put_off.append(req)
 
 
-def _may_send_first(scheduler: SendingScheduler, batch: Any) -> bool:
+def _may_send_first(scheduler: EarlySendScheduler, batch: Any) -> bool:
     """Caching frees the pages of which the tree has a copy, so it must have none of the new ones.
 
     Two requests of a batch could be each other's copy. Every rank decides alike.
