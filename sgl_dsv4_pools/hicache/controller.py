@@ -21,8 +21,6 @@ from sgl_dsv4_pools.hicache.shared_region import HostCopy
 from sgl_dsv4_pools.hicache.storage.objects import StoredPool, stored_pools
 from sgl_dsv4_pools.hicache.transfer_engine import CudaEngine, Engine, LayerEvents
 
-# Shorter copies gain less from starting at once than their extra launch costs.
-_LONG_COPY_TOKENS = 32768
 _EVERY_PAGE = torch.iinfo(torch.int32).max
 
 
@@ -60,26 +58,6 @@ class Controller(HybridCacheController):
             held = self.mem_pool_host.entry_map
             ack.pool_hits |= {name: _EVERY_PAGE for name in names if name not in held}
         super()._reduce_prefetch_ack(ack)
-
-    def write(self, device_indices: torch.Tensor, *args: Any, **more: Any) -> torch.Tensor | None:
-        """A long backup runs while its slots are named, at 1 MB for 128k tokens."""
-        if len(device_indices) < _LONG_COPY_TOKENS:
-            return super().write(device_indices, *args, **more)
-        self.start_writing()  # merging it with those that wait would read the slots
-        with self.mem_pool_host.anchor_entry.host_pool.naming_later():
-            slots = super().write(device_indices, *args, **more)
-            self.start_writing()
-        return slots
-
-    def start_loading(self) -> int:
-        """A long load's first pages move while the rest is prepared."""
-        engine, waiting = self.l2_transfer_engine, self.load_queue
-        # Ranks that share a copy must first check it against each other's backups.
-        if waiting and not engine.fence and waiting[0].host_indices.numel() >= _LONG_COPY_TOKENS:
-            if self.load_fence_stream is not None:  # a forward may still write the new pages
-                engine.host_to_device_stream.wait_stream(self.load_fence_stream)
-            engine.start_head(waiting[0].host_indices, waiting[0].device_indices)
-        return super().start_loading()
 
     def _move_op_indices(self, op: CacheOperation) -> tuple[torch.Tensor, torch.Tensor, object]:
         """Our copies read the indices where they are."""

@@ -1,7 +1,6 @@
 """The two host pools: pages of compressed KV, and windows with their state."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -128,7 +127,6 @@ class HostPool(LogicalHostPool):
         self.pieces = sorted(_laid_out(in_memory, blocks.rows), key=lambda p: p.buffer.layer)
         self.mirrors = [piece.mirror for piece in self.pieces]
         self._by_first = np.zeros((len(blocks.rows) * (width > 1), width), np.int32)
-        self._unnamed: dict[torch.Tensor, HostIds] | None = None
         self.destroy = release
 
     def clear(self) -> None:
@@ -146,23 +144,9 @@ class HostPool(LogicalHostPool):
         if self.width > 1:
             self._by_first[taken[:, 0]] = taken
         slots = torch.empty(need_size, dtype=torch.int64, device="cpu")
-        if self._unnamed is None:
-            _name(slots, taken)
-        else:
-            self._unnamed[slots] = taken
+        firsts, by_page = torch.from_numpy(taken[:, :1]), slots.view(-1, LOGICAL_PAGE_TOKENS)
+        torch.add(_PAGE_SLOTS, firsts, alpha=LOGICAL_PAGE_TOKENS, out=by_page)
         return slots
-
-    @contextmanager
-    def naming_later(self) -> Iterator[None]:
-        """What `alloc` gives meanwhile is blank until the end, but this pool knows its blocks."""
-        unnamed: dict[torch.Tensor, HostIds] = {}
-        self._unnamed = unnamed
-        try:
-            yield
-        finally:
-            self._unnamed = None
-            for slots, taken in unnamed.items():
-                _name(slots, taken)
 
     def free(self, indices: torch.Tensor) -> int:
         self.num_held -= _whole_pages(len(indices))
@@ -171,15 +155,8 @@ class HostPool(LogicalHostPool):
 
     def blocks_of(self, indices: torch.Tensor) -> HostIds:
         """[pages, width]"""
-        if (unnamed := self._unnamed) and indices in unnamed:  # storage's threads call it too
-            return unnamed[indices]
         first = indices.numpy()[::LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
         return first[:, None] if self.width == 1 else self._by_first[first].astype(np.int64)
-
-
-def _name(slots: torch.Tensor, blocks: HostIds) -> None:
-    firsts, by_page = torch.from_numpy(blocks[:, :1]), slots.view(-1, LOGICAL_PAGE_TOKENS)
-    torch.add(_PAGE_SLOTS, firsts, alpha=LOGICAL_PAGE_TOKENS, out=by_page)
 
 
 def _laid_out(buffers: Sequence[Buffer], rows: torch.Tensor) -> Iterator[Piece]:

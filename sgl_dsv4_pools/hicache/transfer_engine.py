@@ -14,7 +14,6 @@ from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletio
 from sgl_dsv4_pools.compat.hicache import L2Transfer
 from sgl_dsv4_pools.device.stream_barrier import Meeting
 from sgl_dsv4_pools.device.upload import Upload
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.hicache.broadcast_load import Exchange
 from sgl_dsv4_pools.hicache.fence import BACKUP, LOAD, MEETING, Fence
 from sgl_dsv4_pools.hicache.host_pools import HostIds, HostPool
@@ -29,8 +28,6 @@ from sgl_dsv4_pools.kernels.host_copy import (
 # Each launch costs the scheduler and idles the link, so layers share one until it holds 8 MiB
 # (0.15 ms of the link) and a quarter of what came before (which the model is busy with).
 _STAGE_BYTES, _STAGE_GROWTH = 8 << 20, 4
-# About 0.6 ms of the link: enough for the bookkeeping of a load, even on a busy host.
-HEAD_PAGES = 32
 
 
 class Engine(L2TransferEngine):
@@ -54,18 +51,6 @@ class Engine(L2TransferEngine):
             [sum(mirror.host.shape[1] for mirror in pool.mirrors[:stop]) for stop in counts]
             for pool, counts in zip(pools, self._mirrors_before, strict=True)
         ]
-        self._head_routes = [_routes(np.zeros((size, 1), np.int64)) for size in (HEAD_PAGES, 0)]
-        self._head_started: torch.Event | None = None
-
-    def start_head(self, host_indices: torch.Tensor, device_indices: torch.Tensor) -> None:
-        """Copy the first pages of the load that is submitted next. Not for a shared host copy."""
-        pool, stream, slots = self._pools[0], self.host_to_device_stream, [device_indices, None]
-        head = host_indices[: HEAD_PAGES * LOGICAL_PAGE_TOKENS]
-        self._head_routes[0][:, 1:] = pool.blocks_of(head)
-        batches = self._prepare(slots, self._head_routes, stream)
-        self._head_started = self._mark(stream)
-        self._copy([range(len(pool.mirrors)), range(0)], batches, False, stream)
-        self._keep(slots, stream)
 
     def submit_device_to_host(
         self, transfers: Sequence[L2Transfer], after_stream: torch.Stream | None = None
@@ -112,15 +97,12 @@ class Engine(L2TransferEngine):
         if share is not None:
             pools = zip(routes, self._pools, strict=True)
             routes = [_share_of(each, pool.blocks.stretch, share) for each, pool in pools]
-        start, self._head_started = self._head_started, None
-        if start:
-            routes[0] = routes[0][HEAD_PAGES:]
 
         batches = self._prepare(slots, routes, stream)
         if exchange:
             self._publish(exchange, slots, stream)
             self._meet(stream)  # from here on no rank's earlier work uses the pages
-        start = start or self._mark(stream)
+        start = self._mark(stream)
         whole = [range(self._num_layers)]
         for layers in self._stages([len(ids) for ids in blocks]) if kind == LOAD else whole:
             mirrors = [range(at[layers.start], at[layers.stop]) for at in self._mirrors_before]

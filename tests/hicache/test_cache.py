@@ -72,20 +72,9 @@ def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, 
 
 
 @pytest.mark.parametrize("write", POLICIES)
-@pytest.mark.parametrize(
-    ("plan", "as_long"),
-    [
-        (HostPlan(40, 14), False),
-        (HostPlan(40, 40), False),
-        (HostPlan(40, 8, 5), False),
-        (HostPlan(40, 8, 5), True),
-    ],
-    ids=str,
-)
-def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, plan, as_long):
+@pytest.mark.parametrize("plan", [HostPlan(40, 14), HostPlan(40, 40), HostPlan(40, 8, 5)], ids=str)
+def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, plan):
     (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write), events=True)
-    if as_long:
-        rank.call("take_two_pages_for_long")
     rank.call("start", True, plan)
     rng, prompts, outputs = random.Random(plan.windows), [[5]], [[]]
     for _ in range(50):
@@ -214,14 +203,11 @@ def test_the_kernel_moves_a_window_that_lies_in_blocks(cleanup, tmp_path):
     assert sum(served.from_host for _, served in answers) > 700
 
 
-def test_long_copies_start_at_once_and_lose_no_slot_or_byte(cleanup, tmp_path):
+def test_a_load_lands_after_the_forward_that_wrote_its_pages(cleanup, tmp_path):
     (rank,) = start_ranks(cleanup, tmp_path, pages=270, shape=ModelShape((4,)))
     rank.call("start", True, HostPlan(600, 4))
-    assert rank.call("write_unflushed", 256) == (0, list(range(256)))
-    assert rank.call("write_unflushed", 32768) == (2, list(range(256, 256 + 32768)))
-    assert rank.call("load_behind_a_late_forward", 128, 3) == ([32, 99], True)
-    assert rank.call("load_behind_a_late_forward", 3, 128) == ([131], True)
-    assert rank.call("load_behind_a_late_forward", 127) == ([127], True)
+    assert rank.call("load_behind_a_late_forward", 128, 3)
+    assert rank.call("load_behind_a_late_forward", 3, 128)
 
 
 def test_attaching_storage_later_is_refused_with_the_way_out(cleanup, tmp_path):

@@ -27,7 +27,6 @@ def test_each_loads_a_share_and_all_hold_the_whole_though_one_is_slow(
     cleanup, tmp_path, count, plan
 ):
     ranks = start(cleanup, tmp_path, count)
-    on_all(ranks, "take_two_pages_for_long")
     on_all(ranks, "start_exchanging", plan)
     wanted = on_all(ranks, "cold", PROMPTS)[0]
     on_all(ranks, "count_loads")
@@ -59,7 +58,6 @@ def test_where_one_rank_cannot_map_all_load_everything(cleanup, tmp_path):
 def test_a_stage_with_no_compressed_layer(cleanup, tmp_path):
     more = {"shape": ModelShape((0, 0)), "variables": WITH_TESTS | {"MAPPABLE": "1"}}
     ranks = start_ranks(cleanup, tmp_path, 2, pages=14, windows=10, **more)
-    on_all(ranks, "take_two_pages_for_long")
     for plan in (ONE_POOL, TWO_POOLS):
         on_all(ranks, "start_exchanging", plan)
         wanted = on_all(ranks, "cold", PROMPTS)[0]

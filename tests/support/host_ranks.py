@@ -20,8 +20,7 @@ from sgl_dsv4_pools.bench.host_copies import CopyBench
 from sgl_dsv4_pools.compat.api_check import StartupError
 from sgl_dsv4_pools.device import ipc, ranks
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.hicache import controller, fence
-from sgl_dsv4_pools.hicache import transfer_engine as host_engine
+from sgl_dsv4_pools.hicache import fence
 from sgl_dsv4_pools.hicache.transfer_engine import batches_at
 from sgl_dsv4_pools.kernels.host_copy import PageCopy
 from sgl_dsv4_pools.testing.weightless.oracle import Step
@@ -55,18 +54,10 @@ class CheckedRank(CopyBench):
 
         ipc.map_places = refuse
 
-    def take_two_pages_for_long(self):
-        """Before `start`."""
-        controller._LONG_COPY_TOKENS = 512
-        host_engine.HEAD_PAGES = 2
-
     def load_behind_a_late_forward(self, *page_counts):
-        """Queued loads, into pages that a forward still writes.
-
-        Gives the pages that each preparation took, and whether every byte came back.
-        """
+        """Queued loads, into pages that a forward still writes. Did every byte come back?"""
         controller, total = self.cache.cache_controller, sum(page_counts)
-        engine, device = controller.l2_transfer_engine, torch.get_device_module(self.spec.device)
+        device = torch.get_device_module(self.spec.device)
         old, new = torch.arange(256, 256 + 512 * total, device=self.spec.device).chunk(2)
         buffers = [mirror.device for mirror in self.cache.full_kv_pool_host.mirrors]
         for rows in buffers:
@@ -81,26 +72,12 @@ class CheckedRank(CopyBench):
                     torch.cuda._sleep(cycles)
                 for rows in buffers:
                     rows[1 + total :] = 0
-        prepare, taken = engine._prepare, []
-
-        def counting(slots, routes, stream):
-            taken.append(len(routes[0]))
-            return prepare(slots, routes, stream)
-
-        engine._prepare, sizes = counting, [256 * count for count in page_counts]
+        sizes = [256 * count for count in page_counts]
         for source, target in zip(on_host.split(sizes), new.split(sizes), strict=True):
             controller.load(source, device_indices=target)
         controller.start_loading()
-        engine._prepare = prepare
         device.synchronize()
-        return taken, all(torch.equal(*rows[1 : 1 + 2 * total].chunk(2)) for rows in buffers)
-
-    def write_unflushed(self, tokens):
-        """As the tree does. Gives the backups that have started, and the slots."""
-        controller = self.cache.cache_controller
-        on_device = torch.arange(256, 256 + tokens, device=self.spec.device)
-        slots = controller.write(on_device, flush=False)
-        return len(controller.ack_write_queue), slots.tolist()
+        return all(torch.equal(*rows[1 : 1 + 2 * total].chunk(2)) for rows in buffers)
 
     def skip_meetings(self):
         self.cache.cache_controller.l2_transfer_engine._meet = lambda _: None
