@@ -4,16 +4,19 @@ A Protocol in this package lists what we use of one of SGLang's classes or modul
 our code to it, and start-up holds SGLang to it. A method's parameters must be the same, or
 begin the same where ours end in `*args` or `**kwargs`. `constructor` stands for `__init__`, which
 Python 3.10 takes away from a Protocol.
+
+`requires` lists the names that need only exist: imports, constants, settings and enum members.
 """
 
 import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from sgl_dsv4_pools.config.features import POOLS
+from sgl_dsv4_pools.config.features import OPTIONAL_FEATURES
 from sgl_dsv4_pools.config.releases import is_at_least
 
 Hook = tuple[object, str, Callable[..., object]]  # the arguments of `apply_hook`
@@ -25,30 +28,52 @@ class StartupError(RuntimeError):
 
 
 class Declaration(NamedTuple):
-    protocol: type
+    protocol: type | None  # None where the paths need only exist
     paths: tuple[str, ...]  # of each class or module that it describes
     features: tuple[str, ...]  # that need it
-    since: str = "0"  # the release
+    since: str = "0"  # the first release that has it
+    before: str | None = None  # the first release for which we no longer use it
+
+    def is_needed(self, features: Collection[str], release: str) -> bool:
+        if self.before is not None and is_at_least(release, self.before):
+            return False
+        return is_at_least(release, self.since) and not set(self.features).isdisjoint(features)
 
 
 DECLARATIONS: list[Declaration] = []
 
 
 def describes(
-    *paths: str, needed_by: tuple[str, ...], since: str = "0"
+    *paths: str, needed_by: tuple[str, ...], since: str = "0", before: str | None = None
 ) -> Callable[[Described], Described]:
     """Paths start below `sglang`. One that ends in a dot takes the Protocol's own name."""
 
     def declare(protocol: Described) -> Described:
-        whole = (f"sglang.{path}{protocol.__name__ * path.endswith('.')}" for path in paths)
-        DECLARATIONS.append(Declaration(protocol, tuple(whole), needed_by, since))
+        named = (path + protocol.__name__ if path.endswith(".") else path for path in paths)
+        whole = tuple(f"sglang.{path}" for path in named)
+        DECLARATIONS.append(Declaration(protocol, whole, needed_by, since, before))
         return protocol
 
     return declare
 
 
-def members(protocol: type) -> dict[str, Callable[..., object] | None]:
+def requires(
+    path: str,
+    names: str,
+    *,
+    needed_by: tuple[str, ...],
+    since: str = "0",
+    before: str | None = None,
+) -> None:
+    """`names` lie below `path`, and are separated by spaces."""
+    paths = tuple(f"sglang.{path}.{name}" for name in names.split())
+    DECLARATIONS.append(Declaration(None, paths, needed_by, since, before))
+
+
+def members(protocol: type | None) -> dict[str, Callable[..., object] | None]:
     """Its own attributes, as None, and methods."""
+    if protocol is None:
+        return {}
     own = {name: getattr(value, "__func__", value) for name, value in vars(protocol).items()}
     methods = {
         "__init__" if name == "constructor" else name: value
@@ -58,6 +83,7 @@ def members(protocol: type) -> dict[str, Callable[..., object] | None]:
     return {**dict.fromkeys(inspect.get_annotations(protocol)), **methods}
 
 
+@cache
 def load_declarations() -> None:
     """A Protocol is declared as its module is imported."""
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
@@ -65,18 +91,17 @@ def load_declarations() -> None:
 
 
 def require_api(features: Collection[str], release: str) -> None:
+    load_declarations()
     for declared in DECLARATIONS:
-        is_needed = set(declared.features) & set(features) and is_at_least(release, declared.since)
-        if is_needed and (change := next(_changes(declared), None)):
+        if declared.is_needed(features, release) and (change := next(_changes(declared), None)):
             raise moved(declared.features, release, change)
 
 
 def moved(features: Collection[str], release: str, change: str) -> StartupError:
-    way_out = (
-        "start without --enable-dsv4-pools"
-        if POOLS in features
-        else f"pass --dsv4-pools-disable {','.join(features)}"
-    )
+    if set(features) <= set(OPTIONAL_FEATURES):
+        way_out = f"pass --dsv4-pools-disable {','.join(features)}"
+    else:
+        way_out = "start without --enable-dsv4-pools"
     return StartupError(
         f"dsv4-pools: in SGLang {release}, {change}. Use a tested release, or {way_out}."
     )
@@ -118,29 +143,30 @@ def _changes(declared: Declaration) -> Iterator[str]:
         except (ImportError, AttributeError) as error:
             yield f"{path} is gone ({error})"
             continue
-        attributes = set(_attribute_names(found))
         for name, method in members(declared.protocol).items():
-            if not hasattr(found, name) and (method or name not in attributes):
+            if not hasattr(found, name) and (method or name not in attribute_names(found)):
                 yield f"{path}.{name} is gone"
             elif method and (change := _other_parameters(method, getattr(found, name))):
                 yield f"{path}.{name} {change}"
 
 
-def _attribute_names(owner: object) -> Iterator[str]:
+@cache
+def attribute_names(owner: object) -> set[str]:
     """An instance's attributes show only in its class's annotations and code."""
+    names: set[str] = set()
     for base in getattr(owner, "__mro__", ()):
-        yield from inspect.get_annotations(base)
+        names.update(inspect.get_annotations(base))
         for value in vars(base).values():
             if inspect.isfunction(value):
-                yield from inspect.unwrap(value).__code__.co_names
+                names.update(inspect.unwrap(value).__code__.co_names)
+    return names
 
 
 def _other_parameters(ours: Callable[..., object], theirs: Callable[..., object]) -> str | None:
-    parameters, found = (
-        inspect.signature(ours).parameters,
-        list(inspect.signature(theirs).parameters),
-    )
+    parameters = inspect.signature(ours).parameters
+    found = list(inspect.signature(theirs).parameters)
     known = [n for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if known == (found if len(known) == len(parameters) else found[: len(known)]):
+    is_open_ended = len(known) < len(parameters)
+    if known == (found[: len(known)] if is_open_ended else found):
         return None
     return f"takes ({' '.join(found)}), not ({' '.join(parameters)})"

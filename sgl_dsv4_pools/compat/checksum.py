@@ -3,9 +3,28 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from sgl_dsv4_pools.compat.api_check import describes
+from sgl_dsv4_pools.compat.api_check import describes, requires
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
 from sgl_dsv4_pools.config.features import CHECKSUM, VERIFY
+
+# For a canary's round trip through the host tier.
+requires("srt.mem_cache.kv.alloc.demand", "KVDemand", needed_by=(VERIFY,))
+requires(
+    "srt.mem_cache.allocator.swa.SWATokenToKVPoolAllocator",
+    "window_pool_names",
+    needed_by=(VERIFY,),
+)
+requires(
+    "srt.mem_cache.allocator.paged.PagedTokenToKVPoolAllocator", "alloc free", needed_by=(VERIFY,)
+)
+
+
+@describes("srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=(VERIFY,))
+class VerifyCache(Protocol):
+    token_to_kv_pool_allocator: SWATokenToKVPoolAllocator
+    req_to_token_pool: Any
+
+    def evict_for_alloc(self, *demand: object) -> object: ...
 
 
 @describes("srt.managers.scheduler.Scheduler", needed_by=(VERIFY, CHECKSUM))

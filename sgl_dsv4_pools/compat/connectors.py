@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from sgl_dsv4_pools.compat.api_check import describes
-from sgl_dsv4_pools.config.features import HANDOFF, LAYOUT_CHECK, PAIRING
+from sgl_dsv4_pools.compat.api_check import describes, requires
+from sgl_dsv4_pools.config.features import HANDOFF, LAYOUT_CHECK, PAIRING, RETRACTION
 from sgl_dsv4_pools.protocol.messages import Address
 
 PageIds = npt.NDArray[np.int32 | np.int64]
@@ -20,6 +20,32 @@ Handle = object  # of a posted write
 _PD = (HANDOFF, PAIRING)  # one manager serves both
 _COMMON, _NIXL = "srt.disaggregation.common.conn.", "srt.disaggregation.nixl.conn."
 _MOONCAKE = "srt.disaggregation.mooncake.conn."
+_TRANSPORT = "srt.disaggregation.transport.base"
+
+requires(
+    "srt.disaggregation.base.conn.KVPoll",
+    "Bootstrapping WaitingForInput Success Failed",
+    needed_by=(*_PD, LAYOUT_CHECK),
+)
+requires(
+    "srt.disaggregation.base.conn.StateType",
+    "SWA DSV4_REQUEST_STATE",
+    needed_by=(*_PD, RETRACTION),
+)
+requires(
+    "srt.disaggregation.utils", "DisaggregationMode.PREFILL KVClassType.MANAGER", needed_by=_PD
+)
+requires(_TRANSPORT, "Status.DONE Status.FAILED", needed_by=_PD)
+requires("srt.mem_cache.utils", "maybe_init_custom_mem_pool", needed_by=(*_PD, LAYOUT_CHECK))
+requires(
+    "srt.distributed.device_communicators.mooncake_transfer_engine",
+    "get_mooncake_transfer_engine MooncakeTransferEngine.batch_transfer_sync",
+    needed_by=_PD,
+)
+requires("srt.disaggregation.common.bootstrap", "DeferredBootstrap.fail", needed_by=(PAIRING,))
+requires(
+    "srt.managers.scheduler_components.request_list", "IndexedReqList.items", needed_by=(PAIRING,)
+)
 
 
 @describes("srt.disaggregation.utils", needed_by=_PD)
@@ -58,6 +84,8 @@ class KVArgsRegisterInfo(Protocol):
 @describes(f"{_NIXL}KVArgsRegisterInfo", needed_by=_PD)
 class NixlRegisterInfo(KVArgsRegisterInfo, Protocol):
     dst_num_slots: int | None
+    dst_state_data_lens: list[list[int]]
+    dst_kv_mem_kinds: list[str]
     dst_homogeneous_mem_kind: str | None
 
 
@@ -83,6 +111,7 @@ class TransferInfo(Protocol):
 @describes(f"{_MOONCAKE}TransferInfo", needed_by=_PD)
 class MooncakeTransferInfo(TransferInfo, Protocol):
     mooncake_session_id: str
+    dst_device_kv_indices: PageIds | None
 
 
 @describes(_NIXL, _MOONCAKE, needed_by=_PD)
@@ -118,6 +147,7 @@ class DeferredAbortAckState(Protocol):
 
 @describes("srt.disaggregation.common.messages.", needed_by=_PD)
 class AbortNotification(Protocol):
+    room: int
     generation: int | None
     decode_ip: str
     decode_port: int
@@ -136,11 +166,35 @@ class ChunkQueue(Protocol):
     def put(self, item: object) -> None: ...
 
 
-@describes("srt.disaggregation.transport.base.", needed_by=_PD)
+@describes(f"{_TRANSPORT}.", needed_by=_PD)
+class Copy(Protocol):
+    src: Key
+    dst: Key
+    ranges: npt.NDArray[np.uint64]
+
+
+@describes(f"{_TRANSPORT}.", needed_by=_PD)
+class Result(Protocol):
+    status: object
+    reason: str
+
+
+@describes(f"{_TRANSPORT}.", needed_by=_PD)
 class Transport(Protocol):
     def write_all(self, remote: object, copies: Sequence[object]) -> list[Handle]: ...
-    def status(self, handle: Handle) -> Any: ...
-    def status_all(self, handles: Sequence[Handle]) -> Any: ...
+    def status(self, handle: Handle) -> Result: ...
+    def status_all(self, handles: Sequence[Handle]) -> Result: ...
+
+
+@describes("srt.disaggregation.nixl.transport.", needed_by=_PD)
+class NixlHandle(Protocol):
+    xfer: object
+    result: Result | None
+
+
+@describes("srt.disaggregation.mooncake.transport.", needed_by=_PD)
+class MooncakeHandle(Protocol):
+    result: Result
 
 
 @describes("srt.disaggregation.nixl.transport.", needed_by=_PD)
@@ -185,6 +239,9 @@ class CommonKVManager(Protocol):
     local_ip: str
     rank_port: int
     attn_tp_rank: int
+    attn_tp_size: int
+    kv_shard_rank: int
+    kv_shard_size: int
     attn_cp_rank: int
     attn_cp_size: int
     pp_rank: int
@@ -270,6 +327,8 @@ class KVManager(CommonKVManager, Protocol):
 
 @describes("srt.distributed.device_communicators.mooncake_transfer_engine.", needed_by=(PAIRING,))
 class MooncakeTransferEngine(Protocol):
+    engine: object
+
     def constructor(self, *args: object) -> None: ...
 
 
@@ -363,7 +422,7 @@ class CommonKVReceiver(Protocol):
     def _send_abort_notification(self, *, force_arm: bool = False) -> None: ...
 
 
-@describes(_COMMON, needed_by=(PAIRING,))
+@describes(_COMMON, needed_by=(PAIRING, LAYOUT_CHECK))
 class CommonKVBootstrapServer(Protocol):
     app: Any
 
@@ -412,13 +471,18 @@ class DecodeTransferQueue(Protocol):
     def constructor(self, *args: object) -> None: ...
 
 
+@describes("srt.disaggregation.utils.", needed_by=(PAIRING,))
+class ReqToMetadataIdxAllocator(Protocol):
+    size: int
+
+
 @describes("srt.disaggregation.decode.", needed_by=(PAIRING,))
 class DecodePreallocQueue(Protocol):
     queue: Any
     kv_manager: KVManager
     transfer_queue: DecodeTransferQueue
     req_to_token_pool: Any
-    req_to_metadata_buffer_idx_allocator: Any
+    req_to_metadata_buffer_idx_allocator: ReqToMetadataIdxAllocator
     token_to_kv_pool_allocator: Any
     max_total_num_tokens: int
     _prefill_dp_rank_queries: dict[str, Any]
@@ -440,17 +504,30 @@ class PDScheduler(Protocol):
     def continue_generation(self, recv_req: object) -> None: ...
 
 
+@describes(f"{_COMMON}PrefillServerInfo", needed_by=(LAYOUT_CHECK,))
+class LayoutCheckServerInfo(Protocol):
+    pp_size: int
+
+
 @describes(f"{_COMMON}CommonKVManager", needed_by=(LAYOUT_CHECK,))
 class LayoutCheckManager(Protocol):
-    prefill_info_table: dict[str, Any]
+    prefill_info_table: dict[str, LayoutCheckServerInfo]
 
     def _register_topology_row(self, url: str, payload: object) -> None: ...
     def try_ensure_parallel_info(self, bootstrap_addr: str) -> bool: ...
     def record_failure(self, bootstrap_room: int, failure_reason: str) -> None: ...
+    def update_status(self, bootstrap_room: int, status: int) -> None: ...
 
 
 @describes(f"{_COMMON}CommonKVReceiver", needed_by=(LAYOUT_CHECK,))
 class LayoutCheckReceiver(Protocol):
+    bootstrap_addr: str
+    bootstrap_room: int
+    bootstrap_infos: list[RankRow]
+    prefill_info: LayoutCheckServerInfo
+    conclude_state: int | None
+    abort_notified: bool
+
     def init(self, prefill_dp_rank: int) -> None: ...
     def _get_bootstrap_info_from_server(self, prefill_dp_rank: int, *ranks: int) -> object: ...
     def _send_abort_notification(self, **by_release: object) -> None: ...

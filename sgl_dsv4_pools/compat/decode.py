@@ -3,12 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from sgl_dsv4_pools.compat.api_check import describes
+from sgl_dsv4_pools.compat.api_check import describes, requires
 from sgl_dsv4_pools.compat.connectors import KVManager
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
-from sgl_dsv4_pools.config.features import AFFINITY, DECODE_CACHE, RETRACTION
+from sgl_dsv4_pools.config.features import AFFINITY, DECODE_CACHE, RETRACTION, STORAGE_CHECK
 
 _QUEUE = "srt.disaggregation.decode.DecodePreallocQueue"
+
+requires(
+    "srt.managers.scheduler_components.pool_stats_observer",
+    "SchedulerPoolStatsObserver.get_pool_stats PoolStats.get_max_pool_usage",
+    needed_by=(RETRACTION,),
+)
 
 
 @describes("srt.mem_cache.kv_cache_builder", needed_by=(DECODE_CACHE,))
@@ -31,9 +37,17 @@ class DecodeCacheTransferQueue(Protocol):
     def _commit_transfer_to_req(self, decode_req: object) -> None: ...
 
 
+@describes(
+    "srt.mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface",
+    needed_by=(DECODE_CACHE, STORAGE_CHECK),
+)
+class TreeCore(Protocol):
+    is_eagle: bool
+
+
 @describes("srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=(DECODE_CACHE,))
 class DecodeRadixCache(Protocol):
-    tree_core: Any
+    tree_core: TreeCore
 
     def checkpoint_into_tree(self, req: object, up_to: int, **kwargs: object) -> None: ...
 
@@ -44,6 +58,16 @@ class DecodeCacheReceiver(Protocol):
         self, kv_indices: object, aux_index: int, state_indices: object, decode_prefix_len: int,
         *rest: object,
     ) -> None: ...  # fmt: skip
+
+
+@describes("srt.mem_cache.common.", needed_by=(RETRACTION,))
+class RetractionBackup(Protocol):
+    cpu_tensors: object
+
+
+@describes("srt.managers.io_struct.", needed_by=(RETRACTION,))
+class PauseGenerationReqInput(Protocol):
+    mode: str
 
 
 @describes("srt.mem_cache.common", needed_by=(RETRACTION,))

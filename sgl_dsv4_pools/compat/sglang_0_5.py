@@ -7,22 +7,26 @@ from typing import Any
 
 import sglang
 
+from sgl_dsv4_pools.compat.hicache import MooncakeStore
+from sgl_dsv4_pools.compat.request import HiCacheReq
 from sgl_dsv4_pools.config.releases import gets_every_feature
 
 IS_OLDER = not gets_every_feature(sglang.__version__)
-_ENDLESS = 1 << 62
+_UNLIMITED_BYTES = 1 << 62
 
 
 def unlimited_host_memory() -> AbstractContextManager[None]:
     from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
 
-    return host_memory_budget_scope(_ENDLESS if IS_OLDER else (_ENDLESS, 0))
+    return host_memory_budget_scope(_UNLIMITED_BYTES if IS_OLDER else (_UNLIMITED_BYTES, 0))
 
 
 def available_host_bytes() -> int:
     from sglang.srt.mem_cache.host_memory import available_host_memory_bytes
 
-    return available_host_memory_bytes(**{} if IS_OLDER else {"allow_cgroup_fallback": True})
+    if IS_OLDER:
+        return available_host_memory_bytes()
+    return available_host_memory_bytes(allow_cgroup_fallback=True)
 
 
 def num_dp_ranks(parallel: Any) -> int:
@@ -36,7 +40,14 @@ def shards_cache_over_cp() -> bool:
     return not IS_OLDER and base.is_cp_sharded_padded()
 
 
-def watch_checkpoints(cache: Any, around: Callable[[Callable[[], None], Any, int], None]) -> None:
+def has_local_buffer(mooncake: MooncakeStore) -> bool:
+    """An older release has no setting for it, and always makes one."""
+    return IS_OLDER or mooncake.config.local_buffer_size > 0
+
+
+def watch_checkpoints(
+    cache: object, around: Callable[[Callable[[], None], HiCacheReq, int], None]
+) -> None:
     """Call `around(checkpoint, req, tokens)` wherever a request's tokens go into the tree."""
 
     def watched(stock: Callable[..., None], req: Any, *rest: object, **more: Any) -> None:

@@ -9,7 +9,7 @@ from sgl_dsv4_pools.geometry.model import ModelShape
 FLAG, _QUERIES = OPTIONS["shard_kv"].flag, OPTIONS["shard_replicate_queries"].flag
 PREFILL_GRAPHS = f"{FLAG} prefills outside graphs. Pass --cuda-graph-backend-prefill disabled."
 NEEDS_FLASH_MLA = f"{_QUERIES} needs --dsv4-attn-backend flashmla. Drop it."
-_EXCLUDED = (
+EXCLUDED_SETTINGS = (
     "--enable-hierarchical-cache",
     "--enable-hisparse",
     "--enable-unified-cache-external-linker",
@@ -49,7 +49,9 @@ def shard_refusals(
         yield f"{FLAG} needs an attention-TP group on one node. Add --attn-dp-size, or drop it."
     if 4 not in shape.ratios or shape.kv_source_layers:
         yield f"{FLAG} splits V4's c4 layers, and this model has none or is V4.1. Drop it."
-    yield from (f"{FLAG} cannot run with {f}. Drop either." for f in _EXCLUDED if setting(f))
+    yield from (
+        f"{FLAG} cannot run with {f}. Drop either." for f in EXCLUDED_SETTINGS if setting(f)
+    )
     if (setting("--attn-cp-size") or 1) > 1:
         yield f"{FLAG} cannot run with --attn-cp-size above 1. Drop either."
     if role == "null" and (padding := _why_decode_prefills(setting)):

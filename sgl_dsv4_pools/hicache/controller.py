@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.runtime_context import get_memory
 
-from sgl_dsv4_pools.compat.hicache import CacheInitParams, CacheOperation
+from sgl_dsv4_pools.compat.hicache import CacheInitParams, CacheOperation, PrefetchAck
 from sgl_dsv4_pools.config.features import STORAGE_BACKENDS
 from sgl_dsv4_pools.hicache.fence import Fence
 from sgl_dsv4_pools.hicache.host_pools import Blocks, DeviceBuffers, HostPool
@@ -48,7 +48,7 @@ class Controller(HybridCacheController):
         ]
         super().attach_storage_backend(storage_backend, **options)
 
-    def _reduce_prefetch_ack(self, ack: Any) -> None:
+    def _reduce_prefetch_ack(self, ack: PrefetchAck) -> None:
         """A stage with no c4 layer has no state to read, which SGLang counts as a failed read.
 
         That stage would then keep a prefix that the others drop, and the server would stop.
@@ -82,6 +82,8 @@ def build_stack(
     pool = allocator.get_kvcache()
     num_layers = len(pool.layout.layers)
     engine, (pages, windows) = _engine(buffers, copy, num_layers, torch.device(pool.device))
+    # SGLang sets these two as well, but from a table that start-up cannot check.
+    cache.full_kv_pool_host, cache.swa_kv_pool_host = pages, windows
     stored = stored_pools((pages, windows), engine.fence) if storage else {}
     sidecars = {name: view for name, view in stored.items() if name != PoolName.SWA}
     layers = {

@@ -5,7 +5,6 @@ gives up its oldest entry. That choice reads no clock, so every rank makes the s
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
@@ -13,12 +12,15 @@ from torch import Tensor
 
 from sgl_dsv4_pools.compat import sglang_0_5
 from sgl_dsv4_pools.compat.hicache import CacheInitParams
+from sgl_dsv4_pools.compat.request import HiCacheReq
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
+from sgl_dsv4_pools.hicache.host_pools import HostPool
 from sgl_dsv4_pools.hicache.metrics import HostMetrics
 
 FULL, SWA = ComponentType.FULL, ComponentType.SWA
 # SGLang evicts whole nodes until it has the tokens asked for, so this takes just the oldest.
 _ONE_NODE = 1
+_IS_COUNTED = "_dsv4_pools_counted"  # on a request
 
 
 def evicts_by_lru(params: CacheInitParams) -> bool:
@@ -27,8 +29,10 @@ def evicts_by_lru(params: CacheInitParams) -> bool:
 
 
 class HostCache(UnifiedRadixCache):
+    full_kv_pool_host: HostPool
+    swa_kv_pool_host: HostPool
     metrics: HostMetrics | None = None
-    on_prefilled: Callable[["HostCache", Any], None] | None = None  # is given the request
+    on_prefilled: Callable[["HostCache", HiCacheReq], None] | None = None
     reserved_swa_pages = 0  # up to so many never make way for KV pages
     _is_swa_next = True
 
@@ -37,9 +41,9 @@ class HostCache(UnifiedRadixCache):
         if not self.disable:
             sglang_0_5.watch_checkpoints(self, self._checkpoint)
 
-    def _checkpoint(self, checkpoint: Callable[[], None], req: Any, up_to: int) -> None:
-        if self.metrics and not hasattr(req, "_dsv4_pools_counted"):
-            req._dsv4_pools_counted = True
+    def _checkpoint(self, checkpoint: Callable[[], None], req: HiCacheReq, up_to: int) -> None:
+        if self.metrics and not hasattr(req, _IS_COUNTED):
+            setattr(req, _IS_COUNTED, True)
             missed = (req.swa_branching_seqlen or 0) - req.kv.cache_protected_len
             self.metrics.missed_tokens.inc(max(missed, 0))
             self.metrics.windows.set(self.swa_kv_pool_host.num_held)

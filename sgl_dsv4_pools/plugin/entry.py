@@ -14,7 +14,7 @@ import sglang
 from sgl_dsv4_pools.compat.api_check import StartupError, apply_hook, path_of, require_api
 from sgl_dsv4_pools.compat.checksum import PDArgumentFunctions, allow_checksum
 from sgl_dsv4_pools.compat.decode import DataParallelController
-from sgl_dsv4_pools.compat.server import Scheduler, ServerArgs, TokenizerManager
+from sgl_dsv4_pools.compat.server import READY_ROUTE, Scheduler, ServerArgs, TokenizerManager
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
 from sgl_dsv4_pools.config.features import AFFINITY, CHECKSUM, PAIRING, POOLS
 from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
@@ -79,6 +79,13 @@ def _serve_descriptions() -> None:
     apply_hook(CommonKVBootstrapServer._setup_routes, "AFTER", add_routes)
 
 
+def _require_ready_route() -> None:
+    try:
+        require_api([READY_ROUTE], sglang.__version__)
+    except StartupError as error:
+        raise SystemExit(str(error)) from None
+
+
 @cache
 def _follow_tokenizers() -> None:
     apply_hook(TokenizerManager.constructor, "AFTER", _start_tokenizer)
@@ -107,6 +114,7 @@ def _keep_flags(server_args: ServerArgs, _: type, args: argparse.Namespace) -> N
     if enabled and getattr(args, "disaggregation_mode", "null") != "null":
         from sgl_dsv4_pools.pd.readiness import add_route
 
+        _require_ready_route()
         add_route()
     if not enabled:
         if flags:

@@ -15,6 +15,7 @@ from sglang.srt.utils import is_hip
 from sgl_dsv4_pools import __version__
 from sgl_dsv4_pools.compat import api_check, sglang_0_5
 from sgl_dsv4_pools.compat.feature import Context, Feature
+from sgl_dsv4_pools.compat.model import MODEL_RUNNER
 from sgl_dsv4_pools.compat.server import Scheduler, patch_release
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
@@ -34,7 +35,6 @@ class Startup:
 
     def apply_hooks(self) -> None:
         context, release = self._context, self._context.server.release
-        api_check.load_declarations()
         api_check.require_api(context.active, release)
         if release not in TESTED_RELEASES:
             logger.warning(
@@ -59,6 +59,8 @@ class Startup:
         patch_release(release, get_device().device)
 
     def finish(self) -> None:
+        if self._features:
+            api_check.require_api([MODEL_RUNNER], self._context.server.release)
         for feature in self._features:
             feature.start()
         self._report_features()

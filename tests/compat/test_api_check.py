@@ -2,16 +2,37 @@
 
 import ast
 import colorsys
+import ctypes
 import importlib
 import inspect
 import os
+import pkgutil
 import re
 import subprocess
 import sys
+from argparse import ArgumentParser
+from array import array
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
+from http.client import HTTPConnection
+from logging import Logger
 from pathlib import Path
+from random import Random
+from selectors import DefaultSelector
+from socket import socket
+from struct import Struct
+from threading import Condition, Event, Thread
+from urllib.parse import SplitResult
 
+import numpy as np
 import pytest
 import sglang
+import torch
+from fastapi import FastAPI
+from prometheus_client import Gauge
+from requests import Response
 from sglang.srt.plugins.hook_registry import HookRegistry
 from support import ROOT
 
@@ -21,70 +42,182 @@ from sgl_dsv4_pools.compat.api_check import (
     Declaration,
     StartupError,
     apply_hook,
+    attribute_names,
     members,
 )
+from sgl_dsv4_pools.compat.model import MODEL_RUNNER
+from sgl_dsv4_pools.compat.server import READY_ROUTE
 from sgl_dsv4_pools.config.features import FEATURES
 
 api_check.load_declarations()
 
-PACKAGES = (
-    "device",
-    "pools",
-    "pd",
-    "routing",
-    "hicache",
-    "indexer",
-    "sharding",
-    "verify",
-    "plugin",
+PACKAGE, SGLANG = ROOT / "sgl_dsv4_pools", Path(sglang.__file__).parent
+
+
+def files_of(packages):
+    return [path for name in packages.split() for path in (PACKAGE / name).rglob("*.py")]
+
+
+SERVING = files_of("device pools pd routing hicache indexer sharding verify plugin")
+USERS = [*SERVING, PACKAGE / "compat" / "sglang_0_5.py"]
+DECLARED_PATHS = {
+    ".".join(parts[:count])
+    for declared in DECLARATIONS
+    for path in declared.paths
+    for parts in (f"{path}.{name}".split(".") for name in ("", *members(declared.protocol)))
+    for count in range(1, len(parts) + 1)
+}
+DECLARED = {path.rpartition(".")[2] for path in DECLARED_PATHS}
+# The attributes of these are not SGLang's, though it may have some of the same names.
+OTHER_TYPES = (
+    *(int, str, bytes, dict, list, set, range, array, deque, memoryview, partial, Path, re.Pattern),
+    *(ArgumentParser, ExitStack, Logger, OSError, Random, Struct, ctypes.CFUNCTYPE(None)),
+    *(Condition, Event, Future, Thread, ThreadPoolExecutor),
+    *(DefaultSelector, FastAPI, Gauge, HTTPConnection, Response(), SplitResult, socket),
+    *(np.ndarray, torch.Tensor, torch.nn.Module),
+    *(torch.cuda, torch.cuda.CUDAGraph, torch.cuda.Event, torch.cuda.Stream),
 )
-SERVING = [path for name in PACKAGES for path in (ROOT / "sgl_dsv4_pools" / name).rglob("*.py")]
-ADAPTER = ROOT / "sgl_dsv4_pools" / "compat" / "sglang_0_5.py"
-NODES = [node for path in (*SERVING, ADAPTER) for node in ast.walk(ast.parse(path.read_text()))]
-DECLARED = {name for declared in DECLARATIONS for name in members(declared.protocol)}
-OF_PYTHON = {"_replace", "_asdict", "_max_workers"}
-# Importing these is their check: one is NIXL's, and no server loads the sharding library's.
-OF_A_LIBRARY = {"_bindings", "_sm120_sparse_decode_fwd"}
+OF_OTHER_LIBRARIES = {
+    *(name for kind in OTHER_TYPES for name in dir(kind)),
+    *("_replace", "_asdict", "_max_workers", "mmap", "at_once"),  # Python's, libc's and the relay's
+    *("id", "location", "pci_bus_id", "uuid", "function", "num_warps"),  # CUDA's and Triton's
+    *("available", "fd", "agent", "architectures"),  # psutil's, NIXL's and Transformers'
+}
+# Reading these is their check. The first asks the GPU, and no server loads the sharding library.
+READ_AT_START = {"is_sm120", "_sm120_sparse_decode_fwd", "flash_mla_sparse_decode_triton"}
 
 
-def is_private(name):
-    return name.startswith("_") and not name.startswith("__")
+def imports_of(tree):
+    """The dotted path of each name that a module imports."""
+    paths = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            paths |= {
+                (alias.asname or alias.name).split(".")[0]: alias.name for alias in node.names
+            }
+        elif isinstance(node, ast.ImportFrom):
+            paths |= {
+                alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names
+            }
+    return paths
 
 
-def test_every_private_name_that_is_not_ours_is_declared():
-    attributes = [node for node in NODES if isinstance(node, ast.Attribute)]
-    ours = {node.name for node in NODES if isinstance(node, ast.FunctionDef)}
-    ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    used = {node.attr for node in attributes if isinstance(node.ctx, ast.Load)} - ours
-    used |= {
-        alias.name for node in NODES if isinstance(node, ast.ImportFrom) for alias in node.names
+def imported_path(node, imports):
+    """For an expression such as `KVPoll.Failed`, and None for one that starts with no import."""
+    if isinstance(node, ast.Attribute) and (owner := imported_path(node.value, imports)):
+        return f"{owner}.{node.attr}"
+    return imports.get(node.id) if isinstance(node, ast.Name) else None
+
+
+def attributes_in(tree):
+    """Those that are read, set or asked for, on objects whose class the source does not show."""
+    imports = imports_of(tree)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr=name) if name.isupper() and isinstance(node.value, ast.Name):
+                pass  # a constant of a class that the module imports or defines
+            case ast.Attribute(attr=name) if not imported_path(node, imports):
+                yield name
+            case ast.Call(ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_]):
+                yield name
+
+
+def defined_in(source):
+    """The methods and attributes of a file's classes. Parsing all of SGLang would be slow."""
+    patterns = (
+        r"^    (?:async )?def (\w+)",
+        r"^    (\w+(?:, \w+)*)(?:: | = ).*[^,\n]$",
+        r"\bself\.(\w+)(?=: | = |, .* = )",
+    )
+    found = (names for pattern in patterns for names in re.findall(pattern, source, re.M))
+    return {name for names in found for name in names.split(", ")}
+
+
+@cache
+def sglangs_names():
+    return {name for path in SGLANG.glob("srt/**/*.py") for name in defined_in(path.read_text())}
+
+
+@cache
+def our_names():
+    files = (*SERVING, *files_of("geometry config protocol kernels"), PACKAGE / "compat/feature.py")
+    return {name for path in files for name in defined_in(path.read_text())}
+
+
+def undeclared_in(source):
+    """An attribute is known by name alone, so one that we or a library also define is missed."""
+    tree = ast.parse(source)
+    imports = imports_of(tree)
+    paths = {*imports.values(), *(imported_path(node, imports) for node in ast.walk(tree))}
+    paths = {path for path in paths if path and re.match(r"sglang\.[^_]", path)}
+    names = {
+        name for name in attributes_in(tree) if name in sglangs_names() or re.match("_[^_]", name)
     }
-    assert set(filter(is_private, used)) - DECLARED - OF_PYTHON - OF_A_LIBRARY == set()
+    undeclared = (paths - DECLARED_PATHS) | (names - DECLARED - our_names())
+    excepted = OF_OTHER_LIBRARIES | READ_AT_START
+    return {name for name in undeclared if name.rpartition(".")[2] not in excepted}
 
 
-def test_every_private_method_that_we_override_is_declared():
+def test_every_name_that_we_use_is_declared():
+    found = {str(path.relative_to(PACKAGE)): undeclared_in(path.read_text()) for path in USERS}
+    lines = [f"{file}: {sorted(names)}" for file, names in found.items() if names]
+    assert not lines, "Declare these in compat/:\n" + "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("req.fill_ids_of_ours, req.lora_id", "lora_id"),
+        ("req.lora_id = None", "lora_id"),
+        ("getattr(req, 'lora_id', None)", "lora_id"),
+        ("req._never_heard_of", "_never_heard_of"),
+        ("get_memory().radix_eviction_policy", "radix_eviction_policy"),
+        ("from sglang.srt.utils import is_npu", "sglang.srt.utils.is_npu"),
+        ("from sglang.srt import utils; utils.is_npu()", "sglang.srt.utils.is_npu"),
+    ],
+)
+def test_an_undeclared_name_is_found(source, name):
+    assert undeclared_in(source) == {name}
+
+
+def test_every_name_that_a_subclass_takes_over_is_declared():
+    """SGLang would pass over a method or attribute of ours whose name it no longer uses."""
     names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in SERVING)
-    overridden = {
+    taken_over = {
         name
         for module in map(importlib.import_module, names)
         for _, ours in inspect.getmembers(module, inspect.isclass)
         if ours.__module__ == module.__name__
         for base in ours.__mro__
         if base.__module__.startswith("sglang.")
-        for name, value in vars(ours).items()
-        if is_private(name) and callable(value) and name in vars(base)
+        for name in defined_in(inspect.getsource(ours))
+        if not name.startswith("__") and name in {*vars(base), *attribute_names(base)}
     }
-    assert len(overridden) > 15
-    assert overridden - DECLARED == set()
+    assert len(taken_over) > 50
+    assert taken_over - DECLARED == set()
 
 
 def test_every_feature_finds_the_names_that_it_uses():
-    api_check.require_api(FEATURES, sglang.__version__)
+    api_check.require_api([*FEATURES, MODEL_RUNNER, READY_ROUTE], sglang.__version__)
 
 
 def test_every_declared_name_is_used():
-    words = set(re.findall(r"\w+", "".join(path.read_text() for path in (*SERVING, ADAPTER))))
-    assert DECLARED - words == set()
+    """A class may be declared only for its members."""
+    compat = [PACKAGE / "compat" / "checksum.py"]
+    source = "".join(path.read_text() for path in (*USERS, *files_of("config"), *compat))
+    words = set(re.findall(r"\w+", f"{source} {source.replace('--', ' ').replace('-', '_')}"))
+    wanted = {name for declared in DECLARATIONS for name in members(declared.protocol)}
+    for declared in DECLARATIONS:
+        if declared.protocol is None:
+            wanted.update(path.rpartition(".")[2] for path in declared.paths)
+    assert wanted - words == set()
+
+
+def test_a_declaration_holds_for_its_releases():
+    declared = Declaration(None, (), ("host",), since="0.5.23", before="1")
+    releases = ("0.5.21", "0.5.23", "1.0.1", "0.0.0.dev0")
+    assert [r for r in releases if declared.is_needed(["host"], r)] == ["0.5.23"]
+    assert not declared.is_needed(["pairing"], "0.5.23")
 
 
 @pytest.mark.parametrize(
@@ -103,11 +236,10 @@ def test_a_release_that_renames_one_is_stopped(tmp_path, file, name, way_out):
     renamed.write_text(source)
     script = (
         "from sgl_dsv4_pools.testing.weightless.adaptations import install; install()\n"
-        "from sgl_dsv4_pools.compat import api_check; api_check.load_declarations()\n"
-        "from sgl_dsv4_pools.compat.api_check import require_api\n"
-        f"require_api({way_out.split(',')}, '1.1.0')"
+        "from sgl_dsv4_pools.compat import api_check\n"
+        f"api_check.require_api({way_out.split(',')}, '1.1.0')"
     )
-    variables = os.environ | {"PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    variables = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}", "PYTHONDONTWRITEBYTECODE": "1"}
     run = subprocess.run(
         [sys.executable, "-c", script], env=variables, capture_output=True, text=True
     )
@@ -115,6 +247,22 @@ def test_a_release_that_renames_one_is_stopped(tmp_path, file, name, way_out):
         f"{name} is gone. Use a tested release, or pass --dsv4-pools-disable {way_out}."
         in run.stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("path", "feature", "way_out"),
+    [
+        ("managers.req.Req.finished", "early-send", "pass --dsv4-pools-disable early-send"),
+        ("environ.Envs.SGLANG_TEST_RETRACT", "retraction", "pass --dsv4-pools-disable retraction"),
+        ("arg_groups.fields.parallel.Parallel.attn_tp_size", "pools", "start without --enable"),
+        ("entrypoints.http_server.get_global_state", READY_ROUTE, "start without --enable"),
+    ],
+)
+def test_a_release_that_lacks_a_public_name_is_stopped(monkeypatch, path, feature, way_out):
+    owner, _, name = path.rpartition(".")
+    monkeypatch.delattr(pkgutil.resolve_name(f"sglang.srt.{owner}"), name)
+    with pytest.raises(StartupError, match=f"{name} is gone.* or {way_out}"):
+        api_check.require_api([feature], "1.1.0")
 
 
 class Colorsys:

@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile, PoolName, PoolTransfer
 
-from sgl_dsv4_pools.compat import hicache
+from sgl_dsv4_pools.compat import hicache, sglang_0_5
 from sgl_dsv4_pools.hicache.storage.weight_names import name_of
 
 _NAME = "dsv4-pools-owner"
@@ -41,7 +41,7 @@ def marker_of(controller: hicache.StorageController, key_kind: str) -> Marker:
     if controller.storage_backend_type == "mooncake" and hasattr(backend, "store"):
         mooncake: hicache.MooncakeStore = backend
         # `put` and `get` go through the local buffer.
-        if mooncake.config.local_buffer_size and mooncake._replicate_config_cls:
+        if sglang_0_5.has_local_buffer(mooncake) and mooncake._replicate_config_cls:
             key = f"{mooncake.config_prefix}_{_NAME}_{mooncake.mla_suffix}_{key_kind}"
             return MooncakeMarker(mooncake, key)
     return PageMarker(controller, key_kind)
