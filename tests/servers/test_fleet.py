@@ -11,6 +11,7 @@ from support import ROOT, SMALL
 from support.commands import run
 from support.connectors import eventually
 from support.servers import ON, routed, start, start_router
+from support.surface import RELEASED, keys_of, missing_metrics
 
 from sgl_dsv4_pools.testing.pair import generate_body
 from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE, write_model
@@ -54,6 +55,7 @@ def test_verify_proves_every_path_beside_other_requests(fleet, cold):
         *(("prefill", path, "proved") for path in ("gathered", "host", "zero-copy")),
     ]
     assert result.status == 0
+    assert set(RELEASED["verify_keys"].split()) <= keys_of(result.json)
     assert answers == [answer for _, answer in cases]
 
 
@@ -90,7 +92,15 @@ def test_check_takes_the_router(fleet):
 
 def test_both_are_ready(fleet):
     for server in (fleet.prefill, fleet.decode):
-        assert server.request("GET", "/dsv4_pools/ready") == "ready"
+        assert server.request("GET", RELEASED["ready_route"]) == "ready"
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_the_released_metrics_and_server_info_are_served(fleet, role):
+    server, released = getattr(fleet, role), RELEASED["metrics_by_role"][role]
+    assert missing_metrics(server.request("GET", "/metrics"), released) == set()
+    (state,) = json.loads(server.request("GET", "/server_info"))["internal_states"]
+    assert set(RELEASED["server_info_keys"].split()) <= set(state["dsv4_pools"])
 
 
 def test_every_metric_that_a_panel_or_alert_queries_is_served(fleet):

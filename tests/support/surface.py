@@ -23,7 +23,7 @@ def parameters_of(path):
     if not callable(found) or (inspect.isclass(found) and issubclass(found, Exception)):
         return None
     return [
-        "*" * (p.kind == p.KEYWORD_ONLY) + p.name + _default(p)
+        ("*" if p.kind == p.KEYWORD_ONLY else "") + p.name + _default(p)
         for p in inspect.signature(found).parameters.values()
     ]
 
@@ -36,6 +36,11 @@ def _default(parameter):
 
 def options_of(command):
     return sorted(set(re.findall(r"(?<=\s)--[a-z][\w-]+", run(*command.split(), "--help").out)))
+
+
+def choices_of(command):
+    found = re.findall(r"(--[\w-]+) \{([^}]+)\}", run(*command.split(), "--help").out)
+    return {option: set(choices.split(",")) for option, choices in found}
 
 
 def keys_of(value, path=""):
@@ -51,7 +56,7 @@ def keys_of(value, path=""):
     }
 
 
-def missing_metrics(text):
+def missing_metrics(text, released=RELEASED["metrics"]):
     """The released series that a `/metrics` page lacks."""
     found = {
         f"{name} {label}"
@@ -60,6 +65,6 @@ def missing_metrics(text):
     }
     return {
         f"{name} {label}"
-        for name, labels in RELEASED["metrics"].items()
+        for name, labels in released.items()
         for label in ("tp_rank", "pp_rank", "dp_rank", *labels.split())
     } - found
