@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.bench.results import Case, Report
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.rigs.page_maps import PageMap, PageMaps, in_runs, squeezed
@@ -82,7 +83,7 @@ def _trials(name: str, load: Workload, allocated: Callable[[], list[list[PageMap
         sides = allocated() if _is_both(name) else [load.maps.requests] * 2
         trials = list(map(Trial, *sides))
         if not on_gpu:
-            trials = trials[:: -(-len(trials) // _CPU_AGED_REQUESTS)]
+            trials = trials[:: ceil_div(len(trials), _CPU_AGED_REQUESTS)]
     else:
         pages, runs, repeats = {
             "scattered": (_PAGES_128K, _PAGES_128K, 9),

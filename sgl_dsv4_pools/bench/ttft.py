@@ -55,7 +55,8 @@ class Setup(NamedTuple):
         words += [f"--max-total-tokens={room}", f"--swa-full-tokens-ratio={5 * chunk / room:.2f}"]
         if "host" in self.cases:
             words += ["--enable-hierarchical-cache", "--hicache-ratio=4"]
-            words += _CPU_COPIES * isinstance(self.judge, Weightless)
+            if isinstance(self.judge, Weightless):
+                words += _CPU_COPIES
         return words
 
 

@@ -2,8 +2,8 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from sgl_dsv4_pools.bench import sharding, ttft
 from sgl_dsv4_pools.bench.allocator import measure_allocator
@@ -12,7 +12,7 @@ from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, Ho
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, Case, Report
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
-from sgl_dsv4_pools.cli.output import one_line, progress, table
+from sgl_dsv4_pools.cli.output import Commands, one_line, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, has_gpu, load_paged_model, workspace
 from sgl_dsv4_pools.config.features import BACKENDS, MAPPED
 from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB, MAX_STAGING_MB
@@ -28,15 +28,21 @@ from sgl_dsv4_pools.testing.rigs.process_object import Peer, PeerSpec
 from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
+_HOST_GPU_GROUPS = ("copies", "exchange", "forward")
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "measure this plugin beside stock SGLang"
     benches = commands.add_parser("bench", help=summary, description=summary).add_subparsers(
         required=True, metavar="BENCHMARK"
     )
 
-    def add(name: str, measure: Any, text: str, any_device: bool = True) -> Any:
+    def add(
+        name: str,
+        measure: Callable[[argparse.Namespace], Report],
+        text: str,
+        any_device: bool = True,
+    ) -> argparse.ArgumentParser:
         parser = benches.add_parser(name, help=text, description=text)
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
         if any_device:
@@ -50,7 +56,7 @@ def add_parser(commands: Any) -> None:
         parser.set_defaults(run=_run, measure=measure)
         return parser
 
-    transfer = add("transfer", _transfer, "the handoff, through SGLang's real connectors")
+    transfer = add("transfer", _transfer, "the KV transfer, through SGLang's real connectors")
     transfer.add_argument("--backend", choices=BACKENDS, help="default: both")
     transfer.add_argument("--maps", type=Path, metavar="FILE", help="page maps for the aged cases")
     transfer.add_argument(
@@ -165,7 +171,7 @@ def _ttft(args: argparse.Namespace) -> Report:
     backends = [args.backend] if args.backend else BACKENDS
     shape = load_paged_model(args.model, args.layers)
     rounds = whole_number(args.rounds, "--rounds", 1, 10_000)
-    words = [f"--dsv4-pools-disable={MAPPED}"] * args.no_mapped
+    words = [f"--dsv4-pools-disable={MAPPED}"] if args.no_mapped else []
     with workspace(backends, args.device, handoff=True) as folder:
         judge, tokens = _judge(shape, args.device, folder)
         setup = ttft.Setup(judge, tokens, args.case or ttft.CASES, rounds, words, folder, progress)
@@ -180,17 +186,16 @@ def _allocator(args: argparse.Namespace) -> Report:
 
 
 def _host(args: argparse.Namespace) -> Report:
-    absent = {
-        "hit-rate": not (args.trace or args.traffic) and "--trace or --traffic",
-        **dict.fromkeys(
-            on_gpu := ("copies", "exchange", "forward"), args.device == "cpu" and "a GPU"
-        ),
-    }
-    groups = args.case or [group for group in GROUPS if not absent.get(group)]
-    for group, needed in absent.items():
-        if needed and group in groups:
+    lacking = {}  # by group
+    if not (args.trace or args.traffic):
+        lacking["hit-rate"] = "--trace or --traffic"
+    if args.device == "cpu":
+        lacking |= dict.fromkeys(_HOST_GPU_GROUPS, "a GPU")
+    groups = args.case or [group for group in GROUPS if group not in lacking]
+    for group, needed in lacking.items():
+        if group in groups:
             raise ConfigError(f"--case {group} needs {needed}")
-        if needed and not args.case and group in GROUPS:
+        if not args.case and group in GROUPS:
             progress(f"Leaving out {group}, which needs {needed}")
     shape, share = load_paged_model(args.model), args.window_fraction
     share = share and fraction(share, "--window-fraction", MAX_WINDOW_FRACTION)
@@ -201,7 +206,8 @@ def _host(args: argparse.Namespace) -> Report:
         )
     traffic = {TRACE: _turns(args)} if args.trace and "hit-rate" in groups else {}
     traffic |= {name: made_up(name) for name in args.traffic or () if "hit-rate" in groups}
-    with workspace([], "cuda" if {*on_gpu} & {*groups} else "cpu", handoff=True) as folder:
+    needs_gpu = any(group in _HOST_GPU_GROUPS for group in groups)
+    with workspace([], "cuda" if needs_gpu else "cpu", handoff=True) as folder:
         bench = HostBench(shape, folder, progress, share)
         cases = bench.tokens_per_gb() if "tokens-per-gb" in groups else []
         if traffic and args.recipe:
@@ -219,14 +225,15 @@ def _host(args: argparse.Namespace) -> Report:
 
 
 def _decode(args: argparse.Namespace) -> Report:
-    groups = args.case or ["bytes"] * bool(args.trace) + ["waits"] * (args.device == "cuda")
+    can_run = {"bytes": bool(args.trace), "waits": args.device == "cuda"}
+    groups = args.case or [group for group, is_possible in can_run.items() if is_possible]
     if not groups or ("bytes" in groups and not args.trace):
         raise ConfigError("--case bytes needs --trace. Give that, or --case waits.")
     cases, turns = [], _turns(args) if "bytes" in groups else []
     longest = max((turn.pages + 1 for turn in turns), default=1)
     pages = whole_number(args.pages, "--pages (a prompt must fit)", longest, 1 << 18)
     device = args.device if "waits" in groups else "cpu"
-    with workspace(["nixl"] * ("waits" in groups), device, handoff=True) as folder:
+    with workspace(["nixl"] if "waits" in groups else [], device, handoff=True) as folder:
         if turns:
             cases += measure_bytes(load_paged_model(args.model), turns, pages, folder, progress)
         if "waits" in groups:

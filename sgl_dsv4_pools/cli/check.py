@@ -6,9 +6,8 @@ import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from sgl_dsv4_pools.cli.output import add_command, one_line, progress
+from sgl_dsv4_pools.cli.output import Commands, add_command, one_line, progress
 from sgl_dsv4_pools.config.releases import TESTED_RELEASES
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS, TEXT
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -38,7 +37,7 @@ release's parser refuses is a warning, and with --strict an error.
 _SEVERITIES = ("note", "warning", "error")  # the worst last, where a long list ends
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "find what a deployment's servers would refuse, before they start"
     parser = add_command(commands, "check", summary, EXAMPLES)
     add = parser.add_argument
@@ -102,10 +101,8 @@ def _report(args: argparse.Namespace) -> Report:
     if args.live:
         key = args.api_key or os.environ.get("SGLANG_API_KEY")
         return check_live(args.live, model, key)
-    reading, checker = (
-        Reading(args.sglang, supplied_by(args.env)),
-        Checker(args.sglang, model, args.strict),
-    )
+    reading = Reading(args.sglang, supplied_by(args.env))
+    checker = Checker(args.sglang, model, args.strict)
     if args.files:
         commands, unread = read_files(args.files, reading)
         report = checker.check(commands)
@@ -136,11 +133,11 @@ def _require_values(pasted: list[Command]) -> None:
 
 
 def _line(finding: Finding) -> str:
-    variants = f" [{', '.join(finding.variants)}]" * bool(finding.variants)
+    variants = f" [{', '.join(finding.variants)}]" if finding.variants else ""
     return one_line(f"{finding.place}: {finding.severity}: {finding.message}{variants}")
 
 
 def _summary(deployments: int, tally: Counter[str]) -> str:
     counts = [(deployments, "deployment"), *((tally[k], k) for k in reversed(_SEVERITIES))]
-    checked, *found = (f"{n} {word}{'s' * (n != 1)}" for n, word in counts)
+    checked, *found = (f"1 {word}" if n == 1 else f"{n} {word}s" for n, word in counts)
     return f"Checked {checked}: {', '.join(found)}."

@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
-    parser = _Parser(
+    parser: argparse.ArgumentParser = _Parser(
         prog="dsv4-pools", description="Tools for serving DeepSeek-V4 with sgl-dsv4-pools."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")

@@ -4,12 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TypeAlias
 
 from sgl_dsv4_pools.launchfiles.unknown import shown
 
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
-def add_command(commands: Any, name: str, summary: str, examples: str) -> Any:
+
+def add_command(
+    commands: Commands, name: str, summary: str, examples: str
+) -> argparse.ArgumentParser:
     parser = commands.add_parser(
         name,
         help=summary,

@@ -14,7 +14,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.cli.output import add_command, progress, table
+from sgl_dsv4_pools.cli.output import Commands, add_command, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, load_paged_model, workspace
 from sgl_dsv4_pools.config.features import BACKENDS
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS
@@ -45,7 +45,7 @@ Expected = list[tuple[list[int], Answer]]
 _PATHS = ("direct", "gathered", "mapped")
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "run real prefill and decode servers, and check their answers against stock SGLang's"
     parser = add_command(commands, "pair", summary, EXAMPLES)
     parser.add_argument("--backend", choices=BACKENDS, default="nixl", help="default: nixl")
@@ -137,8 +137,10 @@ def _with_a_core_a_rank(words: list[str]) -> list[str]:
     for flag in ("--tp-size", "--pp-size", "--dp-size"):
         parser.add_argument(flag, *SETTINGS[flag].aliases, type=int, default=1)
     ranks = math.prod(vars(parser.parse_known_args(words)[0]).values())
+    if ranks <= 1:
+        return words
     cores = islice(cycle(sorted(os.sched_getaffinity(0))), ranks)
-    return [f"SGLANG_CPU_OMP_THREADS_BIND={'|'.join(map(str, cores))}"] * (ranks > 1) + words
+    return [f"SGLANG_CPU_OMP_THREADS_BIND={'|'.join(map(str, cores))}", *words]
 
 
 def _start_weightless(

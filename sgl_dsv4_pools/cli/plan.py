@@ -5,7 +5,7 @@ import json
 from functools import partial
 from typing import Any
 
-from sgl_dsv4_pools.cli.output import add_command, one_line, progress
+from sgl_dsv4_pools.cli.output import Commands, add_command, one_line, progress
 from sgl_dsv4_pools.cli.plan_options import EXAMPLES, PASSED_ON, add_options, require_companions
 from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan
 from sgl_dsv4_pools.config.hicache import why_stock_path
@@ -42,10 +42,10 @@ from sgl_dsv4_pools.planning.report import (
 )
 from sgl_dsv4_pools.planning.rules.server import require_windows, server_findings
 
-_DEFAULT_GPU, _DEFAULT_PROMPT = "h200", "128k"
+_DEFAULT_GPU, _DEFAULT_PROMPT, _DEFAULT_CONCURRENCY = "h200", "128k", 32
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "work out a server's GPU and host capacity, and its launch flags"
     parser = add_command(commands, "plan", summary, EXAMPLES)
     add_options(parser)
@@ -83,7 +83,9 @@ def _plan(args: argparse.Namespace) -> dict[str, Any]:
     request = _add_host(args, capacity, report)
     _add_staging(args, capacity, report)
     report |= launch_report(model.path, start, capacity, request)
-    longest = max(prompt * bool(args.prompt_tokens), _add_trace(args, capacity, report))
+    longest = _add_trace(args, capacity, report)
+    if args.prompt_tokens:
+        longest = max(longest, prompt)
     if longest > capacity.device.tokens:
         problems.append(
             f"a prompt of {longest:,} tokens is larger than the pool of "
@@ -147,8 +149,10 @@ def _capacity(
     if room is None:
         if most is None and budget is None:
             ways = "--gpu-kv-gb SIZE or --tokens TOKENS"
-            cause = "this config.json does not give the weights' sizes, so " * (card in GPUS)
-            raise ConfigError(f"{cause}say what a GPU holds: {'--gpu GPU, ' * (not cause)}{ways}")
+            if card in GPUS:
+                cause = "this config.json does not give the weights' sizes"
+                raise ConfigError(f"{cause}, so say what a GPU holds: {ways}")
+            raise ConfigError(f"say what a GPU holds: --gpu GPU, {ways}")
         return capacity(most, budget)
     try:
         fitting = capacity(most, room).device.tokens
@@ -160,7 +164,9 @@ def _capacity(
             f"{card} leave {show_bytes(room)}, which holds {fitting:,} tokens. Use more GPUs, "
             "or give the room that a server has shown with --gpu-kv-gb."
         )
-    return capacity(tokens) if tokens else capacity(most, room) if fitting else None
+    if tokens:
+        return capacity(tokens)
+    return capacity(most, room) if fitting else None
 
 
 def _add_host(
@@ -180,9 +186,9 @@ def _add_host(
 def _add_staging(args: argparse.Namespace, capacity: Capacity, report: dict[str, Any]) -> None:
     headroom = parse_bytes(args.gpu_headroom, "--gpu-headroom", least=0)
     report |= staging_report(capacity, report["gpu_pinning_bytes"], headroom)
-    is_budgeted = capacity.budget_bytes is not None and capacity.launch.role == "prefill"
-    budgeted = capacity.gather_bytes * is_budgeted + report["gpu_pinning_bytes"]
-    budgeted += capacity.stages[0].exchange_bytes
+    budgeted = report["gpu_pinning_bytes"] + capacity.stages[0].exchange_bytes
+    if capacity.budget_bytes is not None and capacity.launch.role == "prefill":
+        budgeted += capacity.gather_bytes
     if (beyond := report["gpu_staging_bytes"] - budgeted) > headroom:
         report["problems"].append(
             f"{show_bytes(beyond)} of GPU staging is over the headroom of "
@@ -194,7 +200,9 @@ def _add_trace(args: argparse.Namespace, capacity: Capacity, report: dict[str, A
     """Gives the tokens of its longest prompt."""
     if not args.trace:
         return 0
-    concurrency = whole_number(args.concurrency or 32, "--concurrency", 1, 1 << 20)
+    concurrency = whole_number(
+        args.concurrency or _DEFAULT_CONCURRENCY, "--concurrency", 1, 1 << 20
+    )
     progress(one_line(f"Replaying {args.trace}"))
     conversations = read_conversations(args.trace, notes=report["notes"])
     curve = hit_curve(capacity, conversations, concurrency, int(report["host_gb_per_rank"]))
@@ -219,12 +227,9 @@ def _host_request(
             raise ConfigError("give --host-gb of 1 GB or more, or --hicache-ratio, but not both")
     if args.node_dram is not None:
         node_bytes = parse_bytes(args.node_dram, "--node-dram")
-        typed = args.dram_utilization
-        share = (
-            (share or DEFAULT_MEMORY_FRACTION)
-            if typed is None
-            else fraction(typed, "--dram-utilization")
-        )
+        if args.dram_utilization is not None:
+            share = fraction(args.dram_utilization, "--dram-utilization")
+        share = share or DEFAULT_MEMORY_FRACTION
         if not (size_gb or ratio):
             ranks = capacity.launch.ranks_a_node * launch.replicas
             size_gb = max(int(node_bytes * share) // ranks // GB, 1)

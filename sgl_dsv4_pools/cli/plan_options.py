@@ -8,9 +8,7 @@ from sgl_dsv4_pools.cli.plan_output import require_plottable
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS, SWITCH
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.planning.gpus import GPUS
-from sgl_dsv4_pools.planning.plan_settings import (
-    launch_of,
-)
+from sgl_dsv4_pools.planning.plan_settings import launch_of
 
 EXAMPLES = """sizes: 160 (GB), 160GB, 1.83TiB
 tokens: 131072, 128k, 1M (powers of two; under --max-total-tokens, SGLang's powers of ten)
@@ -82,7 +80,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--prompt-tokens",
         metavar="TOKENS",
-        help="that must fit, and is handed over (default: 128k)",
+        help="that must fit, and is sent to decode (default: 128k)",
     )
     add("--trace", type=Path, metavar="PATH", help="conversations to replay: a file, folder or tar")
     add("--concurrency", metavar="N", help="conversations at a time (default: 32)")
@@ -111,6 +109,10 @@ def _sglang_size(text: str) -> str:
     return "" if text.strip() == "0" else text
 
 
+def _is_given(args: argparse.Namespace, name: str) -> bool:
+    return getattr(args, name.strip("-").lower().replace("-", "_")) is not None
+
+
 def require_companions(args: argparse.Namespace) -> None:
     if args.file is None and args.model is None:
         raise ConfigError("say which model: give a FILE, or --model. See --help.")
@@ -120,8 +122,7 @@ def require_companions(args: argparse.Namespace) -> None:
         ("--dram-utilization", "--node-dram"),
         ("--server", "FILE"),
     ):
-        given = (vars(args)[name.strip("-").lower().replace("-", "_")] for name in (option, needed))
-        if [value is not None for value in given] == [True, False]:
+        if _is_given(args, option) and not _is_given(args, needed):
             raise ConfigError(f"{option} needs {needed}")
     if args.plot:
         require_plottable(args.plot)

@@ -102,7 +102,7 @@ def _saving(saving: dict[str, Any]) -> str:
 def _hit_rates(trace: dict[str, Any]) -> str:
     rows = [
         (
-            f"{row['host_gb']:,}" + " (knee)" * (row["host_gb"] == trace["knee_gb"]),
+            f"{row['host_gb']:,}" + (" (knee)" if row["host_gb"] == trace["knee_gb"] else ""),
             *(f"{row[f'{side}hit_percent']:.1f}%" for side in ("stock_", "")),
             *(row[f"{side}recomputed_tokens"] for side in ("stock_", "")),
         )

@@ -3,9 +3,8 @@
 import argparse
 import json
 import os
-from typing import Any
 
-from sgl_dsv4_pools.cli.output import add_command, one_line, progress, table
+from sgl_dsv4_pools.cli.output import Commands, add_command, one_line, progress, table
 from sgl_dsv4_pools.geometry.files import whole_number
 from sgl_dsv4_pools.verify.client import PROVED, Verifier
 from sgl_dsv4_pools.verify.fleet import servers_behind
@@ -18,7 +17,7 @@ exit status: 0 if every path of every server was proved, 1 if one differs or was
 """
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Commands) -> None:
     summary = "send canary prompts through a serving fleet, and compare digests of their cache"
     parser = add_command(commands, "verify", summary, EXAMPLES)
     parser.add_argument("url", metavar="URL", help="the router")

@@ -35,7 +35,7 @@ def _declare(name: str, feature: Feature) -> str:
 
 
 POOLS = _declare("pools", Feature("our pools", since="0"))
-HANDOFF = _declare("handoff", Feature("the handoff", (PREFILL,), needs_backend=True))
+HANDOFF = _declare("handoff", Feature("the KV transfer", (PREFILL,), needs_backend=True))
 GATHER = _declare("gather", Feature("the gather", (PREFILL,), HANDOFF, needs_backend=True))
 BEST_FIT = _declare("best-fit", Feature("best fit", (DECODE,)))
 PAIRING = _declare("pairing", Feature("pairing", (PD,), needs_backend=True))
@@ -49,7 +49,7 @@ HOST_EXCHANGE = _declare(
 )
 INDEXER = _declare("indexer", Feature("the bounded indexer", (ASKED_INDEXER,)))
 WEIGHTS_CHECK = _declare("weights-check", Feature("the weights check", (PD,), PAIRING, True))
-WINDOW_FIT = _declare("window-fit", Feature("fitting the window pool", (PREFILLING,)))
+WINDOW_FIT = _declare("window-fit", Feature("fitting the SWA pool", (PREFILLING,)))
 RETRACTION = _declare("retraction", Feature("retraction to host", (DECODE, ONE_ROLE, ONE_STAGE)))
 DECODE_CACHE = _declare(
     "decode-cache", Feature("decode's cache", (DECODE, ONE_ROLE, DECODE_RADIX), needs_backend=True)

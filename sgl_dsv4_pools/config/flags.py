@@ -1,6 +1,6 @@
-"""Our flags and their environment twins. A flag wins over its twin.
+"""Our flags and their environment variables. A flag wins over its variable.
 
-A new flag is one field of `Settings`. The server's parser, the twin and `check` follow from it.
+A new flag is one field of `Settings`. The server's parser, the variable and `check` follow from it.
 """
 
 import argparse
@@ -165,7 +165,7 @@ class Settings:
         SHARD,
         nargs="+",
         metavar="LAYER,...|all",
-        help="On these c4 layers move queries to the records. It rounds otherwise.",
+        help="On these c4 layers move queries to the records. Results are not bitwise identical.",
     )
     shard_stride: int | None = _flag(
         "--dsv4-pools-shard-stride",

@@ -12,7 +12,7 @@ def number(release: str) -> tuple[int, ...]:
 
 
 def is_at_least(release: str, least: str) -> bool:
-    """A source build, which calls itself 0.0.0, is taken to be new; its seams will tell."""
+    """A source build, which calls itself 0.0.0, counts as new. Start-up still checks it."""
     return number(release) >= number(least) or release.startswith("0.0.0")
 
 

@@ -11,6 +11,7 @@ from sgl_dsv4_pools.geometry.sharding import MAP_BYTES_A_TOKEN, SPLIT_ENTRIES
 DEFAULT_WINDOW_RATIO = 0.1  # SGLang's for V4
 MIN_WINDOWS = 2  # SGLang admits no request with fewer
 MIN_PREFILL_WINDOWS = 3  # the last chunk's window, the next chunk, and a page that SGLang spares
+_INDEXER_PAGE_KEYS = 64
 
 
 class DevicePlan(NamedTuple):
@@ -46,14 +47,18 @@ class DeviceRank:
     def tokens_in(self, budget_bytes: int) -> int:
         """SGLang's estimate. It prices fp4 keys as fp8, and a draft as one average layer."""
         layout = self.layout
-        options = replace(layout.options, indexer_format="fp8", window_page_size=256)
+        options = replace(
+            layout.options, indexer_format="fp8", window_page_size=LOGICAL_PAGE_TOKENS
+        )
         priced = Layout(layout.model, options)
         window_bytes = sum(e.page_bytes for e in priced.state_entries if e.component == "window")
         ratio = 0 if self.window_cap else self.window_ratio
         page_bytes = sum(e.page_bytes / self._shards_of(e) for e in priced.kv_entries)
         token_bytes = (ratio * window_bytes + page_bytes) / LOGICAL_PAGE_TOKENS
-        token_bytes += MAP_BYTES_A_TOKEN * (self.shards > 1)
-        with_draft = (len(layout.layers) + bool(options.draft_tokens)) / len(layout.layers)
+        if self.shards > 1:
+            token_bytes += MAP_BYTES_A_TOKEN
+        num_layers = len(layout.layers)
+        with_draft = (num_layers + 1) / num_layers if options.draft_tokens else 1.0
         token_bytes *= with_draft
         budget_bytes -= int(self.window_cap * window_bytes * with_draft) + self.exchange_bytes
         empty = DevicePlan(0, 0)
@@ -73,8 +78,8 @@ class DeviceRank:
         ratio, options = _ratio(entry), self.layout.options
         if entry.component == "kv":
             slots = LOGICAL_PAGE_TOKENS // ratio
-            if ratio in (1, 2) and entry.name.endswith("indexer"):  # in pages of 64 keys
-                return ((plan.pages + 1) * slots + 64) * entry.page_bytes // slots
+            if ratio in (1, 2) and entry.name.endswith("indexer"):
+                return ((plan.pages + 1) * slots + _INDEXER_PAGE_KEYS) * entry.page_bytes // slots
             pages = ceil_div(plan.pages, self._shards_of(entry))
             rows = physical_page_count(pages * slots, slots, LOGICAL_PAGE_TOKENS)
             return rows * entry.page_bytes
@@ -100,7 +105,9 @@ def windows_to_serve(
     if frees_late and chunk_tokens:
         chunk = ceil_div(chunk_tokens, LOGICAL_PAGE_TOKENS)
         needed = max(2 * chunk + 2, chunk + 4) if overlaps else needed + 1
-    return min(needed, ceil_div(context_tokens or 1 << 40, LOGICAL_PAGE_TOKENS) + 2)
+    if context_tokens:
+        return min(needed, ceil_div(context_tokens, LOGICAL_PAGE_TOKENS) + 2)
+    return needed
 
 
 def window_shortfall(windows: int, needed: int) -> str | None:

@@ -24,6 +24,8 @@ _BLOCK_MULTIPLE = 64
 MAX_WINDOW_FRACTION = 0.9
 MIN_PAGES = 32
 MIN_WINDOWS = 4
+_SGLANG_RESERVE_BYTES = 10 << 30
+_RATIO_STEPS = 1000  # a ratio that an error offers has three decimals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,7 @@ class HostRank:
 
     @property
     def progress_bytes(self) -> int:
-        return PROGRESS_BYTES * self.sharers * (self.sharers > 1)
+        return PROGRESS_BYTES * self.sharers if self.sharers > 1 else 0
 
     def block_bytes(self, window_blocks: int) -> int:
         part = ceil_div(self.window_bytes, window_blocks * _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE
@@ -164,8 +166,8 @@ def plan_host(request: HostRequest, ranks: Sequence[HostRank]) -> HostPlan:
 
 
 def usable_bytes(available_bytes: int, limit_bytes: int) -> int:
-    """Free memory less SGLang's reserve of 10 GiB, which a small container cannot spare."""
-    return max(available_bytes - min(10 << 30, limit_bytes // 10), 0)
+    """Free memory less SGLang's reserve, or less a tenth in a container too small to spare it."""
+    return max(available_bytes - min(_SGLANG_RESERVE_BYTES, limit_bytes // 10), 0)
 
 
 def pinning_bytes(
@@ -288,19 +290,23 @@ def _largest(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: int) -
     if request.size_gb and rank_bytes >= max(GB, _min_rank_bytes(request, ranks)):
         return f"--hicache-size {rank_bytes // GB} or less"
     device_pages = min(rank.device_pages for rank in ranks)
-    steps = _by_bytes(request, ranks, rank_bytes).pages * 1000 // device_pages
-    while steps > 1 and _rank_bytes(_by_ratio(request, ranks, steps / 1000), ranks) > rank_bytes:
-        steps -= max(steps // 1000, 1)
-    return f"--hicache-ratio {steps / 1000} or less" + " in its place" * bool(request.size_gb)
+    steps = _by_bytes(request, ranks, rank_bytes).pages * _RATIO_STEPS // device_pages
+    while steps > 1:
+        if _rank_bytes(_by_ratio(request, ranks, steps / _RATIO_STEPS), ranks) <= rank_bytes:
+            break
+        steps -= max(steps // _RATIO_STEPS, 1)
+    offer = f"--hicache-ratio {steps / _RATIO_STEPS} or less"
+    return f"{offer} in its place" if request.size_gb else offer
 
 
 def _smallest(request: HostRequest, ranks: Sequence[HostRank]) -> str:
     if request.size_gb:
         return f"--hicache-size {ceil_div(_min_rank_bytes(request, ranks), GB)} or more"
     device_pages = min(rank.device_pages for rank in ranks)
-    steps = math.ceil(_min_pages(ranks) * 1000 / device_pages)
-    steps += _by_ratio(request, ranks, steps / 1000).pages < _min_pages(ranks)
-    return f"--hicache-ratio {steps / 1000} or more"
+    steps = math.ceil(_min_pages(ranks) * _RATIO_STEPS / device_pages)
+    if _by_ratio(request, ranks, steps / _RATIO_STEPS).pages < _min_pages(ranks):
+        steps += 1
+    return f"--hicache-ratio {steps / _RATIO_STEPS} or more"
 
 
 def _asked(request: HostRequest) -> str:
@@ -314,4 +320,4 @@ def _gb(size_bytes: float) -> str:
 
 
 def _ranks(count: int) -> str:
-    return f"{count} rank" + "s" * (count != 1)
+    return "1 rank" if count == 1 else f"{count} ranks"

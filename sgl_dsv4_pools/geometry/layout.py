@@ -30,6 +30,7 @@ _RECORD_FORMATS = {
 }
 _FP4_FORMAT_OF = {"v41": "v41_fp4", "v41_new": "v41_fp4_new"}
 _STATE_VALUE_BYTES = {"float32": 4, "bfloat16": 2}
+_BLOCK_TOKENS_OF = {"c128_state": 128, "c2_state": 2}  # the state that is kept by request
 _CHOICES: dict[str, tuple[object, ...]] = {
     "indexer_format": ("fp8", "fp4"),
     "kv_layout": ("v4", "v41", "v41_new", "uniform_fp8"),
@@ -117,9 +118,13 @@ class Layout:
         """What one decode rank receives for a prompt, besides a row of metadata."""
         pages = ceil_div(tokens, LOGICAL_PAGE_TOKENS)
         windows = pages - pages_before_window(tokens)
-        open_blocks = {"c128_state": tokens % 128 > 0, "c2_state": tokens % 2 > 0}
-        state = (open_blocks.get(name, windows) * size for name, size in self._state_bytes.items())
-        return pages * self.page_bytes + sum(state)
+        total = pages * self.page_bytes
+        for name, size in self._state_bytes.items():
+            if name not in _BLOCK_TOKENS_OF:
+                total += windows * size
+            elif tokens % _BLOCK_TOKENS_OF[name]:  # the prompt ends inside a block
+                total += size
+        return total
 
     @cached_property
     def _state_bytes(self) -> Counter[str]:

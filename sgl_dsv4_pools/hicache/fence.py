@@ -8,18 +8,21 @@ of SGLang's paths acknowledged the copy, and seldom waits: those copies are long
 
 import time
 import zlib
-from typing import Any
 
 import numpy as np
 import torch
 
 from sgl_dsv4_pools.geometry.host_budget import PROGRESS_BYTES
+from sgl_dsv4_pools.hicache.host_pools import HostIds
 
 BACKUP, LOAD, MEETING = 0, 1, 2
 TIMEOUT_S = 300.0
 _NAMES = ("backup", "load", "exchange step")
 _HISTORY = 240  # digests kept of each kind
-_FIRST_DIGEST = 16
+_FIRST_DIGEST = 16  # its column
+_POLL_S = 20e-6
+# A stamp is one positive 64-bit word: a copy's number, wrapped around, above its digest.
+_DIGEST_BITS, _NUMBERS = 32, 1 << 31
 
 
 class RanksDiverged(RuntimeError):
@@ -38,28 +41,29 @@ class Fence:
     def count_address(self, kind: int, share: int) -> int:
         return self._rows[share, kind:].ctypes.data
 
-    def meet(self, number: int) -> None:
+    def barrier(self, number: int) -> None:
         self.landed(MEETING, number)
         self._wait(MEETING, number)
 
     def landed(self, kind: int, number: int) -> None:
         self._rows[self.share, kind] = number
 
-    def settle(self, blocks: Any) -> None:
+    def settle(self, blocks: HostIds) -> None:
         """Wait until no rank is copying these blocks. A storage thread may call it."""
         for kind in (BACKUP, LOAD):
             self._wait(kind, self._last[kind][blocks].max(initial=0))
 
-    def enter(self, kind: int, blocks: Any) -> int:
+    def enter(self, kind: int, blocks: HostIds) -> int:
         """Wait until these blocks are safe to copy. Returns the copy's number."""
-        self._wait(1 - kind, self._last[1 - kind][blocks].max(initial=0))
+        other_kind = LOAD if kind == BACKUP else BACKUP
+        self._wait(other_kind, self._last[other_kind][blocks].max(initial=0))
         self._compare(BACKUP)
         self._compare(LOAD)
         self._submitted[kind] += 1
         number = self._submitted[kind]
         self._last[kind][blocks] = number
         self._digests[kind] = zlib.crc32(blocks.tobytes() + b"|", self._digests[kind])
-        stamp = number % (1 << 31) << 32 | self._digests[kind]
+        stamp = (number % _NUMBERS) << _DIGEST_BITS | self._digests[kind]
         self._rows[self.share, _digest_column(kind, number)] = stamp
         return number
 
@@ -72,13 +76,13 @@ class Fence:
                     f"copy has not finished {_NAMES[kind]} {number} after {TIMEOUT_S:.0f} s. "
                     "See its log, or pass --dsv4-pools-disable host-sharing."
                 )
-            time.sleep(20e-6)
+            time.sleep(_POLL_S)
 
     def _compare(self, kind: int) -> None:
-        """Each rank picks host pages for itself. The digest covers all its picks so far."""
+        """Each rank picks host pages for itself. The digest covers all its choices so far."""
         number = int(self._rows[:, kind].min())
         stamps = self._rows[:, _digest_column(kind, number)].tolist()
-        if len({stamp for stamp in stamps if stamp >> 32 == number % (1 << 31)}) > 1:
+        if len({stamp for stamp in stamps if stamp >> _DIGEST_BITS == number % _NUMBERS}) > 1:
             raise RanksDiverged(
                 f"dsv4-pools: the ranks that share the host copy chose different pages by "
                 f"{_NAMES[kind]} {number}. Pass --dsv4-pools-disable host-sharing."

@@ -40,14 +40,13 @@ class DeviceBuffers(NamedTuple):
         def buffers(
             owner: TokenToKVPool, entries: Sequence[Entry], infos: BufInfos
         ) -> list[Buffer]:
-            regions = as_regions(*infos)
-            first = pool.layout.layers.start
-            return [
+            is_draft, found = owner is not pool, []
+            for entry, region in zip(entries, as_regions(*infos), strict=True):
                 # Nothing in a draft waits for a layer, so its windows come with the first.
-                Buffer((entry.layer - first) * (owner is pool), rows, entry.name, owner is not pool)
-                for entry, region in zip(entries, regions, strict=True)
-                for rows in [page_rows(region, torch.device(pool.device))]
-            ]
+                layer = 0 if is_draft else entry.layer - pool.layout.layers.start
+                rows = page_rows(region, torch.device(pool.device))
+                found.append(Buffer(layer, rows, entry.name, is_draft))
+            return found
 
         pages = buffers(pool, pool.layout.kv_entries, pool.get_contiguous_buf_infos())
         windows = []
@@ -126,7 +125,7 @@ class HostPool(LogicalHostPool):
         in_memory = sorted(buffers, key=lambda buffer: buffer.name) if width == 1 else buffers
         self.pieces = sorted(_laid_out(in_memory, blocks.rows), key=lambda p: p.buffer.layer)
         self.mirrors = [piece.mirror for piece in self.pieces]
-        self._by_first = np.zeros((len(blocks.rows) * (width > 1), width), np.int32)
+        self._by_first = np.zeros((len(blocks.rows) if width > 1 else 0, width), np.int32)
         self.destroy = release
 
     def clear(self) -> None:

@@ -7,7 +7,7 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCach
 from sglang.srt.runtime_context import get_exec, get_memory
 
 from sgl_dsv4_pools.compat import sglang_0_5
-from sgl_dsv4_pools.compat.hicache import CacheInitParams
+from sgl_dsv4_pools.compat.hicache import CacheInitParams, HiCacheDraftPlan
 from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.config.hicache import why_stock_path, why_stock_pools
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
@@ -36,7 +36,7 @@ def host_request(settings: Settings) -> HostRequest:
     )
 
 
-def untested(params: CacheInitParams, draft_plan: Any) -> str | None:
+def untested(params: CacheInitParams, draft_plan: HiCacheDraftPlan | None) -> str | None:
     """What keeps SGLang's own path."""
     pools = params.token_to_kv_pool_allocator.get_kvcache(), *params.mtp_draft_device_pools
     cases = {

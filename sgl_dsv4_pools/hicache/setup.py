@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_memory, get_parallel
 
 from sgl_dsv4_pools.compat import sglang_0_5
 from sgl_dsv4_pools.compat.api_check import StartupError
-from sgl_dsv4_pools.compat.hicache import CacheInitParams
+from sgl_dsv4_pools.compat.hicache import CacheInitParams, HiCacheDraftPlan
 from sgl_dsv4_pools.config.features import HOST_EXCHANGE, HOST_SHARING
 from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.config.hicache import why_stock_path, why_unmappable
@@ -92,7 +92,7 @@ class HostTier(_DeepSeekV4Strategy):
         self,
         stock: Callable[..., AbstractContextManager[None]],
         params: CacheInitParams,
-        draft_plan: object,
+        draft_plan: HiCacheDraftPlan | None,
         *,
         enabled: bool,
     ) -> Iterator[None]:
@@ -159,7 +159,9 @@ class HostTier(_DeepSeekV4Strategy):
         self, stock: Callable[..., tuple[int, int, int]], **arguments: object
     ) -> tuple[int, int, int]:
         """Around `_deepseek_v4_num_host_pages`: pages, windows and c128 pages."""
-        return stock(**arguments) if self.plan is None else (*self.plan[:2], self.plan.pages)
+        if self.plan is None:
+            return stock(**arguments)
+        return self.plan.pages, self.plan.windows, self.plan.pages
 
     def create_cache(
         self, stock: Callable[..., object], context: object, *, cache_class: type | None = None
@@ -176,7 +178,9 @@ class HostTier(_DeepSeekV4Strategy):
     ) -> object:
         copy = self.copy
         assert copy is not None
-        storage = {name: more[name] for name in _STORAGE_ARGUMENTS if more["storage_backend"]}
+        storage = {}
+        if more["storage_backend"]:
+            storage = {name: more[name] for name in _STORAGE_ARGUMENTS}
         stack = build_stack(cache, params, self._buffers, copy, load_cache_event, storage)
         cache.reserved_swa_pages = copy.plan.reserved_windows
         staging_bytes = stack.cache_controller.l2_transfer_engine.device_bytes
@@ -214,11 +218,10 @@ def tier_of_this_rank(
 
 
 def _capacity(plan: HostPlan, sizes: HostRank) -> str:
+    split = " (one pool, so its split follows the traffic)" if plan.window_blocks else ""
     return (
         f"{sizes.region_bytes(plan) / sizes.sharers / GB:,.3f} GB a rank, {plan.tokens:,} tokens "
-        f"({plan.pages / sizes.device_pages:.2f}x the device's), {plan.windows:,} windows"
-        + " (one pool, so its split follows the traffic)"
-        * bool(plan.window_blocks)
+        f"({plan.pages / sizes.device_pages:.2f}x the device's), {plan.windows:,} windows{split}"
     )
 
 

@@ -48,11 +48,13 @@ def map_host_copy(
         ours, share = replace(sizes, sharers=len(group)), group.index(ranks.index)
         plan, started = ranks.agree(request, ours), time.perf_counter()
         size = ours.region_bytes(plan)
-        pinned = [range(size)] if pins_all else ours.share_of(plan, share)
+        pinned = []
+        if device.type == "cuda":
+            pinned = [range(size)] if pins_all else ours.share_of(plan, share)
         # Replicas' GPUs are not known here, and may be beside the same nodes.
         near, everyones = [numa_nodes[at] for at in group], here * ranks.replicas
         nodes = numa.stretch_nodes(near, everyones, size // len(group), rooms, numa.cpu_nodes())
-        memory = share_memory(ranks, group, size, nodes, pinned * (device.type == "cuda"))
+        memory = share_memory(ranks, group, size, nodes, pinned)
         if isinstance(memory, str):
             return memory
         placement = checked_placement(memory)
@@ -60,9 +62,9 @@ def map_host_copy(
 
     if anyone_shares and unshared_because is None:
         exchange = Exchange(buffers)
-        if failure := no_exchange_because is None and exchange.join(ranks, twins):
-            logger.warning("dsv4-pools: the GPUs cannot exchange host pages (%s)", failure)
-        why = no_exchange_because or failure or None
+        why = no_exchange_because
+        if why is None and (why := exchange.join(ranks, twins)):
+            logger.warning("dsv4-pools: the GPUs cannot exchange host pages (%s)", why)
         if isinstance(copy := mapped(twins, bool(why)), HostCopy):
             exchanges = not why and len(twins) > 1
             return copy._replace(exchange=exchange if exchanges else None, no_exchange_because=why)

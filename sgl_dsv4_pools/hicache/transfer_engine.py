@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -82,10 +82,8 @@ class Engine(L2TransferEngine):
         for transfer in transfers:
             if (pool := transfer.host_pool) in self._pools:  # the others are storage's views
                 at = self._pools.index(pool)
-                slots[at], blocks[at] = (
-                    transfer.device_indices,
-                    pool.blocks_of(transfer.host_indices),
-                )
+                slots[at] = transfer.device_indices
+                blocks[at] = pool.blocks_of(transfer.host_indices)
         number = 0
         if self.fence:
             both = zip(blocks, self._pools, strict=True)
@@ -103,8 +101,10 @@ class Engine(L2TransferEngine):
             self._publish(exchange, slots, stream)
             self._meet(stream)  # from here on no rank's earlier work uses the pages
         start = self._mark(stream)
-        whole = [range(self._num_layers)]
-        for layers in self._stages([len(ids) for ids in blocks]) if kind == LOAD else whole:
+        stages: Iterable[range] = [range(self._num_layers)]
+        if kind == LOAD:
+            stages = self._stages([len(ids) for ids in blocks])
+        for layers in stages:
             mirrors = [range(at[layers.start], at[layers.stop]) for at in self._mirrors_before]
             self._copy(mirrors, batches, kind == BACKUP, stream)
             if exchange:
@@ -152,7 +152,7 @@ class Engine(L2TransferEngine):
     def _meet(self, stream: torch.Stream) -> None:
         """All ranks submit a load at one point of their loop, so it cannot cross a collective."""
         assert self.fence
-        self.fence.meet(next(self._meetings))
+        self.fence.barrier(next(self._meetings))
 
 
 class CudaEngine(Engine):

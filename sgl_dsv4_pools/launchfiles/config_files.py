@@ -103,14 +103,14 @@ def _flags(mapping: Node, release: str) -> Iterator[Typed]:
         flag, values, dest = f"--{key}", value_words(node), key.replace("-", "_")
         words = (flag, *values) if values else ()
         if node.tag == "bool" and dest in parser.config_switches:
-            words = (flag,) * node.data
+            words = (flag,) if node.data else ()
         elif node.tag == "bool":
             words = (flag, values[0].lower())
         name = f"--{key.lstrip('-')}" if node.value not in (None, []) else ""
         text = setting_text(node) if name else None
-        yield Typed(
-            name, text, node.place, words or (flag,) * (dest in parser.config_refuses), True
-        )
+        if not words and dest in parser.config_refuses:
+            words = (flag,)
+        yield Typed(name, text, node.place, words, is_from_config=True)
 
 
 def _dynamo_option(command: Command, flag: str) -> Word | None:

@@ -107,11 +107,12 @@ def read_document(file: Word) -> Node:
 def read_documents(file: Word) -> list[Node]:
     name = file_name(file)
     try:
-        return list(_Reader(file).documents())
+        return list(_YamlReader(file).documents())
     except yaml.MarkedYAMLError as error:
         row = error.problem_mark.line if error.problem_mark else 0
         line = "".join(file.text.split("\n")[row : row + 1])
-        cure = ". Indent with spaces, not tabs" * line.lstrip(" ").startswith("\t") or _hint(file)
+        has_tab = line.lstrip(" ").startswith("\t")
+        cure = ". Indent with spaces, not tabs" if has_tab else _hint(file)
         cause = f"not valid YAML: {error.problem}, in {line[:40]!r}{cure}"
         raise ConfigError(f"{file.place_of_line(row)}: {cause}") from None
     except (yaml.YAMLError, OverflowError, UnicodeError) as error:
@@ -121,10 +122,12 @@ def read_documents(file: Word) -> list[Node]:
 
 
 def _hint(file: Word) -> str:
-    return ". For a chart, run: helm template CHART | dsv4-pools check -" * ("{{" in file.text)
+    if "{{" in file.text:
+        return ". For a chart, run: helm template CHART | dsv4-pools check -"
+    return ""
 
 
-class _Reader:
+class _YamlReader:
     def __init__(self, file: Word) -> None:
         self._file, self._left, self._is_compose = file, MAX_VALUES, False
 
@@ -135,7 +138,7 @@ class _Reader:
             if root.tag != _TAG + "null":
                 yield self._read(root, root)
 
-    def _read(self, node: Any, key: Any) -> Node:
+    def _read(self, node: yaml.Node, key: yaml.Node) -> Node:
         place, self._left = self._file.place_of_line(key.start_mark.line), self._left - 1
         if self._left < 0:
             raise ConfigError(

@@ -27,7 +27,7 @@ _YAML_SUFFIXES = (".yaml", ".yml")
 
 def read_files(paths: Sequence[Path], reading: Reading) -> tuple[list[Command], list[str]]:
     """Also why some could not be read, which does not stop the others."""
-    reader = _Reader(reading)
+    reader = _FileReader(reading)
     for given in paths:
         for path in _files(given):
             is_used = path.resolve() in reading.used
@@ -60,7 +60,7 @@ def _files(path: Path) -> list[Path]:
     return sorted(files)
 
 
-class _Reader:
+class _FileReader:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._commands: list[Command] = []

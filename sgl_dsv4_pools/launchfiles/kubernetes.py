@@ -210,7 +210,7 @@ def _role_based_group(spec: Node) -> Iterator[_Pod]:
             template = _patched(template, holder.get("templatePatch"))
         size = pattern.get("size").text or "1"
         injected = {"LWS_GROUP_SIZE": size, "RBG_LWP_GROUP_SIZE": size}
-        for part in ("Leader", "Worker")[: 1 if size == "1" else 2]:
+        for part in ("Leader",) if size == "1" else ("Leader", "Worker"):
             pod = _patched(template, pattern.get(f"patch{part}Template"))
             pod = _patched(pod, pattern.get(f"{part.lower()}TemplatePatch"))
             yield from _pods(pod, role.get("name").text, injected)

@@ -27,7 +27,10 @@ NAMES = {
 _SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
 DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200
 _DEFAULT_CONTEXT = 1 << 20
-_DEFAULT_REQUESTS, _DSPARK_BLOCK, _RETIRE_TOKENS = 256, 7, 128
+# SGLang's defaults.
+_DEFAULT_REQUESTS, _DEFAULT_DRAFT_TOKENS, _DSPARK_BLOCK, _RETIRE_TOKENS = 256, 4, 7, 128
+_PREFIX_TAILS_A_REQUEST = 4
+_FEW_REQUESTS = 32  # up to so many a rank, decode gets two extra slots for each
 
 
 class Typed(NamedTuple):
@@ -103,7 +106,7 @@ class Launch:
             return block + 1 if block else asked or _DSPARK_BLOCK + 1
         if self.speculation == NO_SPECULATION:
             return 0
-        return (asked or 4) if steps is None else steps + 1
+        return (asked or _DEFAULT_DRAFT_TOKENS) if steps is None else steps + 1
 
     def layout(self, shape: ModelShape, gpu: str = HOPPER) -> Layout:
         backend, asked = self["--dsv4-attn-backend"], self["SGLANG_DSV4_KV_LAYOUT"]
@@ -185,10 +188,13 @@ class Launch:
             return 0
         page, tails = LOGICAL_PAGE_TOKENS, self["--swa-prefix-tails"]
         if tails is None:
-            tails = 0 if is_decode or self["--disable-radix-cache"] else 4 * self._requests
+            has_no_cache = is_decode or self["--disable-radix-cache"]
+            tails = 0 if has_no_cache else _PREFIX_TAILS_A_REQUEST * self._requests
         each = WINDOW_TOKENS + page + max(2 * drafts, 1) + page - 1
         if is_decode:
-            each, in_flight = each + _RETIRE_TOKENS + 2 * page * (drafts > 0), 0
+            each, in_flight = each + _RETIRE_TOKENS, 0
+            if drafts:
+                each += 2 * page
         else:
             each += _RETIRE_TOKENS * max(drafts, 1)
             in_flight = chunk * (1 if self["--disable-overlap-schedule"] else 2) + page
@@ -201,11 +207,13 @@ class Launch:
 
     @property
     def _extra_slots(self) -> int:
+        if self.role != "decode":
+            return 0
         asked, extra = self["--max-running-requests"], self["--disaggregation-decode-extra-slots"]
         if extra is None:
             each = max((asked or 0) // (self.attn_dp * self.replicas), 1)
-            extra = 2 * each if asked and each <= 32 else 0
-        return extra * (self.role == "decode")
+            extra = 2 * each if asked and each <= _FEW_REQUESTS else 0
+        return extra
 
     def _plugin(self) -> Settings:
         flags, variables = (

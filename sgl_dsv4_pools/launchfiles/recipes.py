@@ -134,6 +134,7 @@ def _flags(mapping: Node) -> Iterator[Typed]:
     for key, node in sorted(mapping.items().items()):
         name = f"--{key.lstrip('-')}"
         flag = name.replace("_", "-")
-        words = (flag,) * node.data if node.tag == "bool" else (flag, *value_words(node))
+        switch = (flag,) if node.tag == "bool" and node.data else ()
+        words = switch if node.tag == "bool" else (flag, *value_words(node))
         if node.value is not None:
             yield Typed(name, setting_text(node), node.place, words)

@@ -56,7 +56,7 @@ class Capacity:
 
     @cached_property
     def device(self) -> DevicePlan:
-        staging = self.gather_bytes * (self.launch.role == "prefill")
+        staging = self.gather_bytes if self.launch.role == "prefill" else 0
         return self._device(self.stages, staging + self._pinning_bytes(staging))
 
     @cached_property
@@ -120,11 +120,8 @@ class Capacity:
             return HostPlan(0, 0)
 
     def stock_staging_bytes(self, plan: HostPlan) -> int:
-        launch = self.launch
-        if (launch["--hicache-io-backend"], launch["--hicache-mem-layout"]) != (
-            "kernel",
-            "page_first",
-        ):
+        backend, layout = self.launch["--hicache-io-backend"], self.launch["--hicache-mem-layout"]
+        if backend != "kernel" or layout != "page_first":
             return 0
         staged = HostPlan(*(min(count, _STOCK_STAGING_PAGES) for count in plan[:2]))
         return max(rank.pool_bytes(staged) for rank in self.host_ranks(False))

@@ -50,7 +50,8 @@ class Checker:
             try:
                 findings = list(dict.fromkeys(self._findings(deployment)))
             except ConfigError as error:
-                report.unread += [str(error)] * (str(error) not in report.unread)
+                if str(error) not in report.unread:
+                    report.unread.append(str(error))
                 continue
             by_file.setdefault(deployment[0].file, []).append((deployment, findings))
             report.deployments += 1

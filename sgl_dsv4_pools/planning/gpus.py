@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sgl_dsv4_pools.launchfiles.launch import DEFAULT_CHUNK_TOKENS, HOPPER, SM100, SM120
 
+_LARGE_GPU_MIB = 160 << 10
 _GENERATIONS = {HOPPER: r"g?h\d{2,3}", SM100: r"g?b[123]00", SM120: r"rtx.?(pro|5\d{3})"}
 
 
@@ -15,7 +16,8 @@ class Gpu(NamedTuple):
     @property
     def chunk_tokens(self) -> int:
         """SGLang's default."""
-        return DEFAULT_CHUNK_TOKENS * (1 if self.memory_mib < 160 << 10 else 2)
+        is_large = self.memory_mib >= _LARGE_GPU_MIB
+        return 2 * DEFAULT_CHUNK_TOKENS if is_large else DEFAULT_CHUNK_TOKENS
 
 
 GPUS = {

@@ -1,4 +1,4 @@
-"""Running servers, judged by what they publish at `/server_info`."""
+"""Running servers, checked by what they publish at `/server_info`."""
 
 import json
 import re
@@ -40,11 +40,11 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
         message = "this server has no peer among those given. Add its peers, or give the router."
         findings += [Finding("warning", url, message) for url in servers if url not in paired]
     for pair in () if any(f.severity == "error" for f in findings) else pairs:
-        found = _check_pair(pair, [infos[side.place] for side in pair], model)
-        with_whom = f" (Between {pair[0].place} and {pair[1].place}.)" * (len(pairs) > 1)
-        findings += [
-            f._replace(message=f.message + with_whom * (f.severity == "error")) for f in found
-        ]
+        with_whom = f" (Between {pair[0].place} and {pair[1].place}.)"
+        for finding in _check_pair(pair, [infos[side.place] for side in pair], model):
+            if finding.severity == "error" and len(pairs) > 1:
+                finding = finding._replace(message=finding.message + with_whom)
+            findings.append(finding)
     return Report(findings, max(len(pairs), 1))
 
 

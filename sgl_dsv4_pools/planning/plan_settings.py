@@ -97,7 +97,8 @@ def completed(settings: dict[str, str], shape: ModelShape, gpu: Gpu) -> dict[str
     if typed_in["--speculative-num-draft-tokens"] not in (None, drafts or None):
         raise ConfigError(
             "--speculative-num-draft-tokens needs --speculative-algorithm, and is one more than "
-            "EAGLE's --speculative-num-steps or DSpark's block size" + f": {drafts}" * (drafts > 0)
+            "EAGLE's --speculative-num-steps or DSpark's block size"
+            + (f": {drafts}" if drafts else "")
         )
     if ranks > gpu.a_node:
         nodes = next(n for n in range(ceil_div(ranks, gpu.a_node), ranks + 1) if ranks % n == 0)

@@ -48,7 +48,9 @@ def device_report(capacity: Capacity, prompt_tokens: int) -> dict[str, Any]:
 def _retraction_bytes(launch: Launch) -> int:
     """The most for one attention-TP group on a node."""
     is_on = launch.role == "decode" and launch["--pp-size"] == 1
-    return launch.plugin.retraction_bytes * (is_on and RETRACTION not in launch.plugin.disabled)
+    if is_on and RETRACTION not in launch.plugin.disabled:
+        return launch.plugin.retraction_bytes
+    return 0
 
 
 def host_report(
@@ -79,12 +81,13 @@ def staging_report(capacity: Capacity, pinning_bytes: int, headroom: int) -> dic
     launch = capacity.launch
     may_send = launch.role == "prefill" or "--disaggregation-mode" not in launch.given
     parts = {
-        "handoff": capacity.gather_bytes * may_send,
-        "host copies": HOST_COPY_BYTES * bool(pinning_bytes),
+        "handoff": capacity.gather_bytes if may_send else 0,
+        "host copies": HOST_COPY_BYTES if pinning_bytes else 0,
         "pinning": pinning_bytes,
         "shards": capacity.stages[0].exchange_bytes,
-        "indexer": 2 * launch.plugin.scratch_bytes * launch.plugin.indexer,  # the bank, and a call
     }
+    if launch.plugin.indexer:
+        parts["indexer"] = 2 * launch.plugin.scratch_bytes  # the bank, and a call
     return {
         "gpu_staging": {name: size for name, size in parts.items() if size},
         "gpu_staging_bytes": sum(parts.values()),

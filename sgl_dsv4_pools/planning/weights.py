@@ -10,7 +10,11 @@ from sgl_dsv4_pools.planning.gpus import Gpu
 
 _FP4_BYTES = 17 / 32  # with a scale for each 32 values
 _INDEXER_WIDTH = 64 * 128
-_CONTEXT_MIB, _LEAST_RESERVE_MIB, _GRAPH_BATCH = 1024, 10 << 10, 512
+_CONTEXT_MIB = 1024  # CUDA's
+# The terms of the reserve from which SGLang works out its default --mem-fraction-static.
+_BASE_MIB, _MIB_A_TOKEN, _MIB_A_RANK, _LEAST_RESERVE_MIB = 512, 1.5, 128, 10 << 10
+_LEAST_TOKENS, _GRAPH_BATCH = 2048, 512
+_GRAPH_MIB_A_REQUEST, _GRAPH_MIB_A_DP_RANK = 2, 3
 
 
 class Weights(NamedTuple):
@@ -34,7 +38,7 @@ class Weights(NamedTuple):
         whole = hidden * (self.q_lora_rank + shape.head_dim + 2 * self.n_routed_experts)
         whole += 6 * hidden * shape.head_dim + self.q_lora_rank * _INDEXER_WIDTH // 2  # compressors
         layer = routed / launch["--tp-size"] + (split + expert) / launch.attn_tp + whole
-        drafts = shape.draft_layers * (launch.draft_tokens(shape) > 0)
+        drafts = shape.draft_layers if launch.draft_tokens(shape) else 0
         ends = (
             4 * self.vocab_size * hidden / launch.attn_tp + self.table_bytes / launch["--tp-size"]
         )
@@ -64,10 +68,20 @@ def static_bytes(gpu: Gpu, launch: Launch) -> int:
     if (typed := launch["--mem-fraction-static"]) is not None:
         share = fraction(typed, "--mem-fraction-static")
     else:
-        chunk = max(launch["--chunked-prefill-size"] or gpu.chunk_tokens, 0) // launch.attn_dp
-        tokens = max(chunk * (launch.role != "decode"), 2048)
-        graphs = _GRAPH_BATCH * (2 + 3 * launch.attn_dp * (launch.attn_dp > 1))
-        graphs *= launch.role != "prefill"
-        reserve = 512 + 1.5 * tokens + 128 * launch["--tp-size"] * launch["--pp-size"] + graphs
-        share = 1 - max(reserve, _LEAST_RESERVE_MIB) / gpu.memory_mib
+        share = 1 - _reserve_mib(gpu, launch) / gpu.memory_mib
     return int((gpu.memory_mib - _CONTEXT_MIB) * share) << 20
+
+
+def _reserve_mib(gpu: Gpu, launch: Launch) -> float:
+    """For activations and CUDA graphs."""
+    tokens = _LEAST_TOKENS
+    if launch.role != "decode":
+        chunk = launch["--chunked-prefill-size"] or gpu.chunk_tokens
+        tokens = max(chunk // launch.attn_dp, tokens)
+    ranks = launch["--tp-size"] * launch["--pp-size"]
+    reserve = _BASE_MIB + _MIB_A_TOKEN * tokens + _MIB_A_RANK * ranks
+    if launch.role != "prefill":
+        reserve += _GRAPH_BATCH * _GRAPH_MIB_A_REQUEST
+        if launch.attn_dp > 1:
+            reserve += _GRAPH_BATCH * _GRAPH_MIB_A_DP_RANK * launch.attn_dp
+    return max(reserve, _LEAST_RESERVE_MIB)

@@ -5,6 +5,7 @@ import re
 import stat
 from pathlib import Path
 
+import psutil
 import pytest
 from support.connectors import DEVICE, on_all
 from support.host import conversations, shared_bytes, start_ranks
@@ -16,10 +17,6 @@ from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.testing.rigs.host_spec import prompts_of
 
 PROMPTS = conversations(4, 5, 1400, 260)
-
-
-def shared_memory_kib():
-    return int(re.search(r"Shmem: +(\d+)", Path("/proc/meminfo").read_text())[1])
 
 
 def stress(cleanup, folder, write, fenced):
@@ -63,7 +60,7 @@ def test_ranks_choose_alike_while_a_full_pool_evicts_pages_and_windows(cleanup, 
 
 def test_one_copy_fills_the_budget_and_dies_with_its_ranks(cleanup, tmp_path):
     ranks = start_ranks(cleanup, tmp_path, 2)
-    before = shared_memory_kib()
+    before = psutil.virtual_memory().shared
     plans = on_all(ranks, "start", True, HostRequest(size_gb=0.5))
     assert plans[0] == plans[1]
     assert 0.99 * GB <= shared_bytes(rank.pid for rank in ranks) <= GB
@@ -71,9 +68,9 @@ def test_one_copy_fills_the_budget_and_dies_with_its_ranks(cleanup, tmp_path):
     for rank in ranks:  # no descriptor is left for another process to open
         links = (os.readlink(link) for link in Path(f"/proc/{rank.pid}/fd").iterdir())
         assert not any(host_memory.NAME in link for link in links)
-    assert (shared_memory_kib() - before) * 1024 > 0.9 * GB
+    assert psutil.virtual_memory().shared - before > 0.9 * GB
     cleanup.close()  # SIGKILL
-    assert (shared_memory_kib() - before) * 1024 < 0.1 * GB
+    assert psutil.virtual_memory().shared - before < 0.1 * GB
 
 
 def test_the_file_is_private_and_a_stranger_is_not_opened(tmp_path):

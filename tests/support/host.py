@@ -1,6 +1,6 @@
 import random
-import re
-from pathlib import Path
+
+import psutil
 
 from sgl_dsv4_pools.device.host_memory import NAME
 from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec
@@ -36,5 +36,5 @@ def conversations(count, turns, first, more, seed=0):
 
 def shared_bytes(pids):
     """The host copy's resident bytes over these processes, each page counted once."""
-    text = "".join(Path(f"/proc/{pid}/smaps").read_text() for pid in pids)
-    return sum(int(kib) << 10 for kib in re.findall(rf"{NAME}.*?^Pss: +(\d+)", text, re.S | re.M))
+    maps = (each for pid in pids for each in psutil.Process(pid).memory_maps())
+    return sum(each.pss for each in maps if NAME in each.path)

@@ -13,7 +13,12 @@ from sglang.srt.runtime_context import get_device, get_spec
 
 from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.feature import Feature
-from sgl_dsv4_pools.compat.hicache import StorageController, StorageScheduler, StorageUpdater
+from sgl_dsv4_pools.compat.hicache import (
+    BeginWeightUpdateReqOutput,
+    StorageController,
+    StorageScheduler,
+    StorageUpdater,
+)
 from sgl_dsv4_pools.config.features import STORAGE, STORAGE_CHECK
 from sgl_dsv4_pools.device.ranks import this_rank
 from sgl_dsv4_pools.geometry.layout import Layout
@@ -128,7 +133,7 @@ class StorageCheck:
     def _updated_in_place(self, *_: object) -> None:
         self._updated(from_disk=False)
 
-    def _began_session(self, reply: Any, *_: object) -> None:
+    def _began_session(self, reply: BeginWeightUpdateReqOutput, *_: object) -> None:
         self._is_in_session |= reply.success
 
     def _ended_session(self, *_: object) -> None:

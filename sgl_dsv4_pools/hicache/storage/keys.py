@@ -54,8 +54,10 @@ class Ownership:
             logger.debug("dsv4-pools storage: the store's owner cannot be checked (%s)", error)
         ended = time.monotonic()
         self._next_checks[kind] = ended + min(_PAUSE_A_CHECK * (ended - began), _MAX_PAUSE_S)
-        if self._said != (said := (author.name, self.is_owner(author))):
-            self._said, keys = said, "SGLang's keys" if said[1] else "keys of their own"
+        is_owner = self.is_owner(author)
+        if self._said != (author.name, is_owner):
+            self._said = (author.name, is_owner)
+            keys = "SGLang's keys" if is_owner else "keys of their own"
             logger.info("dsv4-pools storage: weights and format %.12s use %s", author.name, keys)
 
     def check_again(self) -> None:

@@ -4,7 +4,6 @@ SGLang has a host pool for each kind of entry. An object is one page of one pool
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from sglang.srt.runtime_context import get_memory
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.hicache.fence import Fence
-from sgl_dsv4_pools.hicache.host_pools import Buffer, DeviceBuffers, HostPool, Piece
+from sgl_dsv4_pools.hicache.host_pools import Buffer, DeviceBuffers, HostIds, HostPool, Piece
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 _REGISTERED_BYTES = 64 << 30  # a network card limits the size of one region
@@ -55,7 +54,7 @@ class StoredPool(LogicalHostPool):
         runs = zip(self._settled(torch.tensor([index]))[0], self._columns, self._sizes, strict=True)
         return [self.source.blocks.rows[block, at : at + size] for block, at, size in runs]
 
-    def _settled(self, indices: torch.Tensor) -> Any:
+    def _settled(self, indices: torch.Tensor) -> HostIds:
         """One rank stores a page that all have written, and SGLang waits only for its own copy."""
         blocks = self.source.blocks_of(indices)
         if self._fence:

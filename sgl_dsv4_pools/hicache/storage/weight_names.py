@@ -7,7 +7,6 @@ import hashlib
 import json
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,8 @@ from sgl_dsv4_pools.hicache.storage.checkpoint import Fingerprint
 
 _ROW_WORDS = 4096
 _WORD_BYTES = 8
+# Any large odd numbers would mix well, but these are part of the names of stored pages.
+_STRIDE, _MULTIPLIER, _SHIFT = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 29
 _PATIENCE_S, _POLL_S = 60, 0.01
 
 
@@ -26,7 +27,7 @@ class WeightNames:
     The facts go through the process group's key-value store, and no scheduler waits for them.
     """
 
-    def __init__(self, world: Any) -> None:
+    def __init__(self, world: dist.ProcessGroup | None) -> None:
         self._store = dist.HashStore() if world is None else world.get_group_store()
         self._rank: int = 0 if world is None else world.rank()
         self._num_ranks: int = 1 if world is None else world.size()
@@ -84,7 +85,5 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     whole = len(data) - len(data) % (_ROW_WORDS * _WORD_BYTES)
     words = data[:whole].view(torch.int64).view(-1, _ROW_WORDS)
     sums = torch.cat((words.sum(0), words.sum(1), data[whole:].long()))
-    mixed = (sums + torch.arange(len(sums), device=sums.device) * 0x2545F4914F6CDD1D).mul_(
-        0x5851F42D4C957F2D
-    )
-    return ((mixed ^ mixed >> 29) * 0x2545F4914F6CDD1D).sum()
+    mixed = (sums + torch.arange(len(sums), device=sums.device) * _STRIDE).mul_(_MULTIPLIER)
+    return ((mixed ^ (mixed >> _SHIFT)) * _STRIDE).sum()

@@ -62,7 +62,10 @@ def holds(words: list[str], expander: Expander, place: str, may_ask: bool) -> bo
     for joints, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
         depth = 0
         for at, word in enumerate(words):
-            depth += (word == "(") - (word == ")")
+            if word == "(":
+                depth += 1
+            elif word == ")":
+                depth -= 1
             if word in joints and not depth and 0 < at < len(words) - 1:
                 left = holds(words[:at], expander, place, may_ask)
                 if left is decisive:

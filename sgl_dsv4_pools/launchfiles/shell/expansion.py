@@ -52,7 +52,7 @@ class Expander:
     def word(self, node: "Node") -> Word:
         """Unsplit, as on the right of an assignment."""
         pieces = self._bounded(node)
-        joined = "".join(" " * piece.starts_word + piece.text for piece in pieces)
+        joined = "".join(f" {piece.text}" if piece.starts_word else piece.text for piece in pieces)
         return Word(joined, self.place(node))
 
     def number(self, expression: str, place: str) -> str:
@@ -124,7 +124,7 @@ class Expander:
             yield from literal(child.end_byte - node.start_byte - len((child.text or b"").lstrip()))
             yield from self._pieces(child, is_quoted=True)
             at = child.end_byte - node.start_byte
-        yield from literal(len(source) - is_string)
+        yield from literal(len(source) - 1 if is_string else len(source))
         if not inner:
             yield _Piece("", place)
 
@@ -205,7 +205,10 @@ class Expander:
             key = self.key(name, key, place) if key else "0"
             if not is_known(key):
                 return [Word(key, place)]
-            found = [items[key]] if key in items else list(items.values())[-1:] * (key == "-1")
+            if key in items:
+                found = [items[key]]
+            else:
+                found = list(items.values())[-1:] if key == "-1" else []
         return list(map(self.run.resolved, found))
 
     def _joined(self, name: str, place: str) -> str:
@@ -219,7 +222,7 @@ class Expander:
     ) -> list[Word]:
         bounds = [self.number(part, place) for part in operand.split(":")[:2]]
         whole = " ".join(word.text for word in words)
-        if not is_known("".join(bounds) + whole * (not is_list)):
+        if not is_known("".join(bounds) + ("" if is_list else whole)):
             return [
                 Word("".join(mark[0] for mark in MARK.finditer("".join(bounds) + whole)), place)
             ]

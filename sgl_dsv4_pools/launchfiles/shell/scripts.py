@@ -104,7 +104,9 @@ def _branch_remarks(asked: dict[str, str], is_cut_short: bool, place: str) -> li
         cure = how_to_supply(condition) if "--env" in how_to_supply(condition) else ""
         message = f"{named} could not be resolved, so each way on from here was checked. {cure}"
         by_source.setdefault(named, Finding("note", where, message.strip()))
+    if not is_cut_short:
+        return list(by_source.values())
     message = (
         "the script has more ways through it than were checked. Supply its variables with --env."
     )
-    return [*by_source.values(), *[Finding("warning", place, message)] * is_cut_short]
+    return [*by_source.values(), Finding("warning", place, message)]

@@ -61,7 +61,7 @@ class Shell:
         if name in ("true", ":", "false", "getopts"):
             return name in ("true", ":")
         if name in ("test", "["):
-            texts = [word.text for word in words[1 : len(words) - (name == "[")]]
+            texts = [word.text for word in (words[1:-1] if name == "[" else words[1:])]
             return conditions.holds(texts, self.expander, place, self.may_ask)
         if name in (*self.scope.functions, "source", ".", "eval", *_READS):
             hidden = {n: (self.scope.values.get(n), n in self.scope.exported) for n in own}
@@ -248,7 +248,7 @@ class Shell:
             if body := inner.get("heredoc_body"):
                 is_literal = text(inner["heredoc_start"])[0] in "'\"\\"
                 content = text(body) if is_literal else self.expander.word(body).text
-                indent = " " * body.start_point[1] * ("<<" in inner)
+                indent = " " * body.start_point[1] if "<<" in inner else ""
                 return Stream(Word(indent + content, self.expander.place(body)))
             # Other programs' input may be large, and is no part of a launch.
             if redirect.type == "file_redirect" and "<" in inner and _READER.search(text(reader)):

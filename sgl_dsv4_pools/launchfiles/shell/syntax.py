@@ -23,9 +23,10 @@ def parse(script: Word) -> "Node":
     root = tree(_QUOTED_COMMENT.sub("", source))
     if fault := next(_faults(root), None):
         line = text(fault).strip().partition("\n")[0][:60]
+        where = f" at {line!r}" if line else ""
         raise ConfigError(
             f"{script.place_of_line(fault.start_point[0])}: not valid shell"
-            f"{f' at {line!r}' * bool(line)}. Check its quotes and brackets."
+            f"{where}. Check its quotes and brackets."
         )
     return root
 

@@ -10,13 +10,15 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 
 KEY_BYTES = 8
 MAX_BLOCK_TOKENS = 1 << 16
+# With this many ids, tokens over ids is close to the block's size, and sizes near it are tried.
+_ENOUGH_IDS, _NEAR = 16, 64
 
 
 def block_tokens(counts: Sequence[tuple[int, int]], usual: int) -> int:
     """The size that explains the most of these (tokens, ids), with or without a last part block."""
     tokens, ids = max(counts, key=lambda count: count[1], default=(0, 0))
     middle = tokens // max(ids, 1)
-    near = range(max(middle - 64, 1), middle + 65) if ids >= 16 else ()
+    near = range(max(middle - _NEAR, 1), middle + _NEAR + 1) if ids >= _ENOUGH_IDS else ()
     sizes = {usual, *near, *(1 << n for n in range(MAX_BLOCK_TOKENS.bit_length()))}
 
     def merit(size: int) -> tuple[int, bool, int]:
@@ -49,7 +51,10 @@ def page_keys(ids: list[Any], prompt: int, output: int, block: int, place: str) 
 def _spans(block: int, pages: int) -> list[slice]:
     """For each page, the bytes of the ids whose blocks it overlaps."""
     starts = range(0, pages * LOGICAL_PAGE_TOKENS, LOGICAL_PAGE_TOKENS)
-    return [slice(at // block * 8, ceil_div(at + LOGICAL_PAGE_TOKENS, block) * 8) for at in starts]
+    return [
+        slice(at // block * KEY_BYTES, ceil_div(at + LOGICAL_PAGE_TOKENS, block) * KEY_BYTES)
+        for at in starts
+    ]
 
 
 def _block_id(value: Any, place: str) -> int:

@@ -15,6 +15,7 @@ from sgl_dsv4_pools.planning.replay.traces import Branch, Turn, interleave
 KNEE_POINTS = 1.0  # of hit rate, below the best that any size gives
 _MAX_SIZES = 12
 _SIZES_GB = (0, *(1 << n for n in range(21)))
+_UNCHUNKED_TOKENS = 1 << 30
 _UNLIMITED = HostPlan(1 << 40, 1 << 40)
 
 
@@ -43,7 +44,7 @@ def hit_curve(
     groups = launch.attn_dp * launch.replicas
     chunk = (launch["--chunked-prefill-size"] or DEFAULT_CHUNK_TOKENS) // launch.attn_dp
     turns = _routed(interleave(conversations, concurrency), groups)
-    replays = [Replay(some, chunk if chunk > 0 else 1 << 30) for some in turns]
+    replays = [Replay(some, chunk if chunk > 0 else _UNCHUNKED_TOKENS) for some in turns]
     tokens = sum(replay.tokens for replay in replays)
     write_back = launch["--hicache-write-policy"] == "write_back"
     if not tokens:
@@ -93,7 +94,11 @@ def _host(capacity: Capacity, size_gb: int, ours: bool) -> HostPlan:
 
 
 def _routed(turns: Sequence[Turn], groups: int) -> list[list[Turn]]:
-    """To the data-parallel group that has most of a prompt, or else to the next in turn."""
+    """To the data-parallel group that has most of a prompt, or else to the next in turn.
+
+    This is a sticky router in front of prefill. `PrefixRouter` runs only on decode, and moves
+    conversations off a busy rank, which would take about 4 points off the curve.
+    """
     routed: defaultdict[int, list[Turn]] = defaultdict(list)
     homes: dict[Branch | None, int] = {}
     fresh = cycle(range(groups))

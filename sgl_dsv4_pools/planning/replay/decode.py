@@ -18,16 +18,18 @@ class Saving(NamedTuple):
 
 def by_prefix(turns: Sequence[Turn], num_ranks: int) -> list[list[Turn]]:
     """Each DP rank's turns, as decode's controller deals them."""
+    if num_ranks == 1:
+        return [list(turns)]
     router, ranks = PrefixRouter(), range(num_ranks)
     dealt: list[list[Turn]] = [[] for _ in ranks]
-    for turn in turns if num_ranks > 1 else ():
+    for turn in turns:
         prefixes = [
             (branch, step)
             for branch, stop in turn.path()
             for step in range(branch.start // STEP_PAGES, stop // STEP_PAGES)
         ]
         dealt[router.pick(prefixes, turn.prompt_tokens, ranks)].append(turn)
-    return dealt if num_ranks > 1 else [list(turns)]
+    return dealt
 
 
 def busiest(dealt: Sequence[Sequence[Turn]]) -> float:

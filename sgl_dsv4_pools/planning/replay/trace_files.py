@@ -18,6 +18,7 @@ from sgl_dsv4_pools.geometry.files import parse_json
 
 RECORD_LIMIT_MIB = 64  # of one line, or of a file that is a single JSON value
 TOTAL_LIMIT_MIB = 1024
+_LEAST_GZIP_BYTES, _MOST_DEFLATE_RATIO = 18, 1032
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
 
@@ -68,15 +69,15 @@ def _announced_bytes(file: Path) -> int:
     """A gzip file ends with its unpacked size, modulo 4 GiB."""
     try:
         size = file.stat().st_size
-        if size < 18 or not file.is_file():
+        if size < _LEAST_GZIP_BYTES or not file.is_file():
             return size
         with file.open("rb") as stream:
             if stream.read(2) != b"\x1f\x8b":
                 return size
             stream.seek(-4, os.SEEK_END)
             unpacked = int.from_bytes(stream.read(4), "little")
-        # Deflate packs at most 1,032 to 1, so a larger figure is the end of a file cut short.
-        return max(size, unpacked) if unpacked <= size * 1032 else size
+        # A figure that deflate cannot reach is the end of a file cut short.
+        return max(size, unpacked) if unpacked <= size * _MOST_DEFLATE_RATIO else size
     except OSError as error:
         raise _unreadable(file, error) from None
 

@@ -71,9 +71,11 @@ def read_conversations(
                 continue
             records = chain([first], records)
             is_mooncake = "input_length" in first[1]
-            mooncake_files += is_mooncake
+            if is_mooncake:
+                mooncake_files += 1
             for turns in _conversations(records, shared_root, is_mooncake, lengths_only):
-                conversations += [(name, sorted(turns, key=lambda t: t.time_s))] * bool(turns)
+                if turns:
+                    conversations.append((name, sorted(turns, key=lambda turn: turn.time_s)))
         except (KeyError, TypeError, AttributeError, RecursionError):
             raise ConfigError(f"{name} is not a trace: {_FORMATS}") from None
     said = [_skipped_note(skipped)] if skipped else []
@@ -104,7 +106,7 @@ def interleave(conversations: list[list[Turn]], concurrency: int) -> list[Turn]:
 
 def _skipped_note(names: list[str]) -> str:
     likely = sorted(names, key=lambda name: "json" not in name.lower())[:_NAMES_SHOWN]
-    more = f" and {len(names) - len(likely):,} more" * (len(names) > len(likely))
+    more = f" and {len(names) - len(likely):,} more" if len(names) > len(likely) else ""
     return (
         f"Not read: {', '.join(likely)}{more}. A trace is a .json or .jsonl file, plain or "
         "packed as .gz, .xz or .bz2."
@@ -168,7 +170,7 @@ def _turns(place: str, conversation: Any, shared_root: Branch) -> Iterator[Turn]
     def nested(holder: Any, began_s: float) -> Iterator[Turn]:
         for time_s, request in timed(holder):
             if "requests" in request:
-                yield from nested(request, (began_s + time_s) * is_relative)
+                yield from nested(request, began_s + time_s if is_relative else 0)
             else:
                 lengths = _lengths(place, request["in"], request["out"])
                 yield _turn(place, lengths, began_s + time_s, request, block, root)

@@ -119,11 +119,11 @@ def _candidates(refusal: Refusal, command: Command, release: str) -> Iterator[Cu
 
 def _advice(refusal: Refusal, command: Command, release: str) -> str:
     name = refusal.item.name.replace("_", "-")
-    twins = {option.flag: option.variable for option in OPTIONS.values()}
+    variables = {option.flag: option.variable for option in OPTIONS.values()}
     if refusal.advice:
         return refusal.advice
-    if command.launcher == DYNAMO and name in twins:
-        return f"Under Dynamo, set {twins[name]}={refusal.item.text or 1} in its place."
+    if command.launcher == DYNAMO and name in variables:
+        return f"Under Dynamo, set {variables[name]}={refusal.item.text or 1} in its place."
     if refusal.item.name[2:] in NAMES:
         return "It is a variable. Set it in the environment."
     if refusal.kind == UNKNOWN and (meant := _nearest(name[:80].lower(), release)):

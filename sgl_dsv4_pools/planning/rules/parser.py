@@ -12,6 +12,7 @@ from sgl_dsv4_pools.launchfiles.parsers import Flag, Parser, dynamo_parser, sgla
 from sgl_dsv4_pools.launchfiles.unknown import is_known, shown
 
 UNKNOWN, AMBIGUOUS, REMOVED, DEPRECATED, VALUE, FORM = range(6)
+_MATCHES_SHOWN = 4
 _OPTION = re.compile(r"-(?!\d+$|\d*\.\d+$)[^ ]+", re.S)  # to argparse
 _SIZE = re.compile(r"\d+([KMGT]i)|\d+(\.\d+)?[kMGT]")
 _DYNAMO_ADDS = (("--disable-piecewise-cuda-graph",), ("--load-format", "gms"))
@@ -82,7 +83,9 @@ def _refusal(item: Typed, command: Command, release: str) -> Iterator[Refusal]:
     elif name and not matches:
         yield Refusal(item, UNKNOWN, "has no such flag, and will not start with it")
     elif name and flag is None:
-        named = ", ".join(matches[:4]) + ", ..." * (len(matches) > 4)
+        named = ", ".join(matches[:_MATCHES_SHOWN]) + (
+            ", ..." if len(matches) > _MATCHES_SHOWN else ""
+        )
         effect = f"cannot tell which flag it is ({named}), and will not start with it"
         yield Refusal(item, AMBIGUOUS, effect, "Write the whole name.")
     elif flag and flag.state == "removed":

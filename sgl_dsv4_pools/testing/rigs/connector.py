@@ -37,17 +37,15 @@ class Endpoint:
     def __init__(self, spec: PeerSpec) -> None:
         self.spec = spec
         flags = [
-            *(
-                "--disaggregation-mode",
-                self.role,
-                "--disaggregation-transfer-backend",
-                spec.backend,
-            ),
-            *("--disaggregation-bootstrap-port", str(spec.port), *spec.flags),
+            f"--disaggregation-mode={self.role}",
+            f"--disaggregation-transfer-backend={spec.backend}",
+            f"--disaggregation-bootstrap-port={spec.port}",
+            *spec.flags,
         ]
         server_args = runtime.publish_settings(spec.device, flags, spec.rank)
-        for step in (*hooks_of(HANDOFF), *hooks_of(PAIRING)) if spec.plugin else ():
-            apply_hook(*step)
+        if spec.plugin:
+            for hook in (*hooks_of(HANDOFF), *hooks_of(PAIRING)):
+                apply_hook(*hook)
         if spec.backend == "mooncake":
             from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
 
@@ -97,7 +95,7 @@ class Endpoint:
             return self.stock_class("MANAGER")
         manager = manager_class(spec.backend)
         manager.options = Options(
-            features=(HANDOFF, PAIRING, *[MAPPED] * spec.mapped),
+            features=(HANDOFF, PAIRING, MAPPED) if spec.mapped else (HANDOFF, PAIRING),
             layout=self.pool.layout,
             description=describe(self.pool, spec.backend),
             staging_bytes=spec.staging_mb << 20,

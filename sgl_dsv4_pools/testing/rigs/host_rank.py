@@ -19,11 +19,11 @@ from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hicache_auto_size import auto_size_hicache
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
-from sglang.srt.mem_cache.pool_host.base import host_memory_budget_scope
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.compat.api_check import apply_hook
 from sgl_dsv4_pools.compat.hicache import AssemblerFunctions
+from sgl_dsv4_pools.compat.sglang_0_5 import unlimited_host_memory
 from sgl_dsv4_pools.device.ranks import Ranks
 from sgl_dsv4_pools.geometry.host_budget import HostPlan, HostRequest
 from sgl_dsv4_pools.geometry.model import ModelShape
@@ -34,6 +34,8 @@ from sgl_dsv4_pools.hicache.setup import HostTier
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, Prompt, Served
+
+_KEPT_BYTES = 64  # of each page, in a tier that only replays
 
 
 class HostRankBench:
@@ -82,7 +84,7 @@ class HostRankBench:
         )
         params = context.params
         self._plan = request if isinstance(request, HostPlan) else None
-        with self._ours(request, twins, params) if ours else host_memory_budget_scope((1 << 62, 0)):
+        with self._ours(request, twins, params) if ours else unlimited_host_memory():
             cache_class = HostCache if ours else None
             self.cache = registry.create_unified_radix_cache(context, cache_class=cache_class)
         if ours:
@@ -208,4 +210,6 @@ class _HollowTier(HostTier):
 
     def device_buffers(self, params: Any) -> DeviceBuffers:
         groups = super().device_buffers(params)
-        return DeviceBuffers(*([b._replace(rows=b.rows[:, :64]) for b in g[:1]] for g in groups))
+        return DeviceBuffers(
+            *([b._replace(rows=b.rows[:, :_KEPT_BYTES]) for b in g[:1]] for g in groups)
+        )

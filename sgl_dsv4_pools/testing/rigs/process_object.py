@@ -46,7 +46,7 @@ class PeerSpec:
     def over_rdma(self, name: str) -> "PeerSpec":
         """Both transports would otherwise find a shorter way within one machine."""
         shortcuts = ("MC_FORCE_TCP", "MC_INTRANODE_NVLINK", "SGLANG_MOONCAKE_CUSTOM_MEM_POOL")
-        transports = "rc,ud,self" + ",cuda_copy" * (self.device == "cuda")
+        transports = "rc,ud,self,cuda_copy" if self.device == "cuda" else "rc,ud,self"
         verbs = {"UCX_NET_DEVICES": f"{name}:1", "UCX_TLS": transports}
         variables = {**dict.fromkeys(shortcuts), **verbs, **self.variables}
         return replace(self, rdma_device=name, mapped=False, variables=variables)
