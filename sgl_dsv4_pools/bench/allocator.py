@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from sgl_dsv4_pools.bench.results import Case, Report
+from sgl_dsv4_pools.bench.results import BenchReport, Case
 from sgl_dsv4_pools.bench.transfer import REPLAY
 from sgl_dsv4_pools.geometry.model import PRESETS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
@@ -15,7 +15,9 @@ from sgl_dsv4_pools.testing.rigs.process_object import Peer, PeerSpec
 POOL_PAGES = 8192
 
 
-def measure_allocator(conversations: Sequence[Sequence[Turn]], device: str, folder: Path) -> Report:
+def measure_allocator(
+    conversations: Sequence[Sequence[Turn]], device: str, folder: Path
+) -> BenchReport:
     turns = [turn for row in itertools.zip_longest(*conversations) for turn in row if turn]
     requests = []
     for prompt_tokens, output_tokens, *_ in turns:
@@ -39,4 +41,4 @@ def measure_allocator(conversations: Sequence[Sequence[Turn]], device: str, fold
         Case("prompts-in-one-run", "%", in_one_run(stock), in_one_run(ours), sound),
         Case("allocation-time", "ms", stock_ms, our_ms, sound),
     ]
-    return Report(name, cases)
+    return BenchReport(name, cases)

@@ -14,7 +14,7 @@ from sgl_dsv4_pools.testing.rigs.process_object import Peer
 RANK = "sgl_dsv4_pools.bench.decode_rank:DecodeRankBench"
 DEFAULT_PAGES = 8192
 _DP, _MIB = 8, 1 << 20
-_WINDOWS = 16
+_SWA_PAGES = 16
 
 
 def measure_bytes(
@@ -22,8 +22,8 @@ def measure_bytes(
 ) -> list[Case]:
     """A one-layer model stands in, with `pages` on each rank."""
     layout, dealt = Layout(shape), by_prefix(turns, _DP)
-    whole = sum(layout.handoff_bytes(turn.prompt_tokens) for turn in turns)
-    spec = HostSpec(ModelShape((128,)), pages, _WINDOWS, folder / "decode")
+    whole = sum(layout.transfer_bytes(turn.prompt_tokens) for turn in turns)
+    spec = HostSpec(ModelShape((128,)), pages, _SWA_PAGES, folder / "decode")
     with Peer("decode", RANK, spec, folder) as rank:
 
         def sent(name: str, by_rank: Sequence[Sequence[Turn]]) -> Case:

@@ -31,7 +31,7 @@ class DecodeRankBench:
         apply_hook(DecodeRadixCache.checkpoint_into_tree, "AROUND", keep_sent_pages)
         tokens, self._spec = spec.device_pages * _PAGE, spec
         self._pool = runtime.build_pool(
-            TokenToKVPool, spec.shape, tokens, spec.device, windows=spec.device_windows
+            TokenToKVPool, spec.shape, tokens, spec.device, swa_pages=spec.device_swa_pages
         )
 
     def unsent_pages(self, prompts: Sequence[Prompt], is_eagle: bool = False) -> int:
@@ -65,8 +65,8 @@ def _receive(cache: Any, prompt: "array[int]") -> int:
         row[tail:end].long(), allocator.swa_attn_allocator.alloc(end - tail)
     )
     req.kv.set_row_len(len(prompt))
-    (window,) = allocator.window_pool_names()
-    req.kv.set_evicted_seqlen(window, tail)
+    (swa_pool,) = allocator.window_pool_names()
+    req.kv.set_evicted_seqlen(swa_pool, tail)
     req.swa_branching_seqlen = None
     req.output_ids.append(0)
     req.finished_reason = FINISH_LENGTH(1)

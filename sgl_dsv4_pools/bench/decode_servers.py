@@ -28,12 +28,12 @@ _FORCED = ("SGLANG_TEST_RETRACT=1", f"SGLANG_TEST_RETRACT_INTERVAL={_STEPS_APART
 
 
 def measure_waits(
-    judge: ServedModel, tokens: int, folder: Path, say: Callable[[str], None]
+    test_model: ServedModel, tokens: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
     say(f"Starting a stock pair and ours, for prompts of {tokens:,} tokens")
     times = []
     with ExitStack() as cleanup:
-        pairs = [_pair(cleanup, judge, tokens, folder, ours) for ours in (False, True)]
+        pairs = [_pair(cleanup, test_model, tokens, folder, ours) for ours in (False, True)]
         wait_until_ready(*(server for pair in pairs for server in (pair.prefill, pair.decode)))
         rng = random.Random(0)
         prompt, short, neighbour = (random_tokens(n, rng) for n in (tokens, _WARM_TOKENS, 300))
@@ -58,7 +58,9 @@ def measure_waits(
     ]
 
 
-def _pair(cleanup: ExitStack, judge: ServedModel, tokens: int, folder: Path, ours: bool) -> Pair:
+def _pair(
+    cleanup: ExitStack, test_model: ServedModel, tokens: int, folder: Path, ours: bool
+) -> Pair:
     longest = tokens + 2 * _TURNS * _TURN_TOKENS
     words = [f"--context-length={longest}", f"--max-total-tokens={3 * longest}"]
     words.append(f"--swa-full-tokens-ratio={min(_SWA_TOKENS / (3 * longest), 0.5):.2f}")
@@ -66,7 +68,7 @@ def _pair(cleanup: ExitStack, judge: ServedModel, tokens: int, folder: Path, our
     prefill, decode, prefix = words, [*words, *_FORCED], "stock-"
     if ours:
         prefill, decode, prefix = [*prefill, _ON], [*decode, _ON, DECODE_RADIX], ""
-    return Pair(cleanup, folder, "nixl", prefill, decode, judge, prefix)
+    return Pair(cleanup, folder, "nixl", prefill, decode, test_model, prefix)
 
 
 def _turn_ms(pair: Pair, prompt: list[int], rng: random.Random) -> float:

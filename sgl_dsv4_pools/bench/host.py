@@ -23,12 +23,12 @@ TRACE = "trace"
 _SPLITS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.6)
 _TP = 8
 _SHARERS, _SHARE_GB = 4, 16
-_REPLAY_PAGES, _REPLAY_WINDOWS = 4096, 409
+_REPLAY_PAGES, _REPLAY_SWA_PAGES = 4096, 409
 _PROMPT_PAGES = 512  # 128k tokens
 _CHUNK_TOKENS = 8192
 _REPLAY_BATCH = 250
-# The recipes have a window ratio of 0.02, and share chunks of 32,768 among eight DP ranks.
-_RECIPE_WINDOWS, _RECIPE_CHUNK_TOKENS = 81, 4096
+# The recipes have an SWA ratio of 0.02, and share chunks of 32,768 among eight DP ranks.
+_RECIPE_SWA_PAGES, _RECIPE_CHUNK_TOKENS = 81, 4096
 _PRODUCTION = (
     *("--hicache-ratio", "1", "--hicache-write-policy", "write_back"),
     *("--hicache-io-backend", "direct", "--hicache-mem-layout", "page_first_direct"),
@@ -42,7 +42,7 @@ class HostBench:
     shape: ModelShape
     folder: Path
     progress: Callable[[str], None]
-    window_fraction: float | None = None
+    swa_fraction: float | None = None
 
     def tokens_per_gb(self) -> list[Case]:
         """Eight real ranks, with the memory that they gain measured by the kernel."""
@@ -62,7 +62,7 @@ class HostBench:
         """Each of `ours`, and then stock's."""
         spec = self._spec(name, self.shape, 160, 16, flags=("--hicache-ratio", "3", *flags))
         specs = [replace(spec, rank=rank, world_size=_TP) for rank in range(_TP)]
-        request = HostRequest(size_gb=1, window_fraction=self.window_fraction)
+        request = HostRequest(size_gb=1, swa_fraction=self.swa_fraction)
         self.progress(f"Allocating host tiers on {_TP} ranks")
         with peers(RANK, specs, self.folder) as ranks:
 
@@ -83,16 +83,16 @@ class HostBench:
         self, traffic: Mapping[str, Sequence[Turn]], budgets_gb: Sequence[float], splits: bool
     ) -> list[Case]:
         """Written through, in as many bytes as stock SGLang."""
-        sizes, specs = self._replaying(_REPLAY_WINDOWS, ("stock", "tp", "dp"))
+        sizes, specs = self._replaying(_REPLAY_SWA_PAGES, ("stock", "tp", "dp"))
         cases = []
         with peers(RANK, specs, self.folder) as ranks:
             for (name, turns), budget in itertools.product(traffic.items(), budgets_gb):
                 self.progress(f"Replaying {len(turns):,} requests at {budget:g} GB a rank: {name}")
-                request = HostRequest(size_gb=budget, window_fraction=self.window_fraction)
+                request = HostRequest(size_gb=budget, swa_fraction=self.swa_fraction)
                 plans = [(False, plan_host(HostRequest(size_gb=budget, stock_pools=True), [sizes]))]
                 plans += [(True, plan_host(request, [replace(sizes, sharers=n)])) for n in (_TP, 1)]
                 for share in _SPLITS if splits else ():
-                    split = replace(request, window_fraction=share, stock_pools=True)
+                    split = replace(request, swa_fraction=share, stock_pools=True)
                     plans.append((True, plan_host(split, [sizes])))
                 rates = _hit_rates(name, turns, ranks, plans, _CHUNK_TOKENS)
                 for part, (stock, tp, dp, *fixed) in rates.items():
@@ -107,10 +107,10 @@ class HostBench:
     def recipe_hit_rate(self, traffic: Mapping[str, Sequence[Turn]]) -> list[Case]:
         """One DP rank of the public agentic recipes' prefill, at their `--hicache-ratio`."""
         flags = ("--hicache-write-policy", "write_back")
-        sizes, specs = self._replaying(_RECIPE_WINDOWS, ("recipe-stock", "recipe-ours"), flags)
+        sizes, specs = self._replaying(_RECIPE_SWA_PAGES, ("recipe-stock", "recipe-ours"), flags)
         plans = [
             (False, plan_host(HostRequest(ratio=1, stock_pools=True), [sizes])),
-            (True, plan_host(HostRequest(ratio=1, window_fraction=self.window_fraction), [sizes])),
+            (True, plan_host(HostRequest(ratio=1, swa_fraction=self.swa_fraction), [sizes])),
         ]
         cases = []
         with peers(RANK, specs, self.folder) as ranks:
@@ -122,18 +122,20 @@ class HostBench:
         return cases
 
     def _replaying(
-        self, windows: int, names: Sequence[str], flags: Sequence[str] = ()
+        self, swa_pages: int, names: Sequence[str], flags: Sequence[str] = ()
     ) -> tuple[HostRank, list[HostSpec]]:
         """A one-layer model has `shape`'s page counts, so that any budget can be replayed."""
-        sizes = HostRank.of(Layout(self.shape), device_pages=_REPLAY_PAGES, device_windows=windows)
+        sizes = HostRank.of(
+            Layout(self.shape), device_pages=_REPLAY_PAGES, device_swa_pages=swa_pages
+        )
         shape, more = ModelShape((128,)), {"flags": tuple(flags), "copies_bytes": False}
-        return sizes, [self._spec(name, shape, _REPLAY_PAGES, windows, **more) for name in names]
+        return sizes, [self._spec(name, shape, _REPLAY_PAGES, swa_pages, **more) for name in names]
 
     def copies(self) -> tuple[str, list[Case]]:
         pages = 2 * _PROMPT_PAGES + 2
         default = self._spec("default", self.shape, pages, 102, flags=("--hicache-ratio", "1"))
         production = self._spec("production", PRESETS["pro"], pages, 20, flags=_PRODUCTION)
-        request = HostRequest(ratio=1, window_fraction=self.window_fraction)
+        request = HostRequest(ratio=1, swa_fraction=self.swa_fraction)
         specs = [replace(spec, device="cuda") for spec in (default, production)]
         with peers(_COPIES, specs, self.folder) as ranks:
             self.progress("Building both sides' kernels")

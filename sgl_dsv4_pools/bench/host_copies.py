@@ -75,27 +75,27 @@ class CopyBench(HostRankBench):
         return self._loaded_blocks * self.cache.full_kv_pool_host.blocks.rows.shape[1] / _ROUNDS
 
     def copies(self, num_pages: int) -> dict[str, Any]:
-        """Scattered pages and one window: out to scattered host pages, and back to others."""
+        """Scattered pages and one SWA page: out to scattered host pages, and back to others."""
         buffers, controller = DeviceBuffers.of(self.pool, self.drafts), self.cache.cache_controller
         backups, loads, intact = [], [], True
         torch.manual_seed(0)  # ranks that share a copy hold the same bytes
         for _ in range(_ROUNDS):
             self._scatter_host_pages()
             pages = 1 + torch.randperm(self.spec.device_pages, device=self.spec.device)
-            windows = 1 + torch.randperm(self.spec.device_windows, device=self.spec.device)
-            moves = [(pages[:num_pages], pages[-num_pages:]), (windows[:1], windows[-1:])]
+            swa_pages = 1 + torch.randperm(self.spec.device_swa_pages, device=self.spec.device)
+            moves = [(pages[:num_pages], pages[-num_pages:]), (swa_pages[:1], swa_pages[-1:])]
             rows = [
                 (b.rows, *move) for held, move in zip(buffers, moves, strict=True) for b in held
             ]
             for buffer, source, target in rows:
                 buffer[source], buffer[target] = torch.randint_like(buffer[source], 256), 0
-            (source, target), (window, new_window) = (map(_slots, move) for move in moves)
+            (source, target), (swa_page, new_swa_page) = (map(_slots, move) for move in moves)
 
-            out = PoolTransfer(name=PoolName.SWA, device_indices=window)
+            out = PoolTransfer(name=PoolName.SWA, device_indices=swa_page)
             extra = self._with_sidecars(CacheTransferPhase.BACKUP_HOST, source, out)
             host, timing = self._timed(controller.write, source, extra_pools=extra)
             backups.append(timing)
-            back = PoolTransfer(PoolName.SWA, out.host_indices, new_window)
+            back = PoolTransfer(PoolName.SWA, out.host_indices, new_swa_page)
             extra = self._with_sidecars(CacheTransferPhase.LOAD_BACK, host, back)
             loads.append(self._timed(self._load, host, extra, target)[1])
             intact &= all(torch.equal(buffer[old], buffer[new]) for buffer, old, new in rows)
@@ -115,10 +115,10 @@ class CopyBench(HostRankBench):
         self.cache.cache_controller.load(host, extra_pools=extra, device_indices=target)
         self.cache.cache_controller.start_loading()
 
-    def _with_sidecars(self, phase: Any, indices: torch.Tensor, window: Any) -> list[Any]:
+    def _with_sidecars(self, phase: Any, indices: torch.Tensor, swa_page: Any) -> list[Any]:
         pages = PoolTransfer(PoolName.KV, indices, indices)
-        windows = {ComponentType.SWA: [window]}
-        return [window, *self.cache._build_sidecar_transfers(phase, pages, windows)]
+        swa_pages = {ComponentType.SWA: [swa_page]}
+        return [swa_page, *self.cache._build_sidecar_transfers(phase, pages, swa_pages)]
 
     def _scatter_host_pages(self) -> None:
         group = self.cache.host_pool_group

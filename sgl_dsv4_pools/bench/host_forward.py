@@ -21,12 +21,12 @@ _ROUNDS, _WARM_ROUNDS = 9, 2
 
 
 def measure_forward(
-    judge: ServedModel, tokens: int, folder: Path, say: Callable[[str], None]
+    test_model: ServedModel, tokens: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
     say(f"Starting a stock server and ours, for cached prefixes of {tokens:,} tokens")
     with ExitStack() as cleanup:
         servers = [
-            cleanup.enter_context(Server(name, folder, [*_words(tokens), *more], judge))
+            cleanup.enter_context(Server(name, folder, [*_words(tokens), *more], test_model))
             for name, more in (("stock-single", ()), ("single", ["--enable-dsv4-pools"]))
         ]
         wait_until_ready(*servers)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from sgl_dsv4_pools.bench.results import Case, Report
+from sgl_dsv4_pools.bench.results import BenchReport, Case
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels.gather import gather_rows_reference
@@ -38,7 +38,7 @@ class PackBench:
         self._batch_bytes = count * layout.page_bytes
         torch.cuda.synchronize()
 
-    def run(self) -> Report:
+    def run(self) -> BenchReport:
         expected = torch.empty(self._batch_bytes, dtype=torch.uint8, device="cuda")
 
         def reference(pages: torch.Tensor) -> None:
@@ -51,7 +51,7 @@ class PackBench:
             pairs = [(self._matmul_ms(0), self._matmul_ms(gb_per_s)) for _ in range(7)]
             alone, beside = map(statistics.median, zip(*pairs, strict=True))
             cases.append(Case(f"matmul/{name}", "ms", alone, beside, same))
-        return Report(torch.cuda.get_device_name(), cases)
+        return BenchReport(torch.cuda.get_device_name(), cases)
 
     def _pack(self, pages: torch.Tensor) -> None:
         copier, table = self._staging.copier, self._table

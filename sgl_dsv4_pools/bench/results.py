@@ -16,6 +16,6 @@ class Case(NamedTuple):
     verified: bool | None  # None where there is nothing to check
 
 
-class Report(NamedTuple):
+class BenchReport(NamedTuple):
     device: str
     cases: list[Case]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sgl_dsv4_pools.bench.results import Report
+from sgl_dsv4_pools.bench.results import BenchReport
 from sgl_dsv4_pools.testing.rigs.process_object import on_all, peers
 
 GROUPS = ("tokens-per-gpu", "bytes-per-step", "step", "server-tokens", "fixed-cost")
@@ -25,7 +25,7 @@ class ShardSpec:
 
 def measure_sharding(
     groups: Sequence[str], device: str, folder: Path, progress: Callable[[str], None]
-) -> Report:
+) -> BenchReport:
     most = WORLDS[-1]
     count = 1 if set(groups) <= _ON_ONE_RANK else most
     progress(f"Starting {count} ranks")
@@ -41,4 +41,4 @@ def measure_sharding(
                     cases.append(
                         worst._replace(verified=worst.verified and all(c.verified for c in by_rank))
                     )
-        return Report(ranks[0].call("device_name"), cases)
+        return BenchReport(ranks[0].call("device_name"), cases)

@@ -1,4 +1,4 @@
-"""The handoff through SGLang's real connectors: stock and ours in turn, every byte checked."""
+"""The KV transfer through SGLang's real connectors: stock and ours in turn, every byte checked."""
 
 import itertools
 import random
@@ -11,7 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.bench.results import Case, Report
+from sgl_dsv4_pools.bench.results import BenchReport, Case
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import ceil_div
@@ -48,7 +48,7 @@ class Workload(NamedTuple):
 
 def measure_transfer(
     backends: Sequence[str], load: Workload, folder: Path, progress: Callable[[str], None]
-) -> Report:
+) -> BenchReport:
     spec = PeerSpec(backends[0], load.device, load.shape, 0, 0, staging_mb=load.staging_mb)
     spec = replace(spec, mapped=load.mapped and load.device == "cuda")
     progress("Laying out the requests")
@@ -69,7 +69,7 @@ def measure_transfer(
                 cases.append(rig.measure(name, case_trials))
                 if name == "contiguous":
                     cases.append(rig.beside_raw_write(cases[-1]))
-    return Report(device, cases)
+    return BenchReport(device, cases)
 
 
 def _is_both(name: str) -> bool:
@@ -160,7 +160,7 @@ class _Rig:
         for stock, page_map in _in_turn([trials[0], *trials]):
             if stock and not stock_works:
                 continue
-            elapsed_ms, error, intact = self._hand_over(name, page_map, stock)
+            elapsed_ms, error, intact = self._transfer(name, page_map, stock)
             if error and not stock:
                 raise RunFailed(f"{self._spec.backend}/{name} failed with the plugin: {error}")
             if error:  # the failed batch leaves the engine and decode's pages in doubt
@@ -179,12 +179,12 @@ class _Rig:
         rates = [prefill.call("raw_write_gb_per_s", min(self._pool_pages)) for _ in range(9)]
         self.decode.call("clear")
         layout = Layout(self._spec.shape)
-        window = sum(e.page_bytes for e in layout.state_entries if e.component == "window")
-        ours = (_PAGES_128K * layout.page_bytes + window) / contiguous.ours / 1e6
+        swa_page_bytes = sum(e.page_bytes for e in layout.state_entries if e.component == "window")
+        ours = (_PAGES_128K * layout.page_bytes + swa_page_bytes) / contiguous.ours / 1e6
         name = f"{self._spec.backend}/raw-write"
         return Case(name, "GB/s", statistics.median(rates), ours, contiguous.verified)
 
-    def _hand_over(
+    def _transfer(
         self, name: str, page_map: PageMap, stock: bool
     ) -> tuple[float, str | None, bool]:
         request = Request(next(self._rooms), self._ports[stock], *page_map)

@@ -35,7 +35,7 @@ Target = Server | Pair
 
 
 class Setup(NamedTuple):
-    judge: ServedModel
+    test_model: ServedModel
     tokens: int  # of a cached prefix; a cold prompt has a sixteenth
     cases: Sequence[str]
     most_rounds: int
@@ -50,12 +50,12 @@ class Setup(NamedTuple):
         words = [f"--context-length={room}", f"--chunked-prefill-size={chunk}"]
         if role == "decode":
             words += [f"--max-total-tokens={_CLIENTS * room}", "--swa-full-tokens-ratio=0.1"]
-            # Otherwise the first token waits for the second, which is no part of the handoff.
+            # Otherwise the first token waits for the second, which is no part of the KV transfer.
             return [*words, "--disaggregation-decode-first-token-stream=admission"]
         words += [f"--max-total-tokens={room}", f"--swa-full-tokens-ratio={5 * chunk / room:.2f}"]
         if "host" in self.cases:
             words += ["--enable-hierarchical-cache", "--hicache-ratio=4"]
-            if isinstance(self.judge, Weightless):
+            if isinstance(self.test_model, Weightless):
                 words += _CPU_COPIES
         return words
 
@@ -74,12 +74,12 @@ class _Bench:
     def __init__(self, cleanup: ExitStack, backend: str, setup: Setup) -> None:
         self._backend, self._setup, self._rng = backend, setup, random.Random(0)
         self._threads = cleanup.enter_context(ThreadPoolExecutor(8))
-        folder, judge = setup.folder, setup.judge
-        single = cleanup.enter_context(Server("single", folder, setup.words("single"), judge))
+        folder, test_model = setup.folder, setup.test_model
+        single = cleanup.enter_context(Server("single", folder, setup.words("single"), test_model))
 
         def pair(prefix: str, more: Sequence[str]) -> Pair:
             prefill, decode = ([*setup.words(role), *more] for role in ("prefill", "decode"))
-            return Pair(cleanup, folder, backend, prefill, decode, judge, prefix)
+            return Pair(cleanup, folder, backend, prefill, decode, test_model, prefix)
 
         pairs = pair("stock-", ()), pair("", ["--enable-dsv4-pools", *setup.our_words])
         wait_until_ready(single, *(server for p in pairs for server in (p.prefill, p.decode)))
@@ -108,7 +108,7 @@ class _Bench:
     def _only(self, at: int) -> Iterator[Target]:
         """Idle servers spin, and on a CPU would take the cores of the one that is timed."""
         with ExitStack() as thaw:
-            for other in self._targets if isinstance(self._setup.judge, Weightless) else ():
+            for other in self._targets if isinstance(self._setup.test_model, Weightless) else ():
                 for server in _servers(other) if other is not self._targets[at] else ():
                     thaw.callback(server.send_signal, signal.SIGCONT)
                     server.send_signal(signal.SIGSTOP)

@@ -9,7 +9,7 @@ from sgl_dsv4_pools.bench import sharding, ttft
 from sgl_dsv4_pools.bench.allocator import measure_allocator
 from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
 from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
-from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, Case, Report
+from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, BenchReport, Case
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
 from sgl_dsv4_pools.cli.output import Commands, one_line, progress, table
@@ -18,7 +18,7 @@ from sgl_dsv4_pools.config.features import BACKENDS, MAPPED
 from sgl_dsv4_pools.config.flags import DEFAULT_STAGING_MB, MAX_STAGING_MB
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction, whole_number
-from sgl_dsv4_pools.geometry.host_budget import MAX_WINDOW_FRACTION
+from sgl_dsv4_pools.geometry.host_budget import MAX_SWA_FRACTION
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn, interleave, read_conversations
 from sgl_dsv4_pools.testing.model import ServedModel
@@ -39,7 +39,7 @@ def add_parser(commands: Commands) -> None:
 
     def add(
         name: str,
-        measure: Callable[[argparse.Namespace], Report],
+        measure: Callable[[argparse.Namespace], BenchReport],
         text: str,
         any_device: bool = True,
     ) -> argparse.ArgumentParser:
@@ -128,7 +128,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    report: Report = args.measure(args)
+    report: BenchReport = args.measure(args)
     if args.json:
         cases = [case._asdict() for case in report.cases]
         print(json.dumps({"device": report.device, "cases": cases}, indent=2))
@@ -152,7 +152,7 @@ def _figure(value: float) -> str:
     return f"{value:,.2f}" if abs(value) >= 1 else f"{value:.4f}"
 
 
-def _transfer(args: argparse.Namespace) -> Report:
+def _transfer(args: argparse.Namespace) -> BenchReport:
     backends = [args.backend] if args.backend else BACKENDS
     load = Workload(
         shape=load_paged_model(args.model, args.layers),
@@ -167,25 +167,27 @@ def _transfer(args: argparse.Namespace) -> Report:
         return measure_transfer(backends, load, folder, progress)
 
 
-def _ttft(args: argparse.Namespace) -> Report:
+def _ttft(args: argparse.Namespace) -> BenchReport:
     backends = [args.backend] if args.backend else BACKENDS
     shape = load_paged_model(args.model, args.layers)
     rounds = whole_number(args.rounds, "--rounds", 1, 10_000)
     words = [f"--dsv4-pools-disable={MAPPED}"] if args.no_mapped else []
-    with workspace(backends, args.device, handoff=True) as folder:
-        judge, tokens = _judge(shape, args.device, folder)
-        setup = ttft.Setup(judge, tokens, args.case or ttft.CASES, rounds, words, folder, progress)
-        return Report(args.device, ttft.measure_ttft(backends, setup))
+    with workspace(backends, args.device, needs_full_release=True) as folder:
+        test_model, tokens = _test_model(shape, args.device, folder)
+        setup = ttft.Setup(
+            test_model, tokens, args.case or ttft.CASES, rounds, words, folder, progress
+        )
+        return BenchReport(args.device, ttft.measure_ttft(backends, setup))
 
 
-def _allocator(args: argparse.Namespace) -> Report:
+def _allocator(args: argparse.Namespace) -> BenchReport:
     conversations = read_conversations(args.trace, lengths_only=True)
-    with workspace([], args.device, handoff=True) as folder:
+    with workspace([], args.device, needs_full_release=True) as folder:
         progress(f"Replaying {sum(map(len, conversations)):,} requests, twice")
         return measure_allocator(conversations, args.device, folder)
 
 
-def _host(args: argparse.Namespace) -> Report:
+def _host(args: argparse.Namespace) -> BenchReport:
     lacking = {}  # by group
     if not (args.trace or args.traffic):
         lacking["hit-rate"] = "--trace or --traffic"
@@ -198,7 +200,7 @@ def _host(args: argparse.Namespace) -> Report:
         if not args.case and group in GROUPS:
             progress(f"Leaving out {group}, which needs {needed}")
     shape, share = load_paged_model(args.model), args.window_fraction
-    share = share and fraction(share, "--window-fraction", MAX_WINDOW_FRACTION)
+    share = share and fraction(share, "--window-fraction", MAX_SWA_FRACTION)
     budgets = [whole_number(gb, "--host-gb", 1, 1024) for gb in args.host_gb or BUDGETS_GB]
     if args.recipe and (args.host_gb or args.splits):
         raise ConfigError(
@@ -207,7 +209,7 @@ def _host(args: argparse.Namespace) -> Report:
     traffic = {TRACE: _turns(args)} if args.trace and "hit-rate" in groups else {}
     traffic |= {name: made_up(name) for name in args.traffic or () if "hit-rate" in groups}
     needs_gpu = any(group in _HOST_GPU_GROUPS for group in groups)
-    with workspace([], "cuda" if needs_gpu else "cpu", handoff=True) as folder:
+    with workspace([], "cuda" if needs_gpu else "cpu", needs_full_release=True) as folder:
         bench = HostBench(shape, folder, progress, share)
         cases = bench.tokens_per_gb() if "tokens-per-gb" in groups else []
         if traffic and args.recipe:
@@ -220,11 +222,11 @@ def _host(args: argparse.Namespace) -> Report:
             from sgl_dsv4_pools.bench.host_forward import measure_forward
 
             device = "cuda"
-            shares += measure_forward(*_judge(shape, device, folder), folder, progress)
-    return Report(device, cases + copies + shares)
+            shares += measure_forward(*_test_model(shape, device, folder), folder, progress)
+    return BenchReport(device, cases + copies + shares)
 
 
-def _decode(args: argparse.Namespace) -> Report:
+def _decode(args: argparse.Namespace) -> BenchReport:
     can_run = {"bytes": bool(args.trace), "waits": args.device == "cuda"}
     groups = args.case or [group for group, is_possible in can_run.items() if is_possible]
     if not groups or ("bytes" in groups and not args.trace):
@@ -233,18 +235,20 @@ def _decode(args: argparse.Namespace) -> Report:
     longest = max((turn.pages + 1 for turn in turns), default=1)
     pages = whole_number(args.pages, "--pages (a prompt must fit)", longest, 1 << 18)
     device = args.device if "waits" in groups else "cpu"
-    with workspace(["nixl"] if "waits" in groups else [], device, handoff=True) as folder:
+    with workspace(
+        ["nixl"] if "waits" in groups else [], device, needs_full_release=True
+    ) as folder:
         if turns:
             cases += measure_bytes(load_paged_model(args.model), turns, pages, folder, progress)
         if "waits" in groups:
             from sgl_dsv4_pools.bench.decode_servers import measure_waits
 
             shape = load_paged_model(args.model, args.layers)
-            cases += measure_waits(*_judge(shape, device, folder), folder, progress)
-    return Report(device, cases)
+            cases += measure_waits(*_test_model(shape, device, folder), folder, progress)
+    return BenchReport(device, cases)
 
 
-def _judge(shape: ModelShape, device: str, folder: Path) -> tuple[ServedModel, int]:
+def _test_model(shape: ModelShape, device: str, folder: Path) -> tuple[ServedModel, int]:
     """The real model and prompts of 128k tokens, or on a CPU the weightless one and 4k."""
     if device == "cpu":
         write_model(folder / "model", shape)
@@ -266,26 +270,26 @@ def _turns(args: argparse.Namespace) -> list[Turn]:
     return turns
 
 
-def _indexer(args: argparse.Namespace) -> Report:
+def _indexer(args: argparse.Namespace) -> BenchReport:
     spec = PeerSpec("nixl", "cuda", load_paged_model("flash"), 0, 0)
     with (
-        workspace(["deep_gemm"], "cuda", handoff=True) as folder,
+        workspace(["deep_gemm"], "cuda", needs_full_release=True) as folder,
         Peer("indexer", "sgl_dsv4_pools.bench.indexer:IndexerBench", spec, folder) as bench,
     ):
         cases = []
         for group in args.case or _INDEXER_GROUPS:
             progress(f"Measuring {group}; the first run also builds SGLang's kernels")
             cases += bench.call("run", group)
-        return Report(bench.call("device_name"), cases)
+        return BenchReport(bench.call("device_name"), cases)
 
 
-def _sharding(args: argparse.Namespace) -> Report:
-    with workspace([], args.device, handoff=True) as folder:
+def _sharding(args: argparse.Namespace) -> BenchReport:
+    with workspace([], args.device, needs_full_release=True) as folder:
         groups = args.case or sharding.GROUPS
         return sharding.measure_sharding(groups, args.device, folder, progress)
 
 
-def _pack(args: argparse.Namespace) -> Report:
+def _pack(args: argparse.Namespace) -> BenchReport:
     spec = PeerSpec("nixl", "cuda", load_paged_model(args.model), 4096, 0)
     with workspace([], "cuda") as folder:
         progress("Packing, alone and beside a matmul")

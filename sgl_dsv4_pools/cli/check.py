@@ -17,7 +17,7 @@ from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import ROLES, setting_for
 from sgl_dsv4_pools.launchfiles.shell.scripts import read_pasted
 from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, shown
-from sgl_dsv4_pools.planning.check import Checker, Report
+from sgl_dsv4_pools.planning.check import Checker, CheckReport
 from sgl_dsv4_pools.planning.live import check_live
 from sgl_dsv4_pools.planning.models import find_model
 from sgl_dsv4_pools.planning.rules.unresolved import unknown_settings
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _report(args: argparse.Namespace) -> Report:
+def _report(args: argparse.Namespace) -> CheckReport:
     pasted = {role: text for role in ROLES if (text := getattr(args, role)) is not None}
     if sum(map(bool, (args.files, pasted, args.server is not None, args.live))) != 1:
         raise ConfigError(

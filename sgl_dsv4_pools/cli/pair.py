@@ -148,11 +148,11 @@ def _start_weightless(
 ) -> tuple[Pair | DynamoPair, Expected]:
     write_model(folder / "model", shape)
     progress("Starting three SGLang servers; this takes a minute")
-    judge = Weightless(args.device)
+    test_model = Weightless(args.device)
     kind = DynamoPair if args.launcher == "dynamo" else Pair
     prefill, decode = map(_with_a_core_a_rank, words) if args.device == "cpu" else words
-    pair = kind(cleanup, folder, args.backend, prefill, decode, judge)
-    with Server("single", folder, ["--disable-radix-cache"], judge) as single:
+    pair = kind(cleanup, folder, args.backend, prefill, decode, test_model)
+    with Server("single", folder, ["--disable-radix-cache"], test_model) as single:
         wait_until_ready(single, pair.prefill, pair.decode)
         progress("Asking the cold single server")
         return pair, [(prompt, Answer(cold_answer(single, prompt), 0, [])) for prompt in prompts()]
@@ -161,24 +161,28 @@ def _start_weightless(
 def _start_real(
     cleanup: ExitStack, folder: Path, args: argparse.Namespace, shape: ModelShape, words: Words
 ) -> tuple[Pair, Expected]:
-    judge = Real(args.weights or folder / "model", shares_gpu=args.weights is None)
+    test_model = Real(args.weights or folder / "model", shares_gpu=args.weights is None)
     if args.weights is None:
         from sgl_dsv4_pools.testing.real.checkpoint import write_checkpoint
 
         progress(f"Writing {len(shape.ratios)} layers of seeded weights")
-        cleanup.callback(shutil.rmtree, judge.weights, True)  # a failed run keeps only its logs
-        write_checkpoint(judge.weights, shape)
+        cleanup.callback(
+            shutil.rmtree, test_model.weights, True
+        )  # a failed run keeps only its logs
+        write_checkpoint(test_model.weights, shape)
     progress("Starting stock SGLang's pair; a first start builds kernels for some minutes")
     asked = real_prompts()
     # A real checkpoint leaves no room for two pairs at once.
-    pair = Pair(cleanup, folder, args.backend, *words, judge) if judge.shares_gpu else None
+    pair = (
+        Pair(cleanup, folder, args.backend, *words, test_model) if test_model.shares_gpu else None
+    )
     with ExitStack() as stop_stock:
         prefill, decode = map(stock_words, words)
-        stock = Pair(stop_stock, folder, args.backend, prefill, decode, judge, "stock-")
+        stock = Pair(stop_stock, folder, args.backend, prefill, decode, test_model, "stock-")
         wait_until_ready(stock.prefill, stock.decode)
         progress("Asking it everything twice")
         expected = list(zip(asked, repeatable_answers(stock, asked), strict=True))
-    pair = pair or Pair(cleanup, folder, args.backend, *words, judge)
+    pair = pair or Pair(cleanup, folder, args.backend, *words, test_model)
     wait_until_ready(pair.prefill, pair.decode)
     return pair, expected
 

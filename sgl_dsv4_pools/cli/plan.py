@@ -24,7 +24,7 @@ from sgl_dsv4_pools.planning.gpus import GPUS, generation_of
 from sgl_dsv4_pools.planning.models import Model
 from sgl_dsv4_pools.planning.plan_settings import (
     HICACHE,
-    Start,
+    PlanInputs,
     choose_server,
     completed,
     is_cache_variable,
@@ -40,7 +40,7 @@ from sgl_dsv4_pools.planning.report import (
     launch_report,
     staging_report,
 )
-from sgl_dsv4_pools.planning.rules.server import require_windows, server_findings
+from sgl_dsv4_pools.planning.rules.server import require_swa_pages, server_findings
 
 _DEFAULT_GPU, _DEFAULT_PROMPT, _DEFAULT_CONCURRENCY = "h200", "128k", 32
 
@@ -77,7 +77,7 @@ def _plan(args: argparse.Namespace) -> dict[str, Any]:
     capacity = _capacity(args, launch, model, card, report)
     if capacity is None:
         return report
-    require_windows(launch, capacity.device.windows, FULL_RELEASE)
+    require_swa_pages(launch, capacity.device.swa_pages, FULL_RELEASE)
     prompt = parse_tokens(args.prompt_tokens or _DEFAULT_PROMPT, "--prompt-tokens")
     report |= device_report(capacity, prompt)
     request = _add_host(args, capacity, report)
@@ -99,9 +99,9 @@ def _plan(args: argparse.Namespace) -> dict[str, Any]:
     return report
 
 
-def _start(args: argparse.Namespace) -> Start:
+def _start(args: argparse.Namespace) -> PlanInputs:
     typed = {flag: text for flag in PASSED_ON if (text := getattr(args, flag)) is not None}
-    supplied, start = supplied_by(args.env), Start()
+    supplied, start = supplied_by(args.env), PlanInputs()
     if args.file:
         reading = Reading(FULL_RELEASE, supplied)
         commands, unread = read_files([args.file], reading)

@@ -31,7 +31,10 @@ def load_paged_model(model: str, layers: int | None = None) -> ModelShape:
 
 @contextmanager
 def workspace(
-    backends: Iterable[str], device: str, handoff: bool = False, rdma_device: str | None = None
+    backends: Iterable[str],
+    device: str,
+    needs_full_release: bool = False,
+    rdma_device: str | None = None,
 ) -> Iterator[Path]:
     """A folder for logs, kept if the run fails, in a network that has only loopback."""
     if sys.platform != "linux":
@@ -41,7 +44,9 @@ def workspace(
             raise ConfigError(
                 f"{module} is not installed. Run this beside SGLang, or use scripts/demo.sh."
             )
-    if handoff and not gets_every_feature(release := importlib.metadata.version("sglang")):
+    if needs_full_release and not gets_every_feature(
+        release := importlib.metadata.version("sglang")
+    ):
         raise ConfigError(f"this needs SGLang {FULL_RELEASE}, and {release} is installed")
     if device == "cuda" and not has_gpu():
         raise ConfigError("this needs an NVIDIA GPU, and none is visible")

@@ -1,1 +1,1 @@
-"""What the operator sets: our flags and their twins, features, releases, sizes as typed."""
+"""What the operator sets: our flags and variables, features, releases, sizes as typed."""

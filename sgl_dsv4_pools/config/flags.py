@@ -20,7 +20,7 @@ from sgl_dsv4_pools.config.features import (
 )
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
-from sgl_dsv4_pools.geometry.host_budget import MAX_WINDOW_FRACTION
+from sgl_dsv4_pools.geometry.host_budget import MAX_SWA_FRACTION
 from sgl_dsv4_pools.geometry.model import MAX_LAYERS
 
 DEFAULT_STAGING_MB, MAX_STAGING_MB = 64, 16384
@@ -101,7 +101,7 @@ class Settings:
     )
     host_window_fraction: float | None = _flag(
         "--dsv4-pools-host-window-fraction",
-        lambda text, source: fraction(text, source, MAX_WINDOW_FRACTION),
+        lambda text, source: fraction(text, source, MAX_SWA_FRACTION),
         HOST,
         metavar="FRACTION",
         help="The share of host bytes reserved for SWA pages (default: stock SGLang's).",

@@ -108,7 +108,7 @@ class Change(NamedTuple):
     """From `since` to just before `until`, a variable works otherwise than it did, or not yet."""
 
     effect: str
-    cure: str
+    fix: str
     since: str = "0"
     until: str = "999"
 
@@ -116,13 +116,13 @@ class Change(NamedTuple):
         return number(self.since) <= number(release) < number(self.until)
 
 
-def _retired(cure: str) -> list[Change]:
+def _retired(fix: str) -> list[Change]:
     removed = "has removed it, and will not start with it"
-    return [Change("deprecates it", cure, "0.5.23", "1.0"), Change(removed, cure, "1.0")]
+    return [Change("deprecates it", fix, "0.5.23", "1.0"), Change(removed, fix, "1.0")]
 
 
-def _added(cure: str) -> list[Change]:
-    return [Change("does not have it yet", cure, until="0.5.23")]
+def _added(fix: str) -> list[Change]:
+    return [Change("does not have it yet", fix, until="0.5.23")]
 
 
 _NOT_READ = Change("no longer reads it", "Remove it.")
@@ -136,7 +136,7 @@ CHANGES: dict[str, list[Change]] = {
     "SGLANG_OPT_SWA_SPLIT_LEAF_ON_INSERT": [_NOT_READ],
     "SGLANG_OPT_SWA_EVICT_DROP_PAGE_MARGIN": [_NOT_READ],
     "SGLANG_RADIX_DISABLE_REUSE": [
-        _NOT_READ._replace(cure="Remove it; --disable-radix-cache turns reuse off.")
+        _NOT_READ._replace(fix="Remove it; --disable-radix-cache turns reuse off.")
     ],
     "SGLANG_ENABLE_UNIFIED_RADIX_TREE": [_NOT_READ],
 }

@@ -1,4 +1,4 @@
-"""How many pages and windows a host budget buys, and whether it fits."""
+"""How many KV pages and SWA pages a host budget buys, and whether it fits."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ HUGE_PAGE_BYTES = 2 << 20
 PROGRESS_BYTES = 4096  # a sharing rank's counters, kept in the region
 DEFAULT_RATIO = 2.0  # SGLang's
 DEFAULT_MEMORY_FRACTION = 0.8  # SGLang's
-# One pool has no split. Its capacity is stated for prompts of 128k tokens, each with two windows.
-PAGES_A_WINDOW = 256
-MAX_WINDOW_BLOCKS = 32
+# One pool has no split. Its capacity is stated for prompts of 128k tokens, each with two SWA pages.
+PAGES_AN_SWA_PAGE = 256
+MAX_SWA_PAGE_BLOCKS = 32
 PINNED_BYTES_A_GPU_BYTE = 512  # for the GPU's page tables, in every process that pins
 _BLOCK_MULTIPLE = 64
-MAX_WINDOW_FRACTION = 0.9
+MAX_SWA_FRACTION = 0.9
 MIN_PAGES = 32
-MIN_WINDOWS = 4
+MIN_SWA_PAGES = 4
 _SGLANG_RESERVE_BYTES = 10 << 30
 _RATIO_STEPS = 1000  # a ratio that an error offers has three decimals
 
@@ -35,7 +35,7 @@ class HostRequest:
     size_gb: float = 0
     ratio: float | None = None
     memory_fraction: float | None = None
-    window_fraction: float | None = None
+    swa_fraction: float | None = None
     stock_pools: bool = False  # two pools, as SGLang has, in the device's proportion
 
 
@@ -43,13 +43,13 @@ class HostPlan(NamedTuple):
     """Counts that the tier can hold at once."""
 
     pages: int
-    windows: int
-    window_blocks: int = 0  # that a window takes, where both draw on one pool; a page takes one
-    reserved_windows: int = 0  # in one pool, those that never make way for pages
+    swa_pages: int
+    swa_page_blocks: int = 0  # that an SWA page takes in a shared pool, where a KV page takes one
+    reserved_swa_pages: int = 0  # in one pool, those that never make way for pages
 
     @property
     def blocks(self) -> int:
-        return self.pages + self.windows * (self.window_blocks or 1)
+        return self.pages + self.swa_pages * (self.swa_page_blocks or 1)
 
     @property
     def tokens(self) -> int:
@@ -69,9 +69,9 @@ class HostRank:
     """What one rank brings to the plan."""
 
     page_bytes: int
-    window_bytes: int  # one window page with its compressor rings and drafts
+    swa_page_bytes: int  # one SWA page with its compressor rings and drafts
     device_pages: int
-    device_windows: int
+    device_swa_pages: int
     sharers: int = 1  # ranks that map this rank's copy, itself included
     node: int = 0
     replicas: int = 1  # data-parallel servers of one launch, which plan apart but share the node
@@ -80,28 +80,28 @@ class HostRank:
 
     @classmethod
     def of(cls, layout: Layout, **facts: int) -> HostRank:
-        windows = (entry for entry in layout.state_entries if entry.component != "request")
-        window_bytes = sum(entry.page_bytes for entry in windows)
-        return cls(page_bytes=layout.page_bytes, window_bytes=window_bytes, **facts)
+        swa_pages = (entry for entry in layout.state_entries if entry.component != "request")
+        swa_page_bytes = sum(entry.page_bytes for entry in swa_pages)
+        return cls(page_bytes=layout.page_bytes, swa_page_bytes=swa_page_bytes, **facts)
 
     @property
     def progress_bytes(self) -> int:
         return PROGRESS_BYTES * self.sharers if self.sharers > 1 else 0
 
-    def block_bytes(self, window_blocks: int) -> int:
-        part = ceil_div(self.window_bytes, window_blocks * _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE
+    def block_bytes(self, swa_page_blocks: int) -> int:
+        part = ceil_div(self.swa_page_bytes, swa_page_blocks * _BLOCK_MULTIPLE) * _BLOCK_MULTIPLE
         return max(self.page_bytes, part)
 
     def item_bytes(self, plan: HostPlan) -> tuple[int, int]:
-        """What a page and a window each take."""
-        if not plan.window_blocks:
-            return self.page_bytes, self.window_bytes
-        block = self.block_bytes(plan.window_blocks)
-        return block, block * plan.window_blocks
+        """What a KV page and an SWA page each take."""
+        if not plan.swa_page_blocks:
+            return self.page_bytes, self.swa_page_bytes
+        block = self.block_bytes(plan.swa_page_blocks)
+        return block, block * plan.swa_page_blocks
 
     def pool_bytes(self, plan: HostPlan) -> int:
-        page, window = self.item_bytes(plan)
-        return plan.pages * page + plan.windows * window
+        page, swa_page = self.item_bytes(plan)
+        return plan.pages * page + plan.swa_pages * swa_page
 
     def region_bytes(self, plan: HostPlan) -> int:
         """The memory behind one copy: whole huge pages."""
@@ -109,12 +109,12 @@ class HostRank:
         return ceil_div(used, HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
 
     def areas(self, plan: HostPlan) -> list[Area]:
-        """One for pages and windows alike, or one for each."""
-        page, window = self.item_bytes(plan)
-        if plan.window_blocks:
+        """One for pages and SWA pages alike, or one for each."""
+        page, swa_page = self.item_bytes(plan)
+        if plan.swa_page_blocks:
             return [Area(self.progress_bytes, plan.blocks, page)]
         pages = Area(self.progress_bytes, plan.pages, page)
-        return [pages, Area(pages.start + plan.pages * page, plan.windows, window)]
+        return [pages, Area(pages.start + plan.pages * page, plan.swa_pages, swa_page)]
 
     def share_of(self, plan: HostPlan, share: int) -> list[range]:
         """The bytes that one sharer's GPU touches, in whole huge pages and without overlap."""
@@ -158,8 +158,8 @@ def plan_host(request: HostRequest, ranks: Sequence[HostRank]) -> HostPlan:
             )
     if plan.pages < _min_pages(ranks):
         raise ConfigError(
-            f"{_asked(request)} holds {plan.tokens:,} tokens beside {plan.windows:,} windows of "
-            f"{ranks[0].window_bytes:,} B; a useful host tier holds at least "
+            f"{_asked(request)} holds {plan.tokens:,} tokens beside {plan.swa_pages:,} windows of "
+            f"{ranks[0].swa_page_bytes:,} B; a useful host tier holds at least "
             f"{_min_pages(ranks) * LOGICAL_PAGE_TOKENS:,}. Use {_smallest(request, ranks)}."
         )
     return plan
@@ -176,75 +176,75 @@ def pinning_bytes(
     """The GPU memory that pinning takes from one rank whose pools have `device_bytes`."""
     if request.size_gb:
         pinned = request.size_gb * GB * sharers
-    else:  # windows may be asked for beyond the device's proportion
+    else:  # SWA pages may be asked for beyond the device's proportion
         pinned = (request.ratio or DEFAULT_RATIO) * device_bytes
-        pinned /= 1 - (request.window_fraction or 0)
+        pinned /= 1 - (request.swa_fraction or 0)
     return ceil_div(max(int(pinned), 0), PINNED_BYTES_A_GPU_BYTE * (sharers if exchanges else 1))
 
 
 def _by_ratio(request: HostRequest, ranks: Sequence[HostRank], ratio: float) -> HostPlan:
-    """No fewer pages or windows than SGLang would have, unless a split is asked for."""
+    """No fewer pages or SWA pages than SGLang would have, unless a split is asked for."""
     plan = _beside(request, ranks, min(int(rank.device_pages * ratio) for rank in ranks))
-    stocks = min(max(int(rank.device_windows * ratio), 1) for rank in ranks)
-    if request.window_fraction is not None:
-        return plan._replace(reserved_windows=plan.windows)
-    windows = stocks if request.stock_pools else max(plan.windows, stocks)
-    return plan._replace(windows=windows, reserved_windows=windows)
+    stocks = min(max(int(rank.device_swa_pages * ratio), 1) for rank in ranks)
+    if request.swa_fraction is not None:
+        return plan._replace(reserved_swa_pages=plan.swa_pages)
+    swa_pages = stocks if request.stock_pools else max(plan.swa_pages, stocks)
+    return plan._replace(swa_pages=swa_pages, reserved_swa_pages=swa_pages)
 
 
 def _by_bytes(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: float) -> HostPlan:
-    """The most pages that fit beside their windows."""
+    """The most pages that fit beside their SWA pages."""
     low, high = 0, 1 << 40
     while high - low > 1:
         middle = (low + high) // 2
         fits = _rank_bytes(_beside(request, ranks, middle), ranks) <= rank_bytes
         low, high = (middle, high) if fits else (low, middle)
-    # The next page may need one more window than fits: spend what is left on pages alone.
+    # The next page may need one more SWA page than fits: spend what is left on pages alone.
     plan = _beside(request, ranks, low)
     room = min(
         (
             int(rank_bytes * rank.sharers) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
             - rank.progress_bytes
-            - plan.windows * rank.item_bytes(plan)[1]
+            - plan.swa_pages * rank.item_bytes(plan)[1]
         )
         // max(rank.item_bytes(plan)[0], 1)
         for rank in ranks
     )
-    reserved = plan.windows
+    reserved = plan.swa_pages
     if not request.stock_pools:  # no fewer than SGLang would have in as many bytes a rank
         alone = [replace(rank, sharers=1) for rank in ranks]
         stock = _by_bytes(replace(request, stock_pools=True), alone, rank_bytes)
-        reserved = max(reserved, stock.windows)
-    return plan._replace(pages=min(max(room, 0), 2 * low), reserved_windows=reserved)
+        reserved = max(reserved, stock.swa_pages)
+    return plan._replace(pages=min(max(room, 0), 2 * low), reserved_swa_pages=reserved)
 
 
 def _beside(request: HostRequest, ranks: Sequence[HostRank], pages: int) -> HostPlan:
-    """`pages`, with their windows."""
+    """`pages`, with their SWA pages."""
     if _follows_device(request):
-        windows = min(pages * rank.device_windows // rank.device_pages for rank in ranks)
-        return HostPlan(pages, max(windows, 1))
+        swa_pages = min(pages * rank.device_swa_pages // rank.device_pages for rank in ranks)
+        return HostPlan(pages, max(swa_pages, 1))
     page_bytes = max(rank.page_bytes for rank in ranks)
-    window_bytes = max(rank.window_bytes for rank in ranks)
-    width = _window_blocks(page_bytes, window_bytes)
-    if (share := request.window_fraction) is None:
-        windows = pages // PAGES_A_WINDOW
+    swa_page_bytes = max(rank.swa_page_bytes for rank in ranks)
+    width = _swa_page_blocks(page_bytes, swa_page_bytes)
+    if (share := request.swa_fraction) is None:
+        swa_pages = pages // PAGES_AN_SWA_PAGE
     elif request.stock_pools:
-        windows, width = int(pages * page_bytes * share / (1 - share) / window_bytes), 0
+        swa_pages, width = int(pages * page_bytes * share / (1 - share) / swa_page_bytes), 0
     else:
-        windows = int(pages * share / (1 - share) / width)
-    # A window is of no use without its page.
-    return HostPlan(pages, min(max(windows, MIN_WINDOWS), max(pages, 1)), width)
+        swa_pages = int(pages * share / (1 - share) / width)
+    # An SWA page is of no use without its KV page.
+    return HostPlan(pages, min(max(swa_pages, MIN_SWA_PAGES), max(pages, 1)), width)
 
 
-def _window_blocks(page_bytes: int, window_bytes: int) -> int:
-    """Fewer blocks pad each page, and more pad each window."""
-    ratio = min(max(window_bytes / max(page_bytes, 1), 1), MAX_WINDOW_BLOCKS)
+def _swa_page_blocks(page_bytes: int, swa_page_bytes: int) -> int:
+    """Fewer blocks pad each page, and more pad each SWA page."""
+    ratio = min(max(swa_page_bytes / max(page_bytes, 1), 1), MAX_SWA_PAGE_BLOCKS)
     fewer, more = math.floor(ratio), math.ceil(ratio)
     return fewer if ratio / fewer <= more / ratio else more
 
 
 def _follows_device(request: HostRequest) -> bool:
-    return request.stock_pools and request.window_fraction is None
+    return request.stock_pools and request.swa_fraction is None
 
 
 def _rank_bytes(plan: HostPlan, ranks: Sequence[HostRank]) -> int:

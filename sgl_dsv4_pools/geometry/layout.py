@@ -50,7 +50,7 @@ class CacheOptions:
     state_dtype: str = "float32"
     online_c128: bool = False
     draft_tokens: int = 0  # 0 without speculation
-    window_page_size: int = LOGICAL_PAGE_TOKENS  # tokens in a physical page of the window
+    window_page_size: int = LOGICAL_PAGE_TOKENS  # tokens in a physical page of the SWA pool
     layers: range | None = None  # one pipeline stage; None for the whole model
 
     def __post_init__(self) -> None:
@@ -70,7 +70,7 @@ class Entry:
     """One registered buffer.
 
     `component` says what indexes it: "kv" a logical page id, "window" and "draft" a
-    window page id, "request" a request's slot. `page_bytes` is what one index addresses.
+    SWA page id, "request" a request's slot. `page_bytes` is what one index addresses.
     """
 
     name: str
@@ -107,21 +107,21 @@ class Layout:
 
     @cached_property
     def state_entries(self) -> tuple[Entry, ...]:
-        return (*self._window_state(), *self._request_state(), *self._draft_state())
+        return (*self._swa_state(), *self._request_state(), *self._draft_state())
 
     @cached_property
     def page_bytes(self) -> int:
         """Bytes of one logical page over all KV entries."""
         return sum(entry.page_bytes for entry in self.kv_entries)
 
-    def handoff_bytes(self, tokens: int) -> int:
+    def transfer_bytes(self, tokens: int) -> int:
         """What one decode rank receives for a prompt, besides a row of metadata."""
         pages = ceil_div(tokens, LOGICAL_PAGE_TOKENS)
-        windows = pages - pages_before_window(tokens)
+        swa_pages = pages - pages_before_window(tokens)
         total = pages * self.page_bytes
         for name, size in self._state_bytes.items():
             if name not in _BLOCK_TOKENS_OF:
-                total += windows * size
+                total += swa_pages * size
             elif tokens % _BLOCK_TOKENS_OF[name]:  # the prompt ends inside a block
                 total += size
         return total
@@ -168,12 +168,12 @@ class Layout:
             yield from self._entries(f"c{ratio}_indexer", ratio, slots * key_bytes, "kv")
 
     @property
-    def _window_page_bytes(self) -> int:
+    def _swa_page_bytes(self) -> int:
         slots = self.options.window_page_size
         return _padded_bytes(self.options.kv_layout, slots) * (LOGICAL_PAGE_TOKENS // slots)
 
-    def _window_state(self) -> Iterator[Entry]:
-        yield from (Entry("window", at, self._window_page_bytes, "window") for at in self.layers)
+    def _swa_state(self) -> Iterator[Entry]:
+        yield from (Entry("window", at, self._swa_page_bytes, "window") for at in self.layers)
         # A c4 row holds values and scores for two overlapping blocks.
         bytes_a_dim = self.ring_rows(4) * 4 * _STATE_VALUE_BYTES[self.options.state_dtype]
         yield from self._entries("c4_state", 4, bytes_a_dim * self.model.head_dim, "window")
@@ -197,7 +197,7 @@ class Layout:
         first = len(self.model.ratios)
         if self.options.draft_tokens and self.layers.stop == first:  # the last stage drafts
             for layer in range(first, first + self.model.draft_layers):
-                yield Entry("draft_window", layer, self._window_page_bytes, "draft")
+                yield Entry("draft_window", layer, self._swa_page_bytes, "draft")
 
 
 def _padded_bytes(record_format: str, slots: int) -> int:

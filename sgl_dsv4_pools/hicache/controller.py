@@ -19,13 +19,13 @@ from sgl_dsv4_pools.hicache.host_pools import Blocks, DeviceBuffers, HostPool
 from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.hicache.shared_region import HostCopy
 from sgl_dsv4_pools.hicache.storage.objects import StoredPool, stored_pools
-from sgl_dsv4_pools.hicache.transfer_engine import CudaEngine, Engine, LayerEvents
+from sgl_dsv4_pools.hicache.transfer_engine import CopyEngine, CudaCopyEngine, LayerEvents
 
 _EVERY_PAGE = torch.iinfo(torch.int32).max
 
 
-class Controller(HybridCacheController):
-    def use(self, engine: Engine, stored: Mapping[PoolName, StoredPool]) -> None:
+class HostController(HybridCacheController):
+    def use(self, engine: CopyEngine, stored: Mapping[PoolName, StoredPool]) -> None:
         self.l2_transfer_engine, self.stored = engine, stored
         counter = self.layer_done_counter
         stream = engine.host_to_device_stream
@@ -81,10 +81,10 @@ def build_stack(
     allocator = params.token_to_kv_pool_allocator
     pool = allocator.get_kvcache()
     num_layers = len(pool.layout.layers)
-    engine, (pages, windows) = _engine(buffers, copy, num_layers, torch.device(pool.device))
+    engine, (pages, swa_pages) = _engine(buffers, copy, num_layers, torch.device(pool.device))
     # SGLang sets these two as well, but from a table that start-up cannot check.
-    cache.full_kv_pool_host, cache.swa_kv_pool_host = pages, windows
-    stored = stored_pools((pages, windows), engine.fence) if storage else {}
+    cache.full_kv_pool_host, cache.swa_kv_pool_host = pages, swa_pages
+    stored = stored_pools((pages, swa_pages), engine.fence) if storage else {}
     sidecars = {name: view for name, view in stored.items() if name != PoolName.SWA}
     layers = {
         "layer_mapping": {layer: layer for layer in range(num_layers)},
@@ -97,7 +97,7 @@ def build_stack(
             ),
             stock.build_pool_entry(
                 name=PoolName.SWA,
-                host_pool=windows,
+                host_pool=swa_pages,
                 device_pool=pool.swa_kv_pool,
                 host_evict_fn=lambda tokens: cache.evict_host(tokens, ComponentType.SWA),
                 device_evict_fn=lambda tokens: stock._evict_swa_for_device_alloc(cache, tokens),
@@ -110,7 +110,7 @@ def build_stack(
             ),
         ]
     )
-    controller = Controller(
+    controller = HostController(
         allocator,
         group,
         params.page_size,
@@ -130,7 +130,7 @@ def build_stack(
     return stock.StackBuildResult(
         host_pool_group=group,
         cache_controller=controller,
-        component_host_pools={ComponentType.FULL: pages, ComponentType.SWA: windows},
+        component_host_pools={ComponentType.FULL: pages, ComponentType.SWA: swa_pages},
         sidecars=[
             SidecarPoolSpec(name, PoolName.KV, PoolHitPolicy.ALL_PAGES)
             if view.source is pages
@@ -143,7 +143,7 @@ def build_stack(
 
 def _engine(
     buffers: DeviceBuffers, copy: HostCopy, num_layers: int, device: torch.device
-) -> tuple[Engine, list[HostPool]]:
+) -> tuple[CopyEngine, list[HostPool]]:
     def release() -> None:
         if device.type == "cuda":
             torch.cuda.synchronize()  # a copy may still be using the memory
@@ -159,9 +159,9 @@ def _engine(
     buffers = copy.exchange.buffers if copy.exchange else buffers
     pools = [
         HostPool(areas[0], 1, buffers.pages, release),
-        HostPool(areas[-1], plan.window_blocks or 1, buffers.windows, release),
+        HostPool(areas[-1], plan.swa_page_blocks or 1, buffers.swa_pages, release),
     ]
     progress = memory[: sizes.progress_bytes]
     fence = Fence(progress, copy.share, plan.blocks) if sizes.sharers > 1 else None
-    engine = CudaEngine if device.type == "cuda" else Engine
+    engine = CudaCopyEngine if device.type == "cuda" else CopyEngine
     return engine(pools, num_layers, fence, copy.exchange), pools

@@ -15,7 +15,7 @@ import torch
 from sgl_dsv4_pools.geometry.host_budget import PROGRESS_BYTES
 from sgl_dsv4_pools.hicache.host_pools import HostIds
 
-BACKUP, LOAD, MEETING = 0, 1, 2
+BACKUP, LOAD, BARRIER = 0, 1, 2
 TIMEOUT_S = 300.0
 _NAMES = ("backup", "load", "exchange step")
 _HISTORY = 240  # digests kept of each kind
@@ -42,8 +42,8 @@ class Fence:
         return self._rows[share, kind:].ctypes.data
 
     def barrier(self, number: int) -> None:
-        self.landed(MEETING, number)
-        self._wait(MEETING, number)
+        self.landed(BARRIER, number)
+        self._wait(BARRIER, number)
 
     def landed(self, kind: int, number: int) -> None:
         self._rows[self.share, kind] = number

@@ -1,4 +1,4 @@
-"""The two host pools: pages of compressed KV, and windows with their state."""
+"""The two host pools: pages of compressed KV, and SWA pages with their state."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -30,10 +30,10 @@ class Buffer(NamedTuple):
 
 
 class DeviceBuffers(NamedTuple):
-    """What a host page and a host window each hold, in layer order."""
+    """What a KV page and an SWA page each hold on the host, in layer order."""
 
     pages: list[Buffer]
-    windows: list[Buffer]
+    swa_pages: list[Buffer]
 
     @classmethod
     def of(cls, pool: TokenToKVPool, drafts: Sequence[TokenToKVPool] = ()) -> "DeviceBuffers":
@@ -42,36 +42,38 @@ class DeviceBuffers(NamedTuple):
         ) -> list[Buffer]:
             is_draft, found = owner is not pool, []
             for entry, region in zip(entries, as_regions(*infos), strict=True):
-                # Nothing in a draft waits for a layer, so its windows come with the first.
+                # Nothing in a draft waits for a layer, so its SWA pages come with the first.
                 layer = 0 if is_draft else entry.layer - pool.layout.layers.start
                 rows = page_rows(region, torch.device(pool.device))
                 found.append(Buffer(layer, rows, entry.name, is_draft))
             return found
 
         pages = buffers(pool, pool.layout.kv_entries, pool.get_contiguous_buf_infos())
-        windows = []
+        swa_pages = []
         for owner in (pool, *drafts):
             entries = [entry for entry in owner.layout.state_entries if entry.component == "window"]
-            windows += buffers(owner, entries, owner.get_state_buf_infos())
-        return cls(*(sorted(group, key=lambda buffer: buffer.layer) for group in (pages, windows)))
+            swa_pages += buffers(owner, entries, owner.get_state_buf_infos())
+        return cls(
+            *(sorted(group, key=lambda buffer: buffer.layer) for group in (pages, swa_pages))
+        )
 
     @property
     def device(self) -> torch.device:
-        """A pipeline stage with no compressed layer has windows alone."""
-        return self.windows[0].rows.device
+        """A pipeline stage with no compressed layer has SWA pages alone."""
+        return self.swa_pages[0].rows.device
 
     def sizes(self, allocator: SWATokenToKVPoolAllocator) -> HostRank:
-        page_bytes, window_bytes = (sum(b.rows.shape[1] for b in group) for group in self)
+        page_bytes, swa_page_bytes = (sum(b.rows.shape[1] for b in group) for group in self)
         return HostRank(
             page_bytes=page_bytes,
-            window_bytes=window_bytes,
+            swa_page_bytes=swa_page_bytes,
             device_pages=ceil_div(allocator.size_full, LOGICAL_PAGE_TOKENS),
-            device_windows=ceil_div(allocator.size_swa, LOGICAL_PAGE_TOKENS),
+            device_swa_pages=ceil_div(allocator.size_swa, LOGICAL_PAGE_TOKENS),
         )
 
 
 class Blocks:
-    """Rows of host memory, of one size. Pages and windows may draw on the same ones.
+    """Rows of host memory, of one size. Pages and SWA pages may draw on the same ones.
 
     Each sharing rank owns one stretch of them, and they are handed out from all in turn.
     """
@@ -109,7 +111,7 @@ class Piece(NamedTuple):
 
 
 class HostPool(LogicalHostPool):
-    """Pages or windows of `width` blocks each, named by their first block's token indices.
+    """Pages or SWA pages of `width` blocks each, named by their first block's token indices.
 
     SGLang's own list of every free token would take 2.4 GB on each rank of a 1.28 TB copy.
     """

@@ -12,7 +12,7 @@ _PREFIX = "sglang:dsv4_pools_host_"
 
 class HostMetrics(NamedTuple):
     missed_tokens: Counter
-    windows: Gauge
+    swa_pages: Gauge
 
 
 def publish(copy: HostCopy, labels: Mapping[str, str]) -> HostMetrics:
@@ -23,14 +23,14 @@ def publish(copy: HostCopy, labels: Mapping[str, str]) -> HostMetrics:
         multiprocess_mode="mostrecent",
     )
     plan, sizes = copy.plan, copy.sizes
-    page_bytes, window_bytes = sizes.item_bytes(plan)
+    page_bytes, swa_page_bytes = sizes.item_bytes(plan)
     size.labels(**labels, pool="pages").set(plan.pages * page_bytes / sizes.sharers)
-    size.labels(**labels, pool="windows").set(plan.windows * window_bytes / sizes.sharers)
+    size.labels(**labels, pool="windows").set(plan.swa_pages * swa_page_bytes / sizes.sharers)
     missed = Counter(
         f"{_PREFIX}window_miss_tokens_total",
         "Tokens recomputed although their pages were cached, for want of a window.",
         tuple(labels),
     )
     text = "Windows in the host tier, as of the last request."
-    windows = Gauge(f"{_PREFIX}windows", text, tuple(labels), multiprocess_mode="mostrecent")
-    return HostMetrics(missed.labels(**labels), windows.labels(**labels))
+    swa_pages = Gauge(f"{_PREFIX}windows", text, tuple(labels), multiprocess_mode="mostrecent")
+    return HostMetrics(missed.labels(**labels), swa_pages.labels(**labels))

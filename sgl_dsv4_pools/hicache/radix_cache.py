@@ -46,7 +46,7 @@ class HostCache(UnifiedRadixCache):
             setattr(req, _IS_COUNTED, True)
             missed = (req.swa_branching_seqlen or 0) - req.kv.cache_protected_len
             self.metrics.missed_tokens.inc(max(missed, 0))
-            self.metrics.windows.set(self.swa_kv_pool_host.num_held)
+            self.metrics.swa_pages.set(self.swa_kv_pool_host.num_held)
         checkpoint()
         if self.on_prefilled and up_to >= len(req.origin_input_ids):
             self.on_prefilled(self, req)

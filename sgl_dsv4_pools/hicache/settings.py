@@ -32,7 +32,7 @@ def host_request(settings: Settings) -> HostRequest:
         size_gb=memory.hicache_size,
         ratio=memory.hicache_ratio if is_sized or wants_less else None,
         memory_fraction=memory.hicache_host_memory_fraction or settings.host_memory_fraction,
-        window_fraction=settings.host_window_fraction,
+        swa_fraction=settings.host_window_fraction,
     )
 
 

@@ -158,10 +158,10 @@ class HostTier(_DeepSeekV4Strategy):
     def page_counts(
         self, stock: Callable[..., tuple[int, int, int]], **arguments: object
     ) -> tuple[int, int, int]:
-        """Around `_deepseek_v4_num_host_pages`: pages, windows and c128 pages."""
+        """Around `_deepseek_v4_num_host_pages`: pages, SWA pages and c128 pages."""
         if self.plan is None:
             return stock(**arguments)
-        return self.plan.pages, self.plan.windows, self.plan.pages
+        return self.plan.pages, self.plan.swa_pages, self.plan.pages
 
     def create_cache(
         self, stock: Callable[..., object], context: object, *, cache_class: type | None = None
@@ -182,7 +182,7 @@ class HostTier(_DeepSeekV4Strategy):
         if more["storage_backend"]:
             storage = {name: more[name] for name in _STORAGE_ARGUMENTS}
         stack = build_stack(cache, params, self._buffers, copy, load_cache_event, storage)
-        cache.reserved_swa_pages = copy.plan.reserved_windows
+        cache.reserved_swa_pages = copy.plan.reserved_swa_pages
         staging_bytes = stack.cache_controller.l2_transfer_engine.device_bytes
         logger.info(
             "dsv4-pools host tier: %s; %s, placed %s, ready in %.1f s; %.2f MiB of GPU staging; "
@@ -218,10 +218,10 @@ def tier_of_this_rank(
 
 
 def _capacity(plan: HostPlan, sizes: HostRank) -> str:
-    split = " (one pool, so its split follows the traffic)" if plan.window_blocks else ""
+    split = " (one pool, so its split follows the traffic)" if plan.swa_page_blocks else ""
     return (
         f"{sizes.region_bytes(plan) / sizes.sharers / GB:,.3f} GB a rank, {plan.tokens:,} tokens "
-        f"({plan.pages / sizes.device_pages:.2f}x the device's), {plan.windows:,} windows{split}"
+        f"({plan.pages / sizes.device_pages:.2f}x the device's), {plan.swa_pages:,} windows{split}"
     )
 
 

@@ -1,4 +1,4 @@
-"""A rank's host copy: shared with its twins where it can be, and pinned in part or in whole."""
+"""A rank's host copy: shared by TP replicas where it can be, and pinned in part or in whole."""
 
 import logging
 import time
@@ -36,9 +36,9 @@ def map_host_copy(
     unshared_because: str | None,
     no_exchange_because: str | None,
 ) -> HostCopy:
-    """One copy for a node's twins, or one a rank where that cannot be."""
+    """One copy for a node's TP replicas, or one a rank where that cannot be."""
     device = buffers.device
-    twins, anyone_shares = ranks.groups()
+    tp_replicas, anyone_shares = ranks.groups()
     rooms = numa.room_bytes()  # before the exchange, as no rank fills its copy until after it
     machines, numa_nodes = zip(*ranks.exchange([ranks.node, numa.node_of(device)]), strict=True)
     here = [node for node, at in zip(numa_nodes, machines, strict=True) if at == ranks.node]
@@ -63,10 +63,10 @@ def map_host_copy(
     if anyone_shares and unshared_because is None:
         exchange = Exchange(buffers)
         why = no_exchange_because
-        if why is None and (why := exchange.join(ranks, twins)):
+        if why is None and (why := exchange.join(ranks, tp_replicas)):
             logger.warning("dsv4-pools: the GPUs cannot exchange host pages (%s)", why)
-        if isinstance(copy := mapped(twins, bool(why)), HostCopy):
-            exchanges = not why and len(twins) > 1
+        if isinstance(copy := mapped(tp_replicas, bool(why)), HostCopy):
+            exchanges = not why and len(tp_replicas) > 1
             return copy._replace(exchange=exchange if exchanges else None, no_exchange_because=why)
         exchange.close()
         unshared_because = copy
@@ -76,7 +76,7 @@ def map_host_copy(
             f"cannot allocate the host tier ({copy}). Lower --hicache-size or --hicache-ratio, "
             "or raise the limit on locked memory."
         )
-    return copy._replace(unshared_because=unshared_because if len(twins) > 1 else None)
+    return copy._replace(unshared_because=unshared_because if len(tp_replicas) > 1 else None)
 
 
 def checked_placement(memory: HostMemory) -> str:

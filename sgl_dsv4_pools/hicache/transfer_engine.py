@@ -15,7 +15,7 @@ from sgl_dsv4_pools.compat.hicache import L2Transfer
 from sgl_dsv4_pools.device.stream_barrier import Meeting
 from sgl_dsv4_pools.device.upload import Upload
 from sgl_dsv4_pools.hicache.broadcast_load import Exchange
-from sgl_dsv4_pools.hicache.fence import BACKUP, LOAD, MEETING, Fence
+from sgl_dsv4_pools.hicache.fence import BACKUP, BARRIER, LOAD, Fence
 from sgl_dsv4_pools.hicache.host_pools import HostIds, HostPool
 from sgl_dsv4_pools.kernels.host_copy import (
     SKIPPED,
@@ -30,8 +30,8 @@ from sgl_dsv4_pools.kernels.host_copy import (
 _STAGE_BYTES, _STAGE_GROWTH = 8 << 20, 4
 
 
-class Engine(L2TransferEngine):
-    """Copies with torch, as they are submitted. `pools` are the pages, then the windows."""
+class CopyEngine(L2TransferEngine):
+    """Copies with torch, as they are submitted. `pools` are the pages, then the SWA pages."""
 
     device_bytes = 0  # GPU memory held
 
@@ -44,7 +44,7 @@ class Engine(L2TransferEngine):
     ) -> None:
         super().__init__("kernel")
         self._pools, self._num_layers = pools, num_layers
-        self.fence, self._exchange, self._meetings = fence, exchange, count(1)
+        self.fence, self._exchange, self._barrier_numbers = fence, exchange, count(1)
         # By pool, for each layer: the mirrors to copy before it, and their bytes a page.
         self._mirrors_before = [_mirrors_before(pool, num_layers) for pool in pools]
         self._bytes_before = [
@@ -99,7 +99,7 @@ class Engine(L2TransferEngine):
         batches = self._prepare(slots, routes, stream)
         if exchange:
             self._publish(exchange, slots, stream)
-            self._meet(stream)  # from here on no rank's earlier work uses the pages
+            self._barrier(stream)  # from here on no rank's earlier work uses the pages
         start = self._mark(stream)
         stages: Iterable[range] = [range(self._num_layers)]
         if kind == LOAD:
@@ -108,7 +108,7 @@ class Engine(L2TransferEngine):
             mirrors = [range(at[layers.start], at[layers.stop]) for at in self._mirrors_before]
             self._copy(mirrors, batches, kind == BACKUP, stream)
             if exchange:
-                self._meet(stream)
+                self._barrier(stream)
             if on_layer_done:
                 on_layer_done(layers[-1])
         if self.fence:
@@ -118,9 +118,9 @@ class Engine(L2TransferEngine):
         return TransferCompletion(start, finish, True)
 
     def _stages(self, counts: Sequence[int]) -> Iterator[range]:
-        (pages, windows), first, enough = counts, 0, _STAGE_BYTES
-        for stop, (page_bytes, window_bytes) in enumerate(zip(*self._bytes_before, strict=True)):
-            moved = pages * page_bytes + windows * window_bytes
+        (pages, swa_pages), first, enough = counts, 0, _STAGE_BYTES
+        for stop, (page_bytes, swa_page_bytes) in enumerate(zip(*self._bytes_before, strict=True)):
+            moved = pages * page_bytes + swa_pages * swa_page_bytes
             if moved >= enough or stop == self._num_layers:
                 yield range(first, stop)
                 first, enough = stop, moved + max(_STAGE_BYTES, moved // _STAGE_GROWTH)
@@ -149,13 +149,13 @@ class Engine(L2TransferEngine):
     def _publish(self, exchange: Exchange, slots: list[Any], stream: torch.Stream) -> None:
         exchange.publish(slots)
 
-    def _meet(self, stream: torch.Stream) -> None:
+    def _barrier(self, stream: torch.Stream) -> None:
         """All ranks submit a load at one point of their loop, so it cannot cross a collective."""
         assert self.fence
-        self.fence.barrier(next(self._meetings))
+        self.fence.barrier(next(self._barrier_numbers))
 
 
-class CudaEngine(Engine):
+class CudaCopyEngine(CopyEngine):
     """Copies with our kernel, on SGLang's two copy streams."""
 
     def __init__(self, pools: Sequence[HostPool], *args: Any) -> None:
@@ -173,8 +173,8 @@ class CudaEngine(Engine):
         torch.cuda.current_stream().synchronize()
         self._slots_made = torch.Event(word.device)  # finds the current stream without Python
         if fence := self._exchange and self.fence:
-            counts = [fence.count_address(MEETING, share) for share in range(fence.sharers)]
-            self._meeting = Meeting(counts.pop(fence.share), counts)
+            counts = [fence.count_address(BARRIER, share) for share in range(fence.sharers)]
+            self._stream_barrier = Meeting(counts.pop(fence.share), counts)
 
     def _mark(self, stream: torch.Stream) -> torch.Event:
         (event := torch.cuda.Event(enable_timing=True)).record(stream)
@@ -209,8 +209,8 @@ class CudaEngine(Engine):
         with torch.cuda.stream(stream):
             exchange.publish(slots)
 
-    def _meet(self, stream: torch.Stream) -> None:
-        self._meeting(next(self._meetings), stream.cuda_stream)
+    def _barrier(self, stream: torch.Stream) -> None:
+        self._stream_barrier(next(self._barrier_numbers), stream.cuda_stream)
 
 
 def batches_at(slots: list[torch.Tensor], routes: list[HostIds], address: int) -> list[Batch]:

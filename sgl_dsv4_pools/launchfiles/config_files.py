@@ -53,10 +53,10 @@ def with_config(command: Command, mounts: Mounts) -> Command:
     file = mounts.read(name.text) if key is None or is_known(key.text) else None
     if file is None:
         hidden = name.text + (key.text if key else "")
-        cure = "Check it beside this file, in its ConfigMap or where it is mounted from."
+        fix = "Check it beside this file, in its ConfigMap or where it is mounted from."
         message = (
             f"the config file {shown(name.text)} was not read, so its settings are not checked. "
-            + (cure if is_known(hidden) else how_to_supply(hidden))
+            + (fix if is_known(hidden) else how_to_supply(hidden))
         )
         remarks = (*command.remarks, Finding("warning", name.place, message))
         return replace(command, remarks=remarks, has_unseen_file=True, is_whole=False)

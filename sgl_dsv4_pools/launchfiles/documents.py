@@ -112,8 +112,8 @@ def read_documents(file: Word) -> list[Node]:
         row = error.problem_mark.line if error.problem_mark else 0
         line = "".join(file.text.split("\n")[row : row + 1])
         has_tab = line.lstrip(" ").startswith("\t")
-        cure = ". Indent with spaces, not tabs" if has_tab else _hint(file)
-        cause = f"not valid YAML: {error.problem}, in {line[:40]!r}{cure}"
+        fix = ". Indent with spaces, not tabs" if has_tab else _hint(file)
+        cause = f"not valid YAML: {error.problem}, in {line[:40]!r}{fix}"
         raise ConfigError(f"{file.place_of_line(row)}: {cause}") from None
     except (yaml.YAMLError, OverflowError, UnicodeError) as error:
         raise ConfigError(f"{name} is not valid YAML: {str(error).splitlines()[0]}") from None

@@ -92,7 +92,7 @@ class _FileReader:
         except ConfigError:
             if is_named or LAUNCH.search(file.text):
                 raise
-            return  # a folder's other scripts are not ours to judge
+            return  # a folder's other scripts are not ours to check
         self._commands += [replace(c, group=file.place, file=str(path)) for c in commands]
 
     def finish(self) -> tuple[list[Command], list[str]]:

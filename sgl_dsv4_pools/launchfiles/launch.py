@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.config import sglang_settings
 from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
 from sgl_dsv4_pools.config.flags import OPTIONS, Settings, read_settings
-from sgl_dsv4_pools.geometry.device_budget import DEFAULT_WINDOW_RATIO, DeviceRank, stage_layers
+from sgl_dsv4_pools.geometry.device_budget import DEFAULT_SWA_RATIO, DeviceRank, stage_layers
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.layout import CacheOptions, Layout
@@ -170,16 +170,16 @@ class Launch:
             DeviceRank(
                 Layout(shape, replace(whole.options, layers=layers)),
                 self._requests + 1 + self._extra_slots,
-                self["--swa-full-tokens-ratio"] or DEFAULT_WINDOW_RATIO,
-                self.window_cap(shape),
+                self["--swa-full-tokens-ratio"] or DEFAULT_SWA_RATIO,
+                self.swa_page_cap(shape),
                 self.shards,
                 self.exchange_bytes(shape),
             )
             for layers in stage_layers(len(shape.ratios), self["--pp-size"])
         ]
 
-    def window_cap(self, shape: ModelShape) -> int:
-        """Given no ratio, SGLang sizes V4.1's windows by its requests. Otherwise 0."""
+    def swa_page_cap(self, shape: ModelShape) -> int:
+        """Given no ratio, SGLang sizes V4.1's SWA pages by its requests. Otherwise 0."""
         chunk = (self["--chunked-prefill-size"] or DEFAULT_CHUNK_TOKENS) // self.attn_dp
         is_decode, drafts = self.role == "decode", self.draft_tokens(shape)
         if not shape.kv_source_layers or self["--swa-full-tokens-ratio"]:

@@ -30,7 +30,7 @@ class Pool(NamedTuple):
     name: str
     entries: int
     entry_page_bytes: int
-    pages: int  # that one entry addresses: pages, windows or request slots
+    pages: int  # that one entry addresses: pages, SWA pages or request slots
     per: str  # what one of those is
     allocated_bytes: int  # over all pipeline stages
 
@@ -75,11 +75,11 @@ class Capacity:
             for entry in (*stage.layout.kv_entries, *stage.layout.state_entries):
                 counts[entry.name, entry.page_bytes, entry.component] += 1
                 sizes[entry.name] += stage.entry_bytes(entry, self.device)
-        windows = (self.device.windows + 1, "window")
+        swa_pages = (self.device.swa_pages + 1, "window")
         held = {
             "kv": (self.device.pages + 1, "page"),
-            "window": windows,
-            "draft": windows,
+            "window": swa_pages,
+            "draft": swa_pages,
             "request": (self.stages[0].request_slots, "request"),
         }
         rows = sorted(counts.items(), key=lambda item: list(held).index(item[0][2]))
@@ -91,7 +91,7 @@ class Capacity:
         places = [(n // self.launch.ranks_a_node, n // width) for n in range(tp * len(self.stages))]
         sharers = Counter(places)
         sizes = [
-            HostRank.of(stage.layout, device_pages=device.pages, device_windows=device.windows)
+            HostRank.of(stage.layout, device_pages=device.pages, device_swa_pages=device.swa_pages)
             for stage in self.stages
         ]
         common = {"replicas": launch.replicas, "limit_bytes": node_bytes}
@@ -107,7 +107,7 @@ class Capacity:
             or launch["--radix-eviction-policy"].lower() != "lru"
         )
         stock_pools = self._keeps_stock_pools or has_own_order
-        request = replace(request, window_fraction=share, stock_pools=stock_pools)
+        request = replace(request, swa_fraction=share, stock_pools=stock_pools)
         return plan_host(request, self.host_ranks(True, node_bytes))
 
     def stock_host(self, size_gb: float) -> HostPlan:
@@ -133,9 +133,7 @@ class Capacity:
     def _pinning_bytes(self, staging_bytes: int) -> int:
         if self.host_request is None or self.budget_bytes is None:
             return 0
-        request = replace(
-            self.host_request, window_fraction=self.launch.plugin.host_window_fraction
-        )
+        request = replace(self.host_request, swa_fraction=self.launch.plugin.host_window_fraction)
         sharers = min(self._sharing_width, self.launch.ranks_a_node)
         return pinning_bytes(request, sharers, self.budget_bytes - staging_bytes, self.exchanges)
 
@@ -155,7 +153,7 @@ class Capacity:
             return stages[0].plan(self.tokens or 0)
         fit = min(stage.tokens_in(self.budget_bytes - staging_bytes) for stage in stages)
         if not fit:
-            state = max(s.allocated_bytes(DevicePlan(0, s.window_cap)) for s in stages)
+            state = max(s.allocated_bytes(DevicePlan(0, s.swa_page_cap)) for s in stages)
             raise ConfigError(
                 f"{show_bytes(self.budget_bytes)} holds no token beside {show_bytes(state)} of "
                 "state for the running requests. Raise it, or lower --max-running-requests."

@@ -12,7 +12,7 @@ from sgl_dsv4_pools.launchfiles.unknown import shown
 from sgl_dsv4_pools.planning.deployments import Deployment, deployments
 from sgl_dsv4_pools.planning.gpus import generation_of
 from sgl_dsv4_pools.planning.models import is_another_model, named_shape
-from sgl_dsv4_pools.planning.rules.cures import parser_findings
+from sgl_dsv4_pools.planning.rules.fixes import parser_findings
 from sgl_dsv4_pools.planning.rules.pair import pair_findings
 from sgl_dsv4_pools.planning.rules.parser import VALUE, refusals
 from sgl_dsv4_pools.planning.rules.server import server_findings
@@ -29,7 +29,7 @@ _Checked = list[tuple[Deployment, list[Finding]]]
 
 
 @dataclass
-class Report:
+class CheckReport:
     findings: list[Finding] = field(default_factory=list)
     deployments: int = 0
     unread: list[str] = field(default_factory=list)
@@ -41,9 +41,9 @@ class Checker:
     model: ModelShape | None = None  # in place of the one that the commands name
     is_strict: bool = False
 
-    def check(self, commands: Sequence[Command]) -> Report:
+    def check(self, commands: Sequence[Command]) -> CheckReport:
         """A deployment that cannot be read does not stop the others."""
-        report = Report()
+        report = CheckReport()
         commands, report.findings = (commands, []) if self.model else of_v4(commands)
         by_file: dict[str, _Checked] = {}
         for deployment in deployments(commands):

@@ -59,8 +59,8 @@ def _pairs(commands: list[Command]) -> Iterator[Deployment]:
         best = max(row, default=None)
         for decode, near, nearest in zip(decodes, row, best_of_decode, strict=True):
             # A manifest without a namespace may be applied in any.
-            may_meet = near.namespace or not (prefill.namespace and decode.namespace)
-            is_related = may_meet and (near.model or near.file)
+            may_pair = near.namespace or not (prefill.namespace and decode.namespace)
+            is_related = may_pair and (near.model or near.file)
             if near == best == nearest or (near in (best, nearest) and is_related):
                 yield prefill, decode
 

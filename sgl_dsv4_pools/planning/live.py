@@ -11,7 +11,7 @@ from sgl_dsv4_pools.config.sglang_settings import SETTINGS
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import HOPPER, ROLES, Launch, Typed
-from sgl_dsv4_pools.planning.check import Report, shapes_of
+from sgl_dsv4_pools.planning.check import CheckReport, shapes_of
 from sgl_dsv4_pools.planning.rules.pair import live_pair_findings
 from sgl_dsv4_pools.protocol.description import Description, HandshakeError, shown
 from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
@@ -24,7 +24,7 @@ _FROM_VARIABLES = (
 )
 
 
-def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | None) -> Report:
+def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | None) -> CheckReport:
     """Every prefill against every decode of its model."""
     servers = servers_behind(urls, api_key)
     infos = {url: server_info(url, api_key) for url in servers}
@@ -45,7 +45,7 @@ def check_live(urls: Sequence[str], model: ModelShape | None, api_key: str | Non
             if finding.severity == "error" and len(pairs) > 1:
                 finding = finding._replace(message=finding.message + with_whom)
             findings.append(finding)
-    return Report(findings, max(len(pairs), 1))
+    return CheckReport(findings, max(len(pairs), 1))
 
 
 def _misplaced(pair: Sequence[Launch]) -> list[Finding]:

@@ -17,7 +17,7 @@ from sgl_dsv4_pools.planning.capacity import MAX_RANKS
 from sgl_dsv4_pools.planning.check import shape_of
 from sgl_dsv4_pools.planning.gpus import Gpu
 from sgl_dsv4_pools.planning.models import Model, find_model, model_at
-from sgl_dsv4_pools.planning.rules.cures import cured
+from sgl_dsv4_pools.planning.rules.fixes import fixed
 from sgl_dsv4_pools.planning.rules.parser import DEPRECATED, parse, refusals
 from sgl_dsv4_pools.planning.rules.unresolved import unknown_settings, unresolved_findings
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION
@@ -28,7 +28,7 @@ _SECRETS = ("--api-key", "--admin-api-key")
 
 
 @dataclass
-class Start:
+class PlanInputs:
     settings: dict[str, str] = field(default_factory=dict)  # those that bear on the cache
     other_words: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -54,13 +54,13 @@ class Start:
         return model_at(path, named)
 
 
-def choose_server(commands: Sequence[Command], number: int | None, role: str | None) -> Start:
+def choose_server(commands: Sequence[Command], number: int | None, role: str | None) -> PlanInputs:
     """By its number, or else the first in `role`, or else the first that prefills."""
     if number is not None and number > len(commands):
         raise ConfigError(f"--server is {number}, and the file has {len(commands)}. Lower it.")
     ranked = sorted(commands, key=lambda c: (c.role != role, c.role == "decode"))
     command = commands[number - 1] if number else ranked[0]
-    start = _start_from(cured(command, FULL_RELEASE))
+    start = _start_from(fixed(command, FULL_RELEASE))
     if len(commands) > 1:
         start.notes.insert(
             0,
@@ -111,17 +111,17 @@ def completed(settings: dict[str, str], shape: ModelShape, gpu: Gpu) -> dict[str
         settings["--speculative-num-draft-tokens"] = str(drafts)
         settings.setdefault("--speculative-num-steps", str(drafts - 1))
         settings.setdefault("--speculative-eagle-topk", "1")
-    if (typed_in.window_cap(shape) or typed_in.shards > 1) and typed_in.role != "decode":
+    if (typed_in.swa_page_cap(shape) or typed_in.shards > 1) and typed_in.role != "decode":
         settings.setdefault("--chunked-prefill-size", str(gpu.chunk_tokens))
     return settings
 
 
-def _start_from(command: Command) -> Start:
+def _start_from(command: Command) -> PlanInputs:
     for item in unknown_settings(command):
         text = item.text or ""
         raise ConfigError(f"{item.place}: {item.name} is {shown(text)}. {how_to_supply(text)}")
     remarks = (*command.remarks, *unresolved_findings(command, FULL_RELEASE, is_strict=False))
-    start = Start(notes=[f"{r.place}: {r.message}" for r in remarks if r.severity != "note"])
+    start = PlanInputs(notes=[f"{r.place}: {r.message}" for r in remarks if r.severity != "note"])
     start.command = command
     for key, given in Launch(command.typed, command.place).given.items():
         item, value = given[-1]

@@ -12,7 +12,7 @@ from sgl_dsv4_pools.launchfiles.launch import Launch
 from sgl_dsv4_pools.planning.capacity import HOST_COPY_BYTES, Capacity
 from sgl_dsv4_pools.planning.gpus import GPUS
 from sgl_dsv4_pools.planning.models import Model
-from sgl_dsv4_pools.planning.plan_settings import Start
+from sgl_dsv4_pools.planning.plan_settings import PlanInputs
 from sgl_dsv4_pools.planning.weights import static_bytes, weights_of
 
 
@@ -36,11 +36,11 @@ def device_report(capacity: Capacity, prompt_tokens: int) -> dict[str, Any]:
         "pools": [pool._asdict() for pool in capacity.pools()],
         "dp_groups": capacity.launch.attn_dp * capacity.launch.replicas,
         "device_tokens": device.tokens,
-        "device_windows": device.windows,
+        "device_windows": device.swa_pages,
         "device_bytes": max(stage.allocated_bytes(device) for stage in capacity.stages),
         "stock_device_tokens": capacity.stock_device.tokens,
         "handoff_tokens": prompt_tokens,
-        "handoff_bytes": layout.handoff_bytes(prompt_tokens),
+        "handoff_bytes": layout.transfer_bytes(prompt_tokens),
         "retraction_host_bytes": _retraction_bytes(capacity.launch),
     }
 
@@ -66,13 +66,13 @@ def host_report(
     return {
         "host_gb_per_rank": size_gb,
         "host_tokens": plan.tokens,
-        "host_windows": plan.windows,
+        "host_windows": plan.swa_pages,
         "host_sharers": min(rank.sharers for rank in ranks),
         "host_bytes_per_node": max(by_node) * capacity.launch.replicas,
-        "host_is_one_pool": bool(plan.window_blocks),
+        "host_is_one_pool": bool(plan.swa_page_blocks),
         "gpu_pinning_bytes": max(each if capacity.exchanges else whole) // PINNED_BYTES_A_GPU_BYTE,
         "stock_host_tokens": stock.tokens,
-        "stock_host_windows": stock.windows,
+        "stock_host_windows": stock.swa_pages,
         "stock_gpu_staging_bytes": capacity.stock_staging_bytes(stock),
     }
 
@@ -96,7 +96,7 @@ def staging_report(capacity: Capacity, pinning_bytes: int, headroom: int) -> dic
 
 
 def launch_report(
-    model_path: str, start: Start, capacity: Capacity, request: HostRequest | None
+    model_path: str, start: PlanInputs, capacity: Capacity, request: HostRequest | None
 ) -> dict[str, Any]:
     launch, settings = capacity.launch, start.settings
     values = {

@@ -19,17 +19,17 @@ def test_off_unless_asked_for_whatever_else_is_set():
     assert read(SGLANG_ENABLE_DSV4_POOLS="False") == read(SGLANG_ENABLE_DSV4_POOLS="") == Settings()
 
 
-def test_every_flag_has_a_twin():
+def test_every_flag_has_a_variable():
     flags = "--enable-dsv4-pools --dsv4-pools-disable gather,best-fit --dsv4-pools-staging-mb 8"
-    twins = read(
+    variables = read(
         SGLANG_ENABLE_DSV4_POOLS=" True\r",
         SGLANG_DSV4_POOLS_DISABLE="Gather, best_fit,",
         SGLANG_DSV4_POOLS_STAGING_MB="8",
     )
-    assert read(flags) == twins == Settings(True, frozenset({"gather", "best-fit"}), 8)
+    assert read(flags) == variables == Settings(True, frozenset({"gather", "best-fit"}), 8)
 
 
-def test_a_flag_wins_over_its_twin():
+def test_a_flag_wins_over_its_variable():
     assert read(**ON).staging_bytes == 64 << 20
     assert (
         read("--dsv4-pools-staging-mb 0", **ON, SGLANG_DSV4_POOLS_STAGING_MB="8").staging_bytes == 0

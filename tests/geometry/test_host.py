@@ -18,7 +18,7 @@ from sgl_dsv4_pools.geometry.host_budget import (
 )
 
 TIB = 1 << 40
-FLASH = HostRank.of(Layout.from_config("flash"), device_pages=8192, device_windows=819)
+FLASH = HostRank.of(Layout.from_config("flash"), device_pages=8192, device_swa_pages=819)
 NODE = [replace(FLASH, sharers=8, limit_bytes=int(1.83 * TIB), free_bytes=int(1.7 * TIB))] * 8
 
 ranks = st.builds(
@@ -28,7 +28,7 @@ ranks = st.builds(
     st.sampled_from(["flash", "pro"]),
     st.sampled_from([0, 4]),
     device_pages=st.integers(64, 40000),
-    device_windows=st.integers(4, 64),
+    device_swa_pages=st.integers(4, 64),
     sharers=st.sampled_from([1, 2, 8]),
 )
 shares = st.none() | st.floats(0.01, 0.5)
@@ -36,7 +36,7 @@ shares = st.none() | st.floats(0.01, 0.5)
 
 @given(ranks, st.integers(2, 2000), shares, st.booleans())
 def test_a_size_is_spent_to_within_1_percent_and_never_passed(rank, size_gb, share, stock):
-    plan = plan_host(HostRequest(size_gb=size_gb, window_fraction=share, stock_pools=stock), [rank])
+    plan = plan_host(HostRequest(size_gb=size_gb, swa_fraction=share, stock_pools=stock), [rank])
     budget = size_gb * GB * rank.sharers
     assert 0.99 * budget <= rank.pool_bytes(plan) <= rank.region_bytes(plan) <= budget
 
@@ -49,7 +49,7 @@ def test_unlike_ranks_get_one_plan_that_fits_each(unlike, size_gb):
 
 @given(ranks, st.floats(0.5, 16), shares)
 def test_a_ratio_is_host_tokens_over_device_tokens(rank, ratio, share):
-    plan = plan_host(HostRequest(ratio=ratio, window_fraction=share), [rank])
+    plan = plan_host(HostRequest(ratio=ratio, swa_fraction=share), [rank])
     assert plan.pages == int(rank.device_pages * ratio)
 
 
@@ -65,32 +65,32 @@ def test_the_value_that_a_refusal_offers_works(rank, free_gb, by_size, scale):
         assert plan_host(offered, node).pages >= 32
 
 
-def test_windows_take_their_share():
-    plan = plan_host(HostRequest(size_gb=160, memory_fraction=0.8, window_fraction=0.1), NODE)
-    assert plan.windows * FLASH.window_bytes == pytest.approx(128 * GB, rel=0.001)
-    assert plan.reserved_windows == plan.windows
+def test_swa_pages_take_their_share():
+    plan = plan_host(HostRequest(size_gb=160, memory_fraction=0.8, swa_fraction=0.1), NODE)
+    assert plan.swa_pages * FLASH.swa_page_bytes == pytest.approx(128 * GB, rel=0.001)
+    assert plan.reserved_swa_pages == plan.swa_pages
     assert plan.tokens > 288_000_000
 
 
 @given(ranks, st.floats(0.5, 16))
-def test_a_ratio_gives_no_fewer_pages_or_windows_than_stock(rank, ratio):
+def test_a_ratio_gives_no_fewer_pages_or_swa_pages_than_stock(rank, ratio):
     ours, stock = (plan_host(HostRequest(ratio=ratio, stock_pools=s), [rank]) for s in (0, 1))
     assert ours.pages >= stock.pages
-    assert ours.reserved_windows >= ours.windows >= stock.windows
+    assert ours.reserved_swa_pages >= ours.swa_pages >= stock.swa_pages
 
 
 @given(ranks, st.integers(2, 2000))
-def test_a_size_reserves_the_windows_that_stock_has_in_as_many_bytes(rank, size_gb):
+def test_a_size_reserves_the_swa_pages_that_stock_has_in_as_many_bytes(rank, size_gb):
     ours = plan_host(HostRequest(size_gb=size_gb), [rank])
     stock = plan_host(HostRequest(size_gb=size_gb, stock_pools=True), [replace(rank, sharers=1)])
-    assert ours.reserved_windows >= stock.windows
+    assert ours.reserved_swa_pages >= stock.swa_pages
 
 
 @given(ranks)
-def test_one_pool_pads_pages_and_windows_little(rank):
-    page, window = rank.item_bytes(plan_host(HostRequest(size_gb=8), [rank]))
+def test_one_pool_pads_pages_and_swa_pages_little(rank):
+    page, swa_page = rank.item_bytes(plan_host(HostRequest(size_gb=8), [rank]))
     assert 1 <= page / rank.page_bytes < 1.07
-    assert 1 <= window / rank.window_bytes < 1.07
+    assert 1 <= swa_page / rank.swa_page_bytes < 1.07
 
 
 def test_pinning_takes_2_mib_of_each_gpu_for_a_gib():
@@ -139,7 +139,11 @@ def test_refusals(request_, free_gb, message):
 @pytest.mark.parametrize("plan", [HostPlan(1000, 7, 8), HostPlan(1001, 3), HostPlan(3, 1)])
 def test_a_share_covers_the_counters_and_its_own_blocks_and_little_else(plan):
     rank = HostRank(
-        page_bytes=1_000_000, window_bytes=7_900_000, device_pages=1, device_windows=1, sharers=4
+        page_bytes=1_000_000,
+        swa_page_bytes=7_900_000,
+        device_pages=1,
+        device_swa_pages=1,
+        sharers=4,
     )
     for share in range(4):
         spans = rank.share_of(plan, share)

@@ -26,7 +26,7 @@ def policy(name):
 @pytest.mark.parametrize(
     ("write", "shape", "flags"),
     [
-        ("write_through", SMALL, MTP),  # the digest covers the draft's window too
+        ("write_through", SMALL, MTP),  # the digest covers the draft's SWA page too
         ("write_back", SMALL, MTP),
         ("write_through_selective", SMALL, ()),
         ("write_through", V41, ()),
@@ -46,14 +46,14 @@ def test_evicted_prompts_come_back_byte_for_byte(cleanup, tmp_path, write, shape
 
 @pytest.mark.parametrize("write", POLICIES)
 @pytest.mark.parametrize("share", [None, 0.01])
-def test_long_conversations_keep_their_windows_where_stock_loses_them(
+def test_long_conversations_keep_their_swa_pages_where_stock_loses_them(
     cleanup, tmp_path, write, share
 ):
     flags = (*policy(write), "--hicache-ratio", "4")
-    (rank,) = start_ranks(cleanup, tmp_path, pages=200, windows=6, flags=flags)
+    (rank,) = start_ranks(cleanup, tmp_path, pages=200, swa_pages=6, flags=flags)
     prompts, hits = conversations(3, 3, 8300, 520), {}
     for ours in (False, True):
-        rank.call("start", ours, HostRequest(ratio=4, window_fraction=share) if ours else None)
+        rank.call("start", ours, HostRequest(ratio=4, swa_fraction=share) if ours else None)
         hits[ours] = [sum(served[1:]) for _, served in rank.call("ask", prompts)][3:]
     assert hits[True] == [len(prompt) // 256 * 256 for prompt in prompts[:-3]]
     assert hits[False][0] == 0
@@ -63,7 +63,7 @@ def test_long_conversations_keep_their_windows_where_stock_loses_them(
 @pytest.mark.parametrize("keeps_output", [True, False])
 def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, keeps_output):
     (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write))
-    rank.call("start", True, HostPlan(pages=100, windows=20, window_blocks=3))
+    rank.call("start", True, HostPlan(pages=100, swa_pages=20, swa_page_blocks=3))
     first, other, output = conversations(3, 1, 2400, 0)
     output = output[:400]
     again = first + output * keeps_output + [7] * 300
@@ -76,7 +76,7 @@ def test_a_turn_resumes_after_its_output_or_before_it(cleanup, tmp_path, write, 
 def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write, plan):
     (rank,) = start_ranks(cleanup, tmp_path, flags=policy(write), events=True)
     rank.call("start", True, plan)
-    rng, prompts, outputs = random.Random(plan.windows), [[5]], [[]]
+    rng, prompts, outputs = random.Random(plan.swa_pages), [[5]], [[]]
     for _ in range(50):
         at = rng.randrange(max(len(prompts) - 8, 0), len(prompts))
         earlier = prompts[at] + outputs[at]
@@ -91,13 +91,13 @@ def test_forks_and_pressure_lose_no_byte_page_or_event(cleanup, tmp_path, write,
     assert any(served.from_host for _, served in answers)
     announced, held = rank.call("pages_by_events")
     assert announced == held
-    free = (plan.blocks, plan.blocks // plan.window_blocks) if plan.window_blocks else plan[:2]
+    free = (plan.blocks, plan.blocks // plan.swa_page_blocks) if plan.swa_page_blocks else plan[:2]
     assert rank.call("free_after_evicting_everything") == (24, 12, *free)
 
 
 @pytest.mark.parametrize("write", POLICIES)
-def test_a_long_session_keeps_its_window_among_short_requests(cleanup, tmp_path, write):
-    (rank,) = start_ranks(cleanup, tmp_path, pages=192, windows=9, flags=policy(write))
+def test_a_long_session_keeps_its_swa_page_among_short_requests(cleanup, tmp_path, write):
+    (rank,) = start_ranks(cleanup, tmp_path, pages=192, swa_pages=9, flags=policy(write))
     rank.call("start", True, HostRequest(size_gb=0.2))
     talk, hits = conversations(1, 5, 3300, 300), []
     for number, turn in enumerate(talk):
@@ -109,7 +109,7 @@ def test_a_long_session_keeps_its_window_among_short_requests(cleanup, tmp_path,
 
 def test_short_chats_hit_as_on_stock_at_one_ratio(cleanup, tmp_path):
     flags, prompts = ("--hicache-ratio", "6"), conversations(48, 2, 600, 40)
-    (rank,) = start_ranks(cleanup, tmp_path, pages=200, windows=20, flags=flags)
+    (rank,) = start_ranks(cleanup, tmp_path, pages=200, swa_pages=20, flags=flags)
     for ours, request in ((False, None), (True, HostRequest(ratio=6))):
         rank.call("start", ours, request)
         assert all(sum(served[1:]) == 512 for _, served in rank.call("ask", prompts)[48:])
@@ -118,8 +118,8 @@ def test_short_chats_hit_as_on_stock_at_one_ratio(cleanup, tmp_path):
 def hits_at_one_ratio(cleanup, folder, write, before, after):
     """Stock's and ours, in percent of the turns `after`, with a host five times the device."""
     shape, more = ModelShape((128,)), {"flags": policy(write), "copies_bytes": False}
-    (rank,) = start_ranks(cleanup, folder, pages=48, windows=12, shape=shape, **more)
-    sizes = HostRank.of(Layout.from_config("flash"), device_pages=48, device_windows=12)
+    (rank,) = start_ranks(cleanup, folder, pages=48, swa_pages=12, shape=shape, **more)
+    sizes = HostRank.of(Layout.from_config("flash"), device_pages=48, device_swa_pages=12)
     prompts, hits = prompts_of([*before, *after]), []
     for ours in (False, True):
         rank.call("start", ours, plan_host(HostRequest(ratio=5, stock_pools=not ours), [sizes]))
@@ -166,7 +166,9 @@ def test_an_early_turn_hits_as_on_stock_after_a_flood_of_long_prompts(cleanup, t
 def test_room_for_an_swa_page_is_not_made_of_its_own_kv_pages(cleanup, tmp_path):
     """Written back, a node that was loaded and then forked from lacks only its SWA page."""
     (rank,) = start_ranks(cleanup, tmp_path, flags=policy("write_back"))
-    rank.call("start", True, HostPlan(pages=8, windows=1, window_blocks=5, reserved_windows=9))
+    rank.call(
+        "start", True, HostPlan(pages=8, swa_pages=1, swa_page_blocks=5, reserved_swa_pages=9)
+    )
     (document,) = conversations(1, 1, 1000, 0)
     fork = document[:300] + [7] * 100
     rank.call("ask", [document])
@@ -182,8 +184,8 @@ def test_room_for_an_swa_page_is_not_made_of_its_own_kv_pages(cleanup, tmp_path)
 @pytest.mark.parametrize("name", TRAFFICS)
 def test_one_pool_hits_more_than_stock_in_as_many_bytes(cleanup, tmp_path, name, write):
     shape, more = ModelShape((128,)), {"flags": policy(write), "copies_bytes": False}
-    (rank,) = start_ranks(cleanup, tmp_path, pages=300, windows=40, shape=shape, **more)
-    sizes = HostRank.of(Layout.from_config("flash"), device_pages=300, device_windows=40)
+    (rank,) = start_ranks(cleanup, tmp_path, pages=300, swa_pages=40, shape=shape, **more)
+    sizes = HostRank.of(Layout.from_config("flash"), device_pages=300, device_swa_pages=40)
     prompts, hits = prompts_of(made_up(name, requests=200, crowding=0.1)), {}
     for ours in (False, True):
         rank.call("start", ours, plan_host(HostRequest(size_gb=1.5, stock_pools=not ours), [sizes]))
@@ -191,8 +193,8 @@ def test_one_pool_hits_more_than_stock_in_as_many_bytes(cleanup, tmp_path, name,
     assert hits[True] > hits[False] > 10
 
 
-def test_the_kernel_moves_a_window_that_lies_in_blocks(cleanup, tmp_path):
-    (rank,) = start_ranks(cleanup, tmp_path, pages=8, windows=6, shape=ModelShape((4,)))
+def test_the_kernel_moves_an_swa_page_that_lies_in_blocks(cleanup, tmp_path):
+    (rank,) = start_ranks(cleanup, tmp_path, pages=8, swa_pages=6, shape=ModelShape((4,)))
     rank.call("start", True, HostPlan(20, 4, 3))
     prompts = conversations(3, 2, 800, 100)
     wanted = rank.call("cold", prompts)
@@ -218,7 +220,7 @@ def test_attaching_storage_later_is_refused_with_the_way_out(cleanup, tmp_path):
 
 def test_an_open_session_outlasts_newer_prompts(cleanup, tmp_path):
     (rank,) = start_ranks(cleanup, tmp_path, flags=("--enable-session-radix-cache",))
-    rank.call("start", True, HostPlan(pages=40, windows=64))
+    rank.call("start", True, HostPlan(pages=40, swa_pages=64))
     rank.call("in_session", [9] * 2100)
     rank.call("ask", [[100 + n] * 1100 for n in range(30)])
     assert sum(rank.call("in_session", [9] * 2400)[1:]) == 2048

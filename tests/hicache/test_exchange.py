@@ -8,12 +8,12 @@ from sgl_dsv4_pools.geometry.host_budget import HostPlan
 from sgl_dsv4_pools.geometry.model import ModelShape
 
 PROMPTS = conversations(4, 3, 1400, 260)
-ONE_POOL, TWO_POOLS = HostPlan(32, 8, window_blocks=3), HostPlan(34, 10)
+ONE_POOL, TWO_POOLS = HostPlan(32, 8, swa_page_blocks=3), HostPlan(34, 10)
 
 
 def start(cleanup, folder, count):
     variables = WITH_TESTS | {"MAPPABLE": "1"}
-    return start_ranks(cleanup, folder, count, pages=14, windows=10, variables=variables)
+    return start_ranks(cleanup, folder, count, pages=14, swa_pages=10, variables=variables)
 
 
 def all_are_right(ranks, wanted):
@@ -37,11 +37,11 @@ def test_each_loads_a_share_and_all_hold_the_whole_though_one_is_slow(
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the race is certain only with blocking copies")
-def test_without_the_meetings_a_slow_rank_spoils_the_answers(cleanup, tmp_path):
+def test_without_the_barriers_a_slow_rank_spoils_the_answers(cleanup, tmp_path):
     ranks = start(cleanup, tmp_path, 2)
     on_all(ranks, "start_exchanging", ONE_POOL)
     wanted = on_all(ranks, "cold", PROMPTS)[0]
-    on_all(ranks, "skip_meetings")
+    on_all(ranks, "skip_barriers")
     ranks[1].call("slow_down")
     assert not all_are_right(ranks, wanted)
 
@@ -57,7 +57,7 @@ def test_where_one_rank_cannot_map_all_load_everything(cleanup, tmp_path):
 
 def test_a_stage_with_no_compressed_layer(cleanup, tmp_path):
     more = {"shape": ModelShape((0, 0)), "variables": WITH_TESTS | {"MAPPABLE": "1"}}
-    ranks = start_ranks(cleanup, tmp_path, 2, pages=14, windows=10, **more)
+    ranks = start_ranks(cleanup, tmp_path, 2, pages=14, swa_pages=10, **more)
     for plan in (ONE_POOL, TWO_POOLS):
         on_all(ranks, "start_exchanging", plan)
         wanted = on_all(ranks, "cold", PROMPTS)[0]

@@ -22,10 +22,10 @@ PROMPTS = conversations(4, 5, 1400, 260)
 def stress(cleanup, folder, write, fenced):
     """Whether every answer was right, with one slowed rank and constant eviction."""
     flags = ("--hicache-write-policy", write)
-    ranks = start_ranks(cleanup, folder, 2, pages=14, windows=10, flags=flags)
+    ranks = start_ranks(cleanup, folder, 2, pages=14, swa_pages=10, flags=flags)
     if DEVICE == "cpu":
         on_all(ranks, "acknowledge_alone")
-    on_all(ranks, "start", True, HostPlan(pages=32, windows=8, window_blocks=3))
+    on_all(ranks, "start", True, HostPlan(pages=32, swa_pages=8, swa_page_blocks=3))
     wanted = on_all(ranks, "cold", PROMPTS)[0]
     on_all(ranks, "fence_on_streams")
     if not fenced:
@@ -47,11 +47,11 @@ def test_without_the_fence_it_does(cleanup, tmp_path):
 
 
 @pytest.mark.parametrize("write", ["write_through", "write_back", "write_through_selective"])
-def test_ranks_choose_alike_while_a_full_pool_evicts_pages_and_windows(cleanup, tmp_path, write):
+def test_ranks_choose_alike_while_a_full_pool_evicts_pages_and_swa_pages(cleanup, tmp_path, write):
     more = {"flags": ("--hicache-write-policy", write), "copies_bytes": False}
     ranks = start_ranks(cleanup, tmp_path, 2, 300, 40, ModelShape((128,)), **more)
     for name in TRAFFICS:
-        on_all(ranks, "start", True, HostPlan(pages=900, windows=40, window_blocks=8))
+        on_all(ranks, "start", True, HostPlan(pages=900, swa_pages=40, swa_page_blocks=8))
         prompts = prompts_of(made_up(name, requests=200, crowding=0.1))
         first, second = on_all(ranks, "replay", prompts, 8192)  # the fence compares their choices
         assert first == second
@@ -104,8 +104,8 @@ def test_where_one_rank_cannot_share_all_fall_back_within_the_budget(cleanup, tm
 
 def test_dp_attention_ranks_keep_a_copy_each(cleanup, tmp_path):
     ranks = start_ranks(cleanup, tmp_path, 2)
-    for twins, rank in enumerate(ranks):
-        rank.begin("start", True, HostRequest(), twins)
+    for tp_group, rank in enumerate(ranks):
+        rank.begin("start", True, HostRequest(), tp_group)
     assert ranks[0].result() == ranks[1].result()
     assert [(f["sharers"], f["why"]) for f in on_all(ranks, "facts")] == [(1, None)] * 2
 
@@ -123,7 +123,7 @@ def test_a_budget_that_does_not_fit_is_refused_on_every_rank_before_any_is_mappe
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="acknowledging alone needs blocking copies")
 def test_ranks_that_pick_other_pages_or_stall_end_in_an_error(cleanup, tmp_path):
-    ranks = start_ranks(cleanup, tmp_path, 2, pages=14, windows=10)
+    ranks = start_ranks(cleanup, tmp_path, 2, pages=14, swa_pages=10)
     on_all(ranks, "acknowledge_alone")
     on_all(ranks, "shorten_timeout")
     on_all(ranks, "start", True, HostRequest(ratio=4))

@@ -179,7 +179,7 @@ def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkey
         allocator = SimpleNamespace(size_full=tokens, size_swa=sizes.swa_max_total_num_tokens)
         ranks = [host_rank(pool, draft, allocator, 4 // attn_dp, monkeypatch) for pool in pools]
         real = plan_host(HostRequest(size_gb=host[1]), ranks)
-        assert (plan["host_tokens"], plan["host_windows"]) == (real.tokens, real.windows)
+        assert (plan["host_tokens"], plan["host_windows"]) == (real.tokens, real.swa_pages)
 
 
 _STORE = "--hicache-storage-backend"
@@ -243,7 +243,7 @@ def planned_tier(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_v41s_windows_are_sized_by_its_requests_as_sglang_does(seed, tmp_path):
+def test_v41s_swa_pages_are_sized_by_its_requests_as_sglang_does(seed, tmp_path):
     rng = random.Random(seed)
     write_model(tmp_path, V41_FLASH)
     config = json.loads((path := tmp_path / "config.json").read_text())

@@ -156,7 +156,7 @@ def test_one_finding_for_one_slip(prefill, decode, severity, cause):
         ("--enable-dsv4-pools", 0.04, "768"),
     ],
 )
-def test_a_window_pool_that_would_hang_the_server(flags, ratio, needed):
+def test_a_swa_pool_that_would_hang_the_server(flags, ratio, needed):
     sizes = f"--chunked-prefill-size 1024 --max-total-tokens 16384 --swa-full-tokens-ratio {ratio}"
     errors = [error["message"] for error in pasted(f"{flags} {sizes}", sizes).findings("error")]
     assert [f"fewer than {needed} a long" in error for error in errors] == [True] * bool(needed)

@@ -34,7 +34,7 @@ def serve(cleanup):
     return start
 
 
-def test_stock_servers_are_judged_by_their_flags(serve):
+def test_stock_servers_are_checked_by_their_flags(serve):
     decode = serve(DECODE | {"enable_deepseek_v4_fp4_indexer": True}, key="k")
     run("check", "--live", prefill := serve(INFO), decode).assert_refused("--api-key")
     result = run("check", "--json", "--live", prefill, decode, "--api-key", "k")

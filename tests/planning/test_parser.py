@@ -20,7 +20,7 @@ from sgl_dsv4_pools.launchfiles.command import Reading
 from sgl_dsv4_pools.launchfiles.files import read_files
 from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
 from sgl_dsv4_pools.launchfiles.shell.scripts import read_pasted
-from sgl_dsv4_pools.planning.rules import cures
+from sgl_dsv4_pools.planning.rules import fixes
 from sgl_dsv4_pools.planning.rules.parser import DEPRECATED, refusals
 from sgl_dsv4_pools.testing.weightless.setup import environment
 
@@ -81,14 +81,14 @@ def pasted(words, release):
     return read_pasted(f"{SERVE} {shlex.join(words)}", "--server", None, Reading(release))[0]
 
 
-def with_cures(words, findings):
+def with_fixes(words, findings):
     """As a reader of the messages would edit them."""
     text = f" {shlex.join(words)} "
     for finding in findings:
-        cure = re.search(r"(?:Write (.*) in place of|Drop) (--.*)\.$", finding["message"])
-        if cure and ": SGLang " in finding["message"]:
-            for at, old in enumerate(re.split(r" (?=--)", cure[2])):
-                text = text.replace(f" {old} ", f" {(cure[1] or '') * (at == 0)} ")
+        fix = re.search(r"(?:Write (.*) in place of|Drop) (--.*)\.$", finding["message"])
+        if fix and ": SGLang " in finding["message"]:
+            for at, old in enumerate(re.split(r" (?=--)", fix[2])):
+                text = text.replace(f" {old} ", f" {(fix[1] or '') * (at == 0)} ")
     return shlex.split(text)
 
 
@@ -137,23 +137,23 @@ def test_a_config_file_is_read_as_sglang_reads_it(real, text, tmp_path):
     assert ours == real.takes(["--model-path", "x", *words])
 
 
-def test_each_known_cure_parses(real):
+def test_each_known_fix_parses(real):
     takes_value = ("-bs", "-backend", "-mode", "-compiler")
     values = {"-backend": "fa3", "-mode": "round-robin-split", "-compiler": "eager", "-bs": "8"}
     lines = [
-        [flag, *(values[end] for end in takes_value if flag.endswith(end))] for flag in cures._FLAGS
+        [flag, *(values[end] for end in takes_value if flag.endswith(end))] for flag in fixes._FLAGS
     ]
     lines += [["--tp", "8", "--dp", "8", "--enable-dp-attention"], ["--tp_size", "4"]]
     lines += [["--tp", "8", "--attn-dp-size", "8"], ["--attention-backend", "compressed"]]
     for words in lines:
         server = f"{SERVE} {shlex.join(words)}"
         result = run("check", "--json", "--sglang", real.release, "--server", server)
-        assert real.takes(["--model-path=x", *with_cures(words, result.json["findings"])]), (
+        assert real.takes(["--model-path=x", *with_fixes(words, result.json["findings"])]), (
             result.out
         )
 
 
-def test_the_shared_recipes_and_their_cures(real, shared_data):
+def test_the_shared_recipes_and_their_fixes(real, shared_data):
     verdicts = set()
     for path in sorted((shared_data / "recipes").rglob("*.yaml")):
         findings = run("check", "--json", "--strict", "--sglang", real.release, path).json[
@@ -165,7 +165,7 @@ def test_the_shared_recipes_and_their_cures(real, shared_data):
             is_dynamo = command.launcher == "dynamo"
             all_parse &= (parses := real.takes(words, is_dynamo))
             assert is_taken(command, real.release) == parses, command.place
-            assert real.takes(with_cures(words, findings), is_dynamo), command.place
+            assert real.takes(with_fixes(words, findings), is_dynamo), command.place
         errors = [f for f in findings if f["severity"] == "error" and ": SGLang " in f["message"]]
         assert all_parse == (not errors)
         verdicts.add(all_parse)

@@ -79,7 +79,7 @@ def test_decodes_saving_follows_sglangs_radix_cache(traces, pages, tmp_path, cle
     spec = HostSpec(ModelShape((128,)), pages, 16, tmp_path / "meet", variables=WITH_TESTS)
     cleanup.callback((peer := ForkedPeer("cache", decode.RANK, spec, tmp_path)).stop)
     real, whole = peer.call("unsent_pages", prompts_of(turns)), sum(turn.pages for turn in turns)
-    # The model lets the one or two pages under a window take room, which decode does not keep.
+    # The model lets the one or two pages under an SWA page take room, which decode does not keep.
     assert Replay(turns, 1).unsent_pages(pages) == pytest.approx(real, abs=2 * len(turns))
     assert real > whole / 4
     # MTP keys the tree by pairs of tokens, which costs a prompt at most its last shared page.
@@ -150,7 +150,7 @@ def test_a_mooncake_trace_shares_blocks_between_lines(tmp_path):
         for at, last in enumerate((1, 1, 2, 3))
     ]
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    # The third finds pages but no window at the fork, and leaves one for the fourth.
+    # The third finds pages but no SWA page at the fork, and leaves one for the fourth.
     assert curve(path)["curve"][0]["recomputed_tokens"] == 4400 - 1024 - 512
 
 

@@ -10,12 +10,12 @@ from support.connectors import DEVICE, WITH_TESTS
 from support.forking import ForkedPeer
 
 
-def start_ranks(cleanup, folder, count=1, pages=24, windows=12, shape=SMALL, **more):
+def start_ranks(cleanup, folder, count=1, pages=24, swa_pages=12, shape=SMALL, **more):
     more = {"device": DEVICE, "world_size": count, "variables": WITH_TESTS} | more
     rank_class = more.pop("rank_class", "support.host_ranks:CheckedRank")
     meeting, ranks = folder / f"meeting{len(list(folder.iterdir()))}", []
     for rank in range(count):
-        spec = HostSpec(shape, pages, windows, meeting, rank=rank, **more)
+        spec = HostSpec(shape, pages, swa_pages, meeting, rank=rank, **more)
         peer_class = ForkedPeer if spec.device == "cpu" else Peer
         name = f"{meeting.name}-{rank}"
         ranks.append(peer_class(name, rank_class, spec, folder))

@@ -79,8 +79,8 @@ class CheckedRank(CopyBench):
         device.synchronize()
         return all(torch.equal(*rows[1 : 1 + 2 * total].chunk(2)) for rows in buffers)
 
-    def skip_meetings(self):
-        self.cache.cache_controller.l2_transfer_engine._meet = lambda _: None
+    def skip_barriers(self):
+        self.cache.cache_controller.l2_transfer_engine._barrier = lambda _: None
 
     def may_send_first(self, prompt):
         """As prefill would decide it during the prompt's last forward pass."""
@@ -146,7 +146,7 @@ class CheckedRank(CopyBench):
                 part.free_pages = part.free_pages.flip(0)
 
     def free_after_evicting_everything(self):
-        """Device pages, device windows, host pages and host windows."""
+        """Device pages, device SWA pages, host pages and host SWA pages."""
         from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
         cache, allocator = self.cache, self.cache.token_to_kv_pool_allocator

@@ -1,4 +1,4 @@
-"""Our pages and windows, as the objects that SGLang keeps in a storage backend.
+"""Our pages and SWA pages, as the objects that SGLang keeps in a storage backend.
 
 SGLang has a host pool for each kind of entry. An object is one page of one pool, layer after layer.
 """

@@ -101,8 +101,8 @@ def _branch_remarks(asked: dict[str, str], is_cut_short: bool, place: str) -> li
     by_source: dict[str, Finding] = {}
     for condition, where in asked.items():
         named = " and ".join(sources(condition)) or f"`{shown(condition)}`"
-        cure = how_to_supply(condition) if "--env" in how_to_supply(condition) else ""
-        message = f"{named} could not be resolved, so each way on from here was checked. {cure}"
+        fix = how_to_supply(condition) if "--env" in how_to_supply(condition) else ""
+        message = f"{named} could not be resolved, so each way on from here was checked. {fix}"
         by_source.setdefault(named, Finding("note", where, message.strip()))
     if not is_cut_short:
         return list(by_source.values())

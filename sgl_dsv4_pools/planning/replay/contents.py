@@ -14,22 +14,22 @@ class Room(NamedTuple):
     """Each kind may always fill its own count, and both together `blocks`."""
 
     pages: int
-    windows: int
+    swa_pages: int
     blocks: int = 0  # 0 for two pools
-    window_blocks: int = 0
+    swa_page_blocks: int = 0
 
 
-class Contents:
+class CacheContents:
     def __init__(self, room: Room) -> None:
         self._room = room
         self.num_pages = 0  # the most recently used so many
         self._paths: list[list[Point]] = []  # by turn
         self._last_used: list[int] = []  # by turn: the pages that no later one has used
         self._oldest = 0  # turn that still has pages
-        self._windows: OrderedDict[Point, int] = OrderedDict()  # each with its turn
+        self._swa_pages: OrderedDict[Point, int] = OrderedDict()  # each with its turn
         self._by_branch: defaultdict[Branch, list[int]] = defaultdict(list)
 
-    def deepest_window(self, path: list[Point], limit: int) -> int:
+    def deepest_swa_page(self, path: list[Point], limit: int) -> int:
         for branch, stop in reversed(path):
             pages = self._by_branch[branch]
             if at := bisect_right(pages, min(stop, limit)):
@@ -44,23 +44,23 @@ class Contents:
         self._last_used.append(path[-1][1])
         self.num_pages += path[-1][1] - held
 
-    def use_window(self, point: Point) -> None:
-        if self._windows.pop(point, None) is None:
+    def use_swa_page(self, point: Point) -> None:
+        if self._swa_pages.pop(point, None) is None:
             insort(self._by_branch[point[0]], point[1])
-        self._windows[point] = len(self._paths) - 1
+        self._swa_pages[point] = len(self._paths) - 1
 
     def evict(self) -> None:
         room = self._room
         while True:
-            num_windows = len(self._windows)
-            excess = self.num_pages + num_windows * room.window_blocks - room.blocks
+            num_swa_pages = len(self._swa_pages)
+            excess = self.num_pages + num_swa_pages * room.swa_page_blocks - room.blocks
             spare_pages = self.num_pages - room.pages
-            if excess <= 0 or (spare_pages <= 0 and num_windows <= room.windows):
+            if excess <= 0 or (spare_pages <= 0 and num_swa_pages <= room.swa_pages):
                 return
-            if num_windows > room.windows:
-                point, turn = next(iter(self._windows.items()))
+            if num_swa_pages > room.swa_pages:
+                point, turn = next(iter(self._swa_pages.items()))
                 if spare_pages <= 0 or turn <= self._oldest:
-                    self._drop_window(point)
+                    self._drop_swa_page(point)
                     continue
             self._drop_pages(min(excess, spare_pages))
 
@@ -81,11 +81,11 @@ class Contents:
         for branch, stop in path:
             pages = self._by_branch[branch]
             for page in pages[bisect_right(pages, length) : bisect_right(pages, stop)]:
-                self._drop_window((branch, page))
+                self._drop_swa_page((branch, page))
             if branch.start < length:
                 kept.append((branch, min(stop, length)))
         self._paths[self._oldest] = kept
 
-    def _drop_window(self, point: Point) -> None:
-        del self._windows[point]
+    def _drop_swa_page(self, point: Point) -> None:
+        del self._swa_pages[point]
         self._by_branch[point[0]].remove(point[1])

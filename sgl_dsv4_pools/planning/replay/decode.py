@@ -39,7 +39,7 @@ def busiest(dealt: Sequence[Sequence[Turn]]) -> float:
 
 def decode_saving(capacity: Capacity, turns: Sequence[Turn]) -> Saving:
     dealt = by_prefix(turns, capacity.launch.attn_dp * capacity.launch.replicas)
-    whole = sum(capacity.layout.handoff_bytes(turn.prompt_tokens) for turn in turns)
+    whole = sum(capacity.layout.transfer_bytes(turn.prompt_tokens) for turn in turns)
     pages = sum(Replay(some, 1).unsent_pages(capacity.device.pages) for some in dealt)
     unsent = pages * capacity.layout.page_bytes
     return Saving(whole, whole - unsent, round(100 * unsent / whole, 2), busiest(dealt))

@@ -1,7 +1,7 @@
 """A model of the prefix cache's hits on recorded conversations, quick enough to draw a curve.
 
-A hit needs a prompt's pages and the window at their end. Pages leave least recently used
-first, so one pass gives, for every size at once, which are still held. Windows are replayed.
+A hit needs a prompt's pages and the SWA page at their end. Pages leave least recently used
+first, so one pass gives, for every size at once, which are still held. SWA pages are replayed.
 """
 
 import operator
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sgl_dsv4_pools.geometry.device_budget import DevicePlan
 from sgl_dsv4_pools.geometry.host_budget import HostPlan
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
-from sgl_dsv4_pools.planning.replay.contents import Contents, Point, Room
+from sgl_dsv4_pools.planning.replay.contents import CacheContents, Point, Room
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
 
 
@@ -37,27 +37,29 @@ class Replay:
         self._requests = _with_reuse([turn for turn in turns if turn.pages])
 
     def hit_tokens(self, device: DevicePlan, host: HostPlan, write_back: bool) -> int:
-        cache, hits = Contents(self._room(device, host, write_back)), 0
+        cache, hits = CacheContents(self._room(device, host, write_back)), 0
         for path, seen, usable, from_turns in self._requests:
             held = _held(seen, cache.num_pages)
-            hit = cache.deepest_window(path, min(held, usable))
+            hit = cache.deepest_swa_page(path, min(held, usable))
             hits += hit
             cache.begin_turn(path, from_turns, held)
-            for page in self._windows_used(hit, held, usable, path[-1][1]):
-                cache.use_window(_point(path, page))
+            for page in self._swa_pages_used(hit, held, usable, path[-1][1]):
+                cache.use_swa_page(_point(path, page))
             cache.evict()
         return hits * LOGICAL_PAGE_TOKENS
 
     def _room(self, device: DevicePlan, host: HostPlan, write_back: bool) -> Room:
         """Written through, the host repeats the device's pages; written back, it adds to them."""
-        idle = max(device.windows - self._chunk, device.windows // 2)  # a chunk needs its own
+        idle = max(device.swa_pages - self._chunk, device.swa_pages // 2)  # a chunk needs its own
         combined = operator.add if write_back else max
-        if not host.window_blocks:
-            return Room(combined(device.pages, host.pages), combined(idle, host.windows))
-        blocks = combined(device.pages + idle * host.window_blocks, host.blocks)
-        return Room(device.pages, combined(idle, host.reserved_windows), blocks, host.window_blocks)
+        if not host.swa_page_blocks:
+            return Room(combined(device.pages, host.pages), combined(idle, host.swa_pages))
+        blocks = combined(device.pages + idle * host.swa_page_blocks, host.blocks)
+        return Room(
+            device.pages, combined(idle, host.reserved_swa_pages), blocks, host.swa_page_blocks
+        )
 
-    def _windows_used(self, hit: int, held: int, usable: int, end: int) -> Iterator[int]:
+    def _swa_pages_used(self, hit: int, held: int, usable: int, end: int) -> Iterator[int]:
         """SGLang checkpoints after each chunk, and where only an SWA page was missing.
 
         A checkpoint keeps one SWA page, or two if it falls on a page's edge.

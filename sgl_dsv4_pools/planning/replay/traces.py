@@ -80,8 +80,8 @@ def read_conversations(
             raise ConfigError(f"{name} is not a trace: {_FORMATS}") from None
     said = [_skipped_note(skipped)] if skipped else []
     if not conversations:
-        cure = "Give .json or .jsonl traces, or a folder or tar of them."
-        raise ConfigError(" ".join([f"{path} holds no request.", *(said or [cure])]))
+        fix = "Give .json or .jsonl traces, or a folder or tar of them."
+        raise ConfigError(" ".join([f"{path} holds no request.", *(said or [fix])]))
     if mooncake_files > 1:
         said.append(
             f"The {mooncake_files} Mooncake files share their hash_ids: the same id is the same "

@@ -140,8 +140,8 @@ def _decode_only_speculation(
         message = "decode speculates and prefill does not, so both sides need the plugin"
         place = pair[1].place_of(*_SPECULATION)
         if gets_every_feature(release):
-            cure = ", which they have." if all(has) else ". Pass --enable-dsv4-pools to both."
-            yield Finding("note", place, message + cure)
+            fix = ", which they have." if all(has) else ". Pass --enable-dsv4-pools to both."
+            yield Finding("note", place, message + fix)
         else:
-            cure = f" and SGLang {FULL_RELEASE}. Upgrade, or speculate on both."
-            yield Finding("warning", place, message + cure)
+            fix = f" and SGLang {FULL_RELEASE}. Upgrade, or speculate on both."
+            yield Finding("warning", place, message + fix)

@@ -21,7 +21,7 @@ from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.config.sglang_settings import CHANGES
 from sgl_dsv4_pools.config.sharding import FLAG as SHARD_FLAG
 from sgl_dsv4_pools.config.sharding import shard_refusals
-from sgl_dsv4_pools.geometry.device_budget import window_shortfall, windows_to_serve
+from sgl_dsv4_pools.geometry.device_budget import swa_pages_to_serve, swa_shortfall
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import TRUE_WORDS
 from sgl_dsv4_pools.geometry.model import ModelShape
@@ -55,7 +55,7 @@ def server_findings(
     yield from (Finding("error", launch.place_of(key), text) for is_so, key, text in rules if is_so)
     try:
         if (tokens := launch["--max-total-tokens"]) and launch["--pp-size"] <= len(shape.ratios):
-            require_windows(launch, launch.stages(shape)[0].plan(tokens).windows, release)
+            require_swa_pages(launch, launch.stages(shape)[0].plan(tokens).swa_pages, release)
     except ConfigError as error:
         yield Finding("error", launch.place_of("--max-total-tokens"), str(error))
     for is_so, key, text in _without_effect(launch):
@@ -82,19 +82,19 @@ def refusals_to_shard(launch: Launch, shape: ModelShape) -> Iterator[str]:
         )
 
 
-def require_windows(launch: Launch, windows: int, release: str) -> None:
+def require_swa_pages(launch: Launch, swa_pages: int, release: str) -> None:
     """As a server with the plugin does at start-up. A stock one starts, and hangs."""
     if launch.role == "decode":
         return
     plugin = launch.plugin
     is_fitted = plugin.enabled and gets_every_feature(release) and WINDOW_FIT not in plugin.disabled
-    needed = windows_to_serve(
+    needed = swa_pages_to_serve(
         max(launch["--chunked-prefill-size"] or 0, 0) // launch.attn_dp,
         launch.context_tokens,
         frees_late=launch["--disable-radix-cache"] and not is_fitted,
         overlaps=not launch["--disable-overlap-schedule"],
     )
-    if reason := window_shortfall(windows, needed):
+    if reason := swa_shortfall(swa_pages, needed):
         raise ConfigError(reason)
 
 
@@ -347,7 +347,7 @@ def _variables(launch: Launch, release: str) -> Iterator[Finding]:
         if item.name in launch.given:
             for change in CHANGES.get(item.name, ()):
                 if change.holds_in(release):
-                    message = f"{item.name}: SGLang {release} {change.effect}. {change.cure}"
+                    message = f"{item.name}: SGLang {release} {change.effect}. {change.fix}"
                     yield Finding("warning", item.place, message)
         elif item.name not in NAMES and (meant := _near_miss(item.name[:80].upper())):
             message = f"SGLang has no {item.name}. Did you mean {meant}?"

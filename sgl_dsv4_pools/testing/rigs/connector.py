@@ -25,7 +25,7 @@ from sgl_dsv4_pools.pd.hooks import hooks_of
 from sgl_dsv4_pools.pd.options import Options, describe, kv_regions_of, state_regions_of
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool, layout_of
 from sgl_dsv4_pools.testing.rigs import runtime
-from sgl_dsv4_pools.testing.rigs.contents import Contents
+from sgl_dsv4_pools.testing.rigs.contents import PageContents
 from sgl_dsv4_pools.testing.rigs.process_object import PeerSpec, Request
 
 POLL_TIMEOUT_S = 120
@@ -63,7 +63,7 @@ class Endpoint:
         return pd.get_kv_class(pd.TransferBackend(self.spec.backend), pd.KVClassType[kind])
 
     def state_indices(self, request: Request) -> list[Any]:
-        """One window page, and for a prompt that ends inside a c128 block, that block."""
+        """One SWA page, and for a prompt that ends inside a c128 block, that block."""
         return [
             np.array([request.slot], np.int32)
             if kind.value == "swa"
@@ -132,7 +132,7 @@ class Endpoint:
         self.buffers = args = runtime.describe_buffers(self.pool, self.draft_pool, self.metadata)
 
         device = torch.device(spec.device)
-        self.kv = Contents(layout.kv_entries, kv_regions_of(args), device)
+        self.kv = PageContents(layout.kv_entries, kv_regions_of(args), device)
         by_component = [
             entries
             for component in ("window", "request")
@@ -141,7 +141,7 @@ class Endpoint:
         if self.draft_pool:
             by_component.append([Entry("draft_window", stage.stop, 0, "draft")])
         self.state = [
-            Contents(entries, regions, device)
+            PageContents(entries, regions, device)
             for entries, regions in zip(by_component, state_regions_of(args), strict=True)
         ]
 

@@ -1,4 +1,4 @@
-"""Known bytes for every page, so that decode can check a handoff without prefill's help."""
+"""Known bytes for every page, so that decode can check a KV transfer without prefill's help."""
 
 import zlib
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from sgl_dsv4_pools.geometry.regions import Region
 _FILL_PAGES = 256
 
 
-class Contents:
+class PageContents:
     """The entries of one component, as [pages, 8-byte words a page]."""
 
     def __init__(

@@ -64,13 +64,13 @@ class HostRankBench:
             shape,
             spec.device_pages * LOGICAL_PAGE_TOKENS,
             spec.device,
-            windows=spec.device_windows,
+            swa_pages=spec.device_swa_pages,
         )
 
     def _host_pages(self, stock: Any, **arguments: Any) -> tuple[int, int, int]:
         return stock(**arguments) if self._plan is None else (*self._plan[:2], self._plan.pages)
 
-    def start(self, ours: bool, request: Any = None, twins: int = 0) -> HostPlan:
+    def start(self, ours: bool, request: Any = None, tp_group: int = 0) -> HostPlan:
         """Build a cache. `request` is a `HostRequest` for ours, or a `HostPlan` for either."""
         self.stop()
         context = runtime.cache_context(
@@ -84,7 +84,7 @@ class HostRankBench:
         )
         params = context.params
         self._plan = request if isinstance(request, HostPlan) else None
-        with self._ours(request, twins, params) if ours else unlimited_host_memory():
+        with self._ours(request, tp_group, params) if ours else unlimited_host_memory():
             cache_class = HostCache if ours else None
             self.cache = registry.create_unified_radix_cache(context, cache_class=cache_class)
         if ours:
@@ -93,9 +93,9 @@ class HostRankBench:
         return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS for pool in pools))
 
     @contextmanager
-    def _ours(self, request: Any, twins: int, params: Any) -> Any:
+    def _ours(self, request: Any, tp_group: int, params: Any) -> Any:
         world = dist.group.WORLD if self.spec.world_size > 1 else None
-        ranks = _PlannedRanks(world, twins=twins, plan=self._plan)
+        ranks = _PlannedRanks(world, twins=tp_group, plan=self._plan)
         tier_class = HostTier if self.spec.copies_bytes else _HollowTier
         request = HostRequest() if self._plan else request
         self.tier = tier_class(request, lambda: ranks, None, self.no_exchange_because)

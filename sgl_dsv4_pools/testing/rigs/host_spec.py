@@ -17,7 +17,7 @@ Prompt = tuple[list[tuple[int, int]], int]  # runs of page ids as (first, count)
 class HostSpec:
     shape: ModelShape
     device_pages: int
-    device_windows: int
+    device_swa_pages: int
     meeting_file: Path  # where the ranks find each other
     device: str = "cpu"
     flags: tuple[str, ...] = ()

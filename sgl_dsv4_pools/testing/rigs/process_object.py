@@ -1,6 +1,6 @@
 """An object in a process of its own, called from this one.
 
-SGLang reads many settings once per process, and a handoff needs two processes anyway.
+SGLang reads many settings once per process, and a KV transfer needs two processes anyway.
 The pipe joins a parent and its own child; nothing from a PD peer comes down it.
 """
 
@@ -58,7 +58,7 @@ class Request:
     port: int  # of its prefill's bootstrap server
     source: Sequence[int]  # prefill's pages
     target: Sequence[int]  # decode's
-    slot: int = 1  # its window page, request slot and metadata row, on both sides
+    slot: int = 1  # its SWA page, request slot and metadata row, on both sides
     num_chunks: int = 1
     last_page_tokens: int = LOGICAL_PAGE_TOKENS
     hisparse: bool = False  # decode also names device pages, as HiSparse does

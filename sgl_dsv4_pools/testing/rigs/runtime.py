@@ -20,7 +20,7 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS
 from sgl_dsv4_pools.planning.replay.traces import MAX_TOKENS
 from sgl_dsv4_pools.testing.rigs.host_spec import Prompt
 
-NUM_SLOTS = 8  # window pages, request slots and metadata rows alike
+NUM_SLOTS = 8  # SWA pages, request slots and metadata rows alike
 
 
 def publish_settings(device: str, flags: Sequence[str] = (), rank: int = 0) -> Any:
@@ -41,7 +41,7 @@ def build_pool(
     shape: ModelShape,
     tokens: int,
     device: str,
-    windows: int = NUM_SLOTS,
+    swa_pages: int = NUM_SLOTS,
     **more: Any,
 ) -> Any:
     """A pool of `tokens`, with its parts sized as SGLang's configurator sizes them."""
@@ -53,9 +53,9 @@ def build_pool(
         "full_size": tokens,
         "c4_size": tokens // 4,
         "c128_size": tokens // 128,
-        "swa_size": windows * LOGICAL_PAGE_TOKENS,
+        "swa_size": swa_pages * LOGICAL_PAGE_TOKENS,
         "max_num_reqs": NUM_SLOTS,
-        "c4_state_pool_size": windows * stock.resolve_compress_state_ring_size(4),
+        "c4_state_pool_size": swa_pages * stock.resolve_compress_state_ring_size(4),
         "c128_state_pool_size": 0,
         "c4_state_dtype": c4_state_dtype,
         "c128_state_dtype": c128_state_dtype,

@@ -19,7 +19,7 @@ from sgl_dsv4_pools.planning.rules.parser import (
     REMOVED,
     UNKNOWN,
     VALUE,
-    Refusal,
+    ParserRefusal,
     parse,
     refusals,
 )
@@ -56,7 +56,7 @@ _VALUES = {
 }
 
 
-class Cure(NamedTuple):
+class Fix(NamedTuple):
     old: tuple[Typed, ...]
     new: tuple[str, ...]
 
@@ -71,53 +71,53 @@ def parser_findings(command: Command, release: str, is_strict: bool) -> Iterator
         item, kind, effect, _ = refusal
         severity: Severity = "error" if is_strict and kind != DEPRECATED else "warning"
         name = item.name or item.words[0]
-        cure = cure_for(refusal, command, release) or _advice(refusal, command, release)
-        yield Finding(severity, item.place, f"{name[:80]}: SGLang {release} {effect}. {cure}")
+        fix = fix_for(refusal, command, release) or _advice(refusal, command, release)
+        yield Finding(severity, item.place, f"{name[:80]}: SGLang {release} {effect}. {fix}")
 
 
-def cured(command: Command, release: str) -> Command:
-    """With each known cure applied."""
+def fixed(command: Command, release: str) -> Command:
+    """With each known fix applied."""
     typed = list(command.typed)
     for refusal in refusals(command, release):
-        if (cure := cure_for(refusal, command, release)) and refusal.item in typed:
+        if (fix := fix_for(refusal, command, release)) and refusal.item in typed:
             at = typed.index(refusal.item)
-            typed[at : at + 1] = typed_flags(Word(text, refusal.item.place) for text in cure.new)
-            typed = [item for item in typed if item not in cure.old]
+            typed[at : at + 1] = typed_flags(Word(text, refusal.item.place) for text in fix.new)
+            typed = [item for item in typed if item not in fix.old]
     return replace(command, typed=tuple(typed))
 
 
-def cure_for(refusal: Refusal, command: Command, release: str) -> Cure | None:
+def fix_for(refusal: ParserRefusal, command: Command, release: str) -> Fix | None:
     """Only one that this release's parser takes."""
-    for cure in _candidates(refusal, command, release) if refusal.item.words else ():
-        typed = tuple(typed_flags(Word(text, "") for text in cure.new))
+    for fix in _candidates(refusal, command, release) if refusal.item.words else ():
+        typed = tuple(typed_flags(Word(text, "") for text in fix.new))
         if not any(refusals(replace(command, typed=typed, is_whole=False), release)):
-            return cure
+            return fix
     return None
 
 
-def _candidates(refusal: Refusal, command: Command, release: str) -> Iterator[Cure]:
+def _candidates(refusal: ParserRefusal, command: Command, release: str) -> Iterator[Fix]:
     item = refusal.item
     typed_name, _, _, values, _ = parse(item, command, release)
     name = typed_name.replace("_", "-")
     if refusal.kind == VALUE:
-        yield Cure((item,), (name, *(_VALUES.get(value, value.lower()) for value in values)))
+        yield Fix((item,), (name, *(_VALUES.get(value, value.lower()) for value in values)))
     if refusal.kind not in (UNKNOWN, AMBIGUOUS, REMOVED, DEPRECATED):
         return
     if name == "--enable-dp-attention":
         sizes = [each for each in command.typed if setting_for(each.name) == "--dp-size"]
         size = sizes[-1].text if sizes else None
         is_replaced = size and not command.last("--attn-dp-size")
-        yield Cure((*sizes, item), ("--attn-dp-size", size) if size and is_replaced else ())
+        yield Fix((*sizes, item), ("--attn-dp-size", size) if size and is_replaced else ())
     elif setting_for(name) == "--attn-dp-size":
-        yield Cure((item,), (name, *values))
-        yield Cure((item,), ("--dp-size", *values, "--enable-dp-attention"))
+        yield Fix((item,), (name, *values))
+        yield Fix((item,), ("--dp-size", *values, "--enable-dp-attention"))
     elif name in _FLAGS:
-        yield Cure((item,), (*_FLAGS[name].split(), *values) if _FLAGS[name] else ())
+        yield Fix((item,), (*_FLAGS[name].split(), *values) if _FLAGS[name] else ())
     elif name != typed_name:
-        yield Cure((item,), (name, *values))
+        yield Fix((item,), (name, *values))
 
 
-def _advice(refusal: Refusal, command: Command, release: str) -> str:
+def _advice(refusal: ParserRefusal, command: Command, release: str) -> str:
     name = refusal.item.name.replace("_", "-")
     variables = {option.flag: option.variable for option in OPTIONS.values()}
     if refusal.advice:
