@@ -19,7 +19,7 @@ from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS, plan_fold
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.indexer.fold import select_keys
 from sgl_dsv4_pools.indexer.scorers import triton_paged
-from sgl_dsv4_pools.kernels.records import Job, Plane, RecordMove, move_records_reference
+from sgl_dsv4_pools.kernels.records import MoveJob, Plane, RecordMove, move_records_reference
 from sgl_dsv4_pools.kernels.top_k import Selection
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.sharding import Exchange, Queries, ShardGroup, Shards, select
@@ -27,7 +27,7 @@ from sgl_dsv4_pools.sharding.pools import ShardedPool
 from sgl_dsv4_pools.sharding.server.peers import connect_or_stop
 from sgl_dsv4_pools.sharding.transports import TRANSPORTS
 from sgl_dsv4_pools.testing.rigs import runtime
-from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, Twins
+from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, PoolPair
 
 _K, _ROWS, _KEYS = 512, 4, (1 << 17) // 4
 _SLAB_REQUESTS = 28
@@ -126,9 +126,9 @@ class ShardRank:
             connect = connect_or_stop(ShardGroup(Shards(1), self.groups[1]), sys.exit)
             yield from sharding_server.fixed_cost(connect, library_ms * sharding_server.C4_LAYERS)
 
-    def _start(self, world: int, requests: int) -> tuple[ShardGroup, Twins]:
+    def _start(self, world: int, requests: int) -> tuple[ShardGroup, PoolPair]:
         shards, stripes = Shards(world), _KEYS // PAGE_KEYS // world
-        twins = Twins(ModelShape((4,)), shards, self.rank, requests, stripes, self.device)
+        twins = PoolPair(ModelShape((4,)), shards, self.rank, requests, stripes, self.device)
         return ShardGroup(shards, self.groups[world], timeout_s=300), twins
 
     def _alone(self, group: ShardGroup, run: Callable[[int], Any]) -> float:
@@ -138,14 +138,14 @@ class ShardRank:
         return group.gather_json(ms)[0]
 
     def _fetch_once(
-        self, group: ShardGroup, twins: Twins, transport: str, slots: torch.Tensor
+        self, group: ShardGroup, twins: PoolPair, transport: str, slots: torch.Tensor
     ) -> tuple[int, bool]:
         with closing(Exchange(group, twins.sharded.planes, slots.numel(), transport)) as exchange:
             planes, at = exchange.fetch(0, slots)
             return exchange.received_bytes(), twins.holds(0, slots, planes[0].pages, at)
 
 
-def _verifying(twins: Twins, requests: int, correlation: float) -> Queries:
+def _verifying(twins: PoolPair, requests: int, correlation: float) -> Queries:
     return twins.queries([_KEYS - 1, _KEYS - 1, _KEYS - 1, _KEYS] * requests, _ROWS, correlation)
 
 
@@ -153,7 +153,7 @@ def _named(case: str, transport: str, default: str = "direct") -> str:
     return case if transport == default else f"{case}/{transport}"
 
 
-def _local_gather(twins: Twins, slots: torch.Tensor) -> Callable[[int], Any]:
+def _local_gather(twins: PoolPair, slots: torch.Tensor) -> Callable[[int], Any]:
     """The same records from a replicated pool into pages, by the same kernel."""
     pages = twins.replicated.get_extra_key_buffer(0).view(torch.uint8)
     slab, picks = pages[: slots.numel() // PAGE_KEYS].clone(), slots.flatten().long()
@@ -163,7 +163,7 @@ def _local_gather(twins: Twins, slots: torch.Tensor) -> Callable[[int], Any]:
     if not pages.is_cuda:
         return lambda _: list(map(move_records_reference, source, [picks] * len(source), target))
     bounds = torch.tensor([0, len(picks)], device=pages.device)
-    job = Job(picks.data_ptr(), bounds[0].data_ptr(), bounds[1].data_ptr(), slab.data_ptr())
+    job = MoveJob(picks.data_ptr(), bounds[0].data_ptr(), bounds[1].data_ptr(), slab.data_ptr())
     move = RecordMove(source, target, [job], job.start)
     table = torch.tensor([[plane.records.data_ptr() for plane in source]], device=pages.device)
     return lambda _, held=(picks, bounds, slab): move(table)  # type: ignore[misc]

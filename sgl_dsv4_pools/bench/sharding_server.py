@@ -18,7 +18,7 @@ from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.model import PRESETS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.kernels import shard_select
-from sgl_dsv4_pools.sharding.server.sizing import SplitSizer
+from sgl_dsv4_pools.sharding.server.sizing import ShardedPoolConfigurator
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.rigs.indexer import StubBackend, hook_forward
 from sgl_dsv4_pools.testing.rigs.sharded_backend import attended, pages_of, shards_of
@@ -42,7 +42,7 @@ def server_tokens(device: str) -> Iterator[Case]:
             name = f"server-tokens/w{world}" + f"/windows-{ratio}" * (ratio != _WINDOW_RATIOS[0])
             # SGLang notes this as it resolves a real model's flags.
             with get_schedule().override(_swa_full_tokens_ratio_explicitly_set=True):
-                tokens = _tokens(DSV4PoolConfigurator), _tokens(SplitSizer)
+                tokens = _tokens(DSV4PoolConfigurator), _tokens(ShardedPoolConfigurator)
             yield Case(name, "tokens", *tokens, None)
     runtime.publish_settings(device)
 

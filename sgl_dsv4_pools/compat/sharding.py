@@ -9,7 +9,7 @@ _BACKEND = "srt.layers.attention.deepseek_v4_backend"
 
 
 @describes("srt.managers.scheduler.Scheduler", needed_by=(SHARD,))
-class SplitScheduler(Protocol):
+class ShardingScheduler(Protocol):
     req_to_token_pool: Any
 
     def init_model_config(self) -> None: ...
@@ -24,7 +24,7 @@ class DSV4PoolConfigurator(Protocol):
 
 
 @describes(f"{_BACKEND}.DeepseekV4AttnBackend", needed_by=(SHARD,))
-class SplitBackend(Protocol):
+class ShardingBackend(Protocol):
     _flash_mla_with_kvcache: Any
     sparse_prefill_kv_buffer: Any
     trtllm_attn: bool
@@ -51,7 +51,7 @@ class BackendFunctions(Protocol):
 
 
 @describes("srt.managers.scheduler_components.prefill_admission.PrefillAdder", needed_by=(SHARD,))
-class SplitAdder(Protocol):
+class ShardingAdder(Protocol):
     can_run_list: list[Any]
 
     def add_one_req(self, req: object, *args: object) -> object: ...

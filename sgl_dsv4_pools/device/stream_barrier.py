@@ -9,7 +9,7 @@ _WAIT_UNTIL_AT_LEAST, _WRITE = 4, 5  # CUDA's stream operations on 64 bits
 _OPERATION_WORDS = 6
 
 
-class Meeting:
+class StreamBarrier:
     """Each process has a counter in pinned memory that all have registered."""
 
     def __init__(self, ours: int, theirs: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Entry, Layout
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, physical_page_count
-from sgl_dsv4_pools.geometry.sharding import MAP_BYTES_A_TOKEN, SPLIT_ENTRIES
+from sgl_dsv4_pools.geometry.sharding import MAP_BYTES_A_TOKEN, SHARDED_ENTRIES
 
 DEFAULT_WINDOW_RATIO = 0.1  # SGLang's for V4
 MIN_WINDOWS = 2  # SGLang admits no request with fewer
@@ -85,7 +85,7 @@ class DeviceRank:
         return ceil_div(rows, ratio) * ratio * entry.page_bytes // (128 if ratio == 128 else ring)
 
     def _shards_of(self, entry: Entry) -> int:
-        return self.shards if entry.name in SPLIT_ENTRIES else 1
+        return self.shards if entry.name in SHARDED_ENTRIES else 1
 
 
 def windows_to_serve(

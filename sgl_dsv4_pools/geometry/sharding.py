@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 
-SPLIT_ENTRIES = ("c4", "c4_indexer")
+SHARDED_ENTRIES = ("c4", "c4_indexer")
 # SGLang's map from token to window slot, which it does not budget. It grows with the tokens.
 MAP_BYTES_A_TOKEN = 8
 _LEAST_GATHERED_PAGES = 1024

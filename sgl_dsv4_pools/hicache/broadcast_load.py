@@ -12,10 +12,10 @@ from sgl_dsv4_pools.device.ranks import Ranks, share_memory
 from sgl_dsv4_pools.geometry.host_budget import HUGE_PAGE_BYTES
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.hicache.host_pools import Buffer, DeviceBuffers
-from sgl_dsv4_pools.kernels.host_copy import MAX_PEERS, Peer
+from sgl_dsv4_pools.kernels.host_copy import MAX_PEERS, PeerBuffer
 
 
-class Exchange:
+class BroadcastLoad:
     """The pools of the group's other ranks, mapped into this one."""
 
     def __init__(self, buffers: DeviceBuffers) -> None:
@@ -81,7 +81,7 @@ def why_no_exchange(ranks: Ranks, group: Sequence[int], device: torch.device) ->
         return memory
     memory.close()
     trial = [Buffer(0, torch.zeros((1, 16), dtype=torch.uint8, device=device), "trial", False)]
-    exchange = Exchange(DeviceBuffers(trial, trial))
+    exchange = BroadcastLoad(DeviceBuffers(trial, trial))
     failure = exchange.join(ranks, group)
     exchange.close()
     ranks.exchange(None)  # no rank frees what another still maps
@@ -89,5 +89,5 @@ def why_no_exchange(ranks: Ranks, group: Sequence[int], device: torch.device) ->
 
 
 def _with_peer(buffer: Buffer, address: int, slots_at: int) -> Buffer:
-    peer = Peer(address - buffer.rows.data_ptr(), slots_at)
+    peer = PeerBuffer(address - buffer.rows.data_ptr(), slots_at)
     return buffer._replace(peers=(*buffer.peers, peer))

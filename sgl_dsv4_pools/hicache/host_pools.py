@@ -14,7 +14,7 @@ from sgl_dsv4_pools.device.tensors import page_rows
 from sgl_dsv4_pools.geometry.host_budget import HostRank
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
-from sgl_dsv4_pools.kernels.host_copy import Mirror, Peer
+from sgl_dsv4_pools.kernels.host_copy import Mirror, PeerBuffer
 from sgl_dsv4_pools.pools.registration import as_regions
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
@@ -27,7 +27,7 @@ class Buffer(NamedTuple):
     rows: torch.Tensor  # [device pages, bytes a page] uint8
     name: str  # its entry's
     is_draft: bool
-    peers: tuple[Peer, ...] = ()
+    peers: tuple[PeerBuffer, ...] = ()
 
 
 class DeviceBuffers(NamedTuple):

@@ -10,7 +10,7 @@ from sgl_dsv4_pools.device.host_memory import HostMemory
 from sgl_dsv4_pools.device.ranks import Ranks, share_memory
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host_budget import HostPlan, HostRank, HostRequest
-from sgl_dsv4_pools.hicache.broadcast_load import Exchange
+from sgl_dsv4_pools.hicache.broadcast_load import BroadcastLoad
 from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class HostCopy(NamedTuple):
     placement: str
     seconds: float
     unshared_because: str | None = None
-    exchange: Exchange | None = None
+    exchange: BroadcastLoad | None = None
     no_exchange_because: str | None = None
 
 
@@ -59,7 +59,7 @@ def map_host_copy(
         return HostCopy(plan, ours, memory, share, placement, time.perf_counter() - started)
 
     if anyone_shares and unshared_because is None:
-        exchange = Exchange(buffers)
+        exchange = BroadcastLoad(buffers)
         if failure := no_exchange_because is None and exchange.join(ranks, twins):
             logger.warning("dsv4-pools: the GPUs cannot exchange host pages (%s)", failure)
         why = no_exchange_because or failure or None

@@ -12,16 +12,16 @@ from sglang.srt.managers.cache_controller import LayerLoadingEvent
 from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletion
 
 from sgl_dsv4_pools.compat.hicache import L2Transfer
-from sgl_dsv4_pools.device.stream_barrier import Meeting
+from sgl_dsv4_pools.device.stream_barrier import StreamBarrier
 from sgl_dsv4_pools.device.upload import Upload
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.hicache.broadcast_load import Exchange
+from sgl_dsv4_pools.hicache.broadcast_load import BroadcastLoad
 from sgl_dsv4_pools.hicache.fence import BACKUP, LOAD, MEETING, Fence
 from sgl_dsv4_pools.hicache.host_pools import HostIds, HostPool
 from sgl_dsv4_pools.kernels.host_copy import (
     SKIPPED,
-    Batch,
     HostPages,
+    PageBatch,
     PageCopy,
     copy_pages_reference,
 )
@@ -43,7 +43,7 @@ class Engine(L2TransferEngine):
         pools: Sequence[HostPool],
         num_layers: int,
         fence: Fence | None = None,
-        exchange: Exchange | None = None,
+        exchange: BroadcastLoad | None = None,
     ) -> None:
         super().__init__("kernel")
         self._pools, self._num_layers = pools, num_layers
@@ -164,7 +164,7 @@ class Engine(L2TransferEngine):
     def _count(self, fence: Fence, kind: int, number: int, stream: torch.Stream) -> None:
         fence.landed(kind, number)
 
-    def _publish(self, exchange: Exchange, slots: list[Any], stream: torch.Stream) -> None:
+    def _publish(self, exchange: BroadcastLoad, slots: list[Any], stream: torch.Stream) -> None:
         exchange.publish(slots)
 
     def _meet(self, stream: torch.Stream) -> None:
@@ -185,14 +185,14 @@ class CudaEngine(Engine):
         uploads_bytes = sum(upload.device_bytes for upload in self._uploads.values())
         self.device_bytes = self._kernel.device_bytes + uploads_bytes
         # Build both kernels now, not in the first request.
-        self._kernel((range(0), range(0)), (Batch(), Batch()), False)
+        self._kernel((range(0), range(0)), (PageBatch(), PageBatch()), False)
         word = torch.zeros(1, dtype=torch.int64, device="cuda")
         self._kernel.store(word.data_ptr(), 0)
         torch.cuda.current_stream().synchronize()
         self._slots_made = torch.Event(word.device)  # finds the current stream without Python
         if fence := self._exchange and self.fence:
             counts = [fence.count_address(MEETING, share) for share in range(fence.sharers)]
-            self._meeting = Meeting(counts.pop(fence.share), counts)
+            self._meeting = StreamBarrier(counts.pop(fence.share), counts)
 
     def _mark(self, stream: torch.Stream) -> torch.Event:
         (event := torch.cuda.Event(enable_timing=True)).record(stream)
@@ -223,7 +223,7 @@ class CudaEngine(Engine):
     def _count(self, fence: Fence, kind: int, number: int, stream: torch.Stream) -> None:
         self._kernel.store(fence.count_address(kind, fence.share), number, stream.cuda_stream)
 
-    def _publish(self, exchange: Exchange, slots: list[Any], stream: torch.Stream) -> None:
+    def _publish(self, exchange: BroadcastLoad, slots: list[Any], stream: torch.Stream) -> None:
         with torch.cuda.stream(stream):
             exchange.publish(slots)
 
@@ -231,11 +231,11 @@ class CudaEngine(Engine):
         self._meeting(next(self._meetings), stream.cuda_stream)
 
 
-def batches_at(slots: list[torch.Tensor], routes: list[HostIds], address: int) -> list[Batch]:
+def batches_at(slots: list[torch.Tensor], routes: list[HostIds], address: int) -> list[PageBatch]:
     """For `routes` that lie end to end at `address`."""
     batches = []
     for at, each in zip(slots, routes, strict=True):
-        batches.append(Batch(at.data_ptr(), address, *each.shape) if len(each) else Batch())
+        batches.append(PageBatch(at.data_ptr(), address, *each.shape) if len(each) else PageBatch())
         address += each.nbytes
     return batches
 

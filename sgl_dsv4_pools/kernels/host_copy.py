@@ -29,7 +29,7 @@ _LINE = tl.constexpr(_LINE_BYTES)
 _PAGE_TOKENS = tl.constexpr(LOGICAL_PAGE_TOKENS)
 
 
-class Peer(NamedTuple):
+class PeerBuffer(NamedTuple):
     """Another rank's copy of a device buffer, into which a load writes too."""
 
     shift: int  # from an address of ours to theirs
@@ -41,7 +41,7 @@ class Mirror(NamedTuple):
 
     device: torch.Tensor
     host: torch.Tensor
-    peers: tuple[Peer, ...] = ()  # equally many for all the mirrors of a copy
+    peers: tuple[PeerBuffer, ...] = ()  # equally many for all the mirrors of a copy
     block: int = 0  # which of a host page's blocks holds it
 
 
@@ -84,7 +84,7 @@ def _copy_block(
             theirs.index_copy_(0, wanted, loaded)
 
 
-class Batch(NamedTuple):
+class PageBatch(NamedTuple):
     """The same by address, for one of a `PageCopy`'s two groups of mirrors."""
 
     slots_at: int = 0
@@ -111,7 +111,7 @@ class PageCopy:
     def __call__(
         self,
         mirrors: Sequence[range],
-        batches: Sequence[Batch],
+        batches: Sequence[PageBatch],
         to_host: bool,
         stream: int = 0,
     ) -> None:

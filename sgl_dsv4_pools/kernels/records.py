@@ -36,7 +36,7 @@ class Plane(NamedTuple):
         return self.pages.as_strided(shape, strides, self.pages.storage_offset() + self.offset)
 
 
-class Job(NamedTuple):
+class MoveJob(NamedTuple):
     """Addresses. Picks `*start` to `*stop` go to the records of `target`, from its first on."""
 
     picks: int
@@ -59,7 +59,7 @@ class RecordMove:
     """
 
     def __init__(
-        self, source: Sequence[Plane], target: Sequence[Plane], jobs: Sequence[Job], halt: int
+        self, source: Sequence[Plane], target: Sequence[Plane], jobs: Sequence[MoveJob], halt: int
     ) -> None:
         device = target[0].pages.device
         pairs = [(a.records, b.records) for a, b in zip(source, target, strict=True)]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sgl_dsv4_pools.compat.pools import BufInfos
 from sgl_dsv4_pools.geometry.layout import Component, Layout
 from sgl_dsv4_pools.geometry.regions import Region, advertised_regions
-from sgl_dsv4_pools.geometry.sharding import SPLIT_ENTRIES, PageShard
+from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES, PageShard
 
 
 def as_regions(*infos: Sequence[int]) -> list[Region]:
@@ -29,7 +29,7 @@ def kv_regions(
     """SGLang gives each kind another number of spare rows. Those are not advertised."""
     own_pages = 1 + shard.local(num_pages - 1)
     entries = layout.kv_entries
-    counts = [own_pages if entry.name in SPLIT_ENTRIES else num_pages for entry in entries]
+    counts = [own_pages if entry.name in SHARDED_ENTRIES else num_pages for entry in entries]
     return advertised_regions(entries, allocated, counts)
 
 

@@ -12,7 +12,7 @@ from sgl_dsv4_pools.kernels.barrier import TAG_BITS
 from sgl_dsv4_pools.kernels.records import Plane
 from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing, require_current_device
 from sgl_dsv4_pools.sharding.ipc import NoPeerAccess
-from sgl_dsv4_pools.sharding.transports import TRANSPORTS, Distributed, Transport
+from sgl_dsv4_pools.sharding.transports import TRANSPORTS, Distributed, RecordTransport
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Exchange:
         self.transport, group = name, self._group
         transport = TRANSPORTS[name](self._layers, self.capacity, group.shards, group.rank)
         transport.connect(group)
-        self._transport: Transport | None = transport
+        self._transport: RecordTransport | None = transport
         self.slab_bytes = transport.nbytes
 
     def fetch(self, layer: int, slots: torch.Tensor) -> Fetched:
@@ -111,7 +111,7 @@ class Exchange:
             transport.close()
             _OPEN.discard(self)
 
-    def _open(self) -> Transport:
+    def _open(self) -> RecordTransport:
         self._group.require_alive()
         if self._transport is None:
             raise ConfigError("this exchange is closed")

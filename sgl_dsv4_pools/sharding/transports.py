@@ -10,7 +10,13 @@ from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.geometry.sharding_library import Shards
 from sgl_dsv4_pools.kernels.picks import Listing, list_picks, list_picks_reference, scratch_words
-from sgl_dsv4_pools.kernels.records import SLOT_BITS, Job, Plane, RecordMove, move_records_reference
+from sgl_dsv4_pools.kernels.records import (
+    SLOT_BITS,
+    MoveJob,
+    Plane,
+    RecordMove,
+    move_records_reference,
+)
 from sgl_dsv4_pools.sharding.group import ShardGroup
 from sgl_dsv4_pools.sharding.ipc import PeerMemory
 
@@ -19,7 +25,7 @@ _WORD = 8
 _ALIGN_BYTES = 256
 
 
-class Transport:
+class RecordTransport:
     """Allocates when built; `connect` then meets the peers.
 
     Picks are listed by turn, so the ranks do not all start on the same peer.
@@ -81,7 +87,7 @@ class Transport:
         return planes
 
 
-class Distributed(Transport):
+class Distributed(RecordTransport):
     """Three all-to-alls: how many, which, and the records."""
 
     def fetch(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
@@ -105,7 +111,7 @@ class Distributed(Transport):
         return indices
 
 
-class _OverPeerMemory(Transport):
+class _OverPeerMemory(RecordTransport):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._scratch = self._allocate(scratch_words(self._capacity, self._world), torch.int64)
@@ -131,7 +137,7 @@ class _OverPeerMemory(Transport):
 
     def _into_slab(self, source: Sequence[Plane], picks: torch.Tensor) -> RecordMove:
         bounds = self._listing.starts[0].data_ptr(), self._listing.starts[-1].data_ptr()
-        job = Job(picks.data_ptr(), *bounds, self._slab.data_ptr())
+        job = MoveJob(picks.data_ptr(), *bounds, self._slab.data_ptr())
         return RecordMove(source, self.slab, [job], self._peers.fault_address)
 
     def _table(self, addresses: Any) -> torch.Tensor:
@@ -184,7 +190,7 @@ class CopyEngine(_OverPeerMemory):
         for peer in ((self._rank + turn) % self._world for turn in range(self._world)):
             picks, starts, outboxes = self._peers.addresses[peer]
             ours = starts + (self._rank - peer) % self._world * _WORD
-            jobs.append(Job(picks, ours, ours + _WORD, self._outboxes[peer].data_ptr()))
+            jobs.append(MoveJob(picks, ours, ours + _WORD, self._outboxes[peer].data_ptr()))
             self._their_boxes.append(outboxes + self._rank * self._box_bytes)
         packed = self._packed(self._outboxes[0])
         self._pack = RecordMove(self._planes, packed, jobs, self._peers.fault_address)
@@ -221,7 +227,7 @@ class CopyEngine(_OverPeerMemory):
         return indices
 
 
-TRANSPORTS: dict[str, type[Transport]] = {
+TRANSPORTS: dict[str, type[RecordTransport]] = {
     "direct": Direct,
     "copy-engine": CopyEngine,
     "distributed": Distributed,

@@ -11,7 +11,7 @@ from sgl_dsv4_pools.device.collectives import exchange_json
 from sgl_dsv4_pools.device.tensors import page_rows
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
-from sgl_dsv4_pools.geometry.sharding import SPLIT_ENTRIES
+from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES
 from sgl_dsv4_pools.pools.registration import as_regions
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.protocol.canary import Digests
@@ -44,7 +44,7 @@ def digests(pool: TokenToKVPool, items: Items) -> Digests:
     for entry, rows in chosen:
         ids = items[entry.component]
         by_place = torch.arange(1, 2 * len(ids), 2, device=rows.device)
-        if entry.name in SPLIT_ENTRIES:
+        if entry.name in SHARDED_ENTRIES:
             ids, by_place = pool.shard.local(ids), by_place * pool.shard.owns(ids)
         batches = ids.split(max(_BATCH_BYTES // entry.page_bytes, 1))
         weights = _weights(rows.shape[1], rows.device)
@@ -54,7 +54,7 @@ def digests(pool: TokenToKVPool, items: Items) -> Digests:
     if pool.shard.world > 1:  # every rank calls, and the shards' sums add up to the whole's
         every = exchange_json(get_parallel().attn_tp_group.cpu_group, values)
         values = [
-            sum(theirs[at] for theirs in every) if entry.name in SPLIT_ENTRIES else values[at]
+            sum(theirs[at] for theirs in every) if entry.name in SHARDED_ENTRIES else values[at]
             for at, (entry, _) in enumerate(chosen)
         ]
     return {f"{e.name}/{e.layer}": v % (1 << 64) for (e, _), v in zip(chosen, values, strict=True)}

@@ -7,11 +7,11 @@ from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.kernels import host_copy
 from sgl_dsv4_pools.kernels.host_copy import (
     SKIPPED,
-    Batch,
     HostPages,
     Mirror,
+    PageBatch,
     PageCopy,
-    Peer,
+    PeerBuffer,
     copy_pages_reference,
 )
 
@@ -35,7 +35,7 @@ def pages(on_device, routes):
 
 
 def batch(moved):
-    return Batch(moved.slots.data_ptr(), moved.routes.data_ptr(), *moved.routes.shape)
+    return PageBatch(moved.slots.data_ptr(), moved.routes.data_ptr(), *moved.routes.shape)
 
 
 @pytest.mark.parametrize("to_host", [True, False])
@@ -60,7 +60,7 @@ def test_each_mirror_takes_its_own_block_unless_that_is_skipped():
     group = [each._replace(block=at) for at, each in enumerate(mirrors([32, 48, 16], 2, 5, 0))]
     wanted = group[0].host[4], group[1].device[1].cpu().clone(), group[2].host[2]
     move = pages([1], [[0, 4, SKIPPED, 2]])
-    PageCopy(group, [])((range(3), range(0)), (batch(move), Batch()), False)
+    PageCopy(group, [])((range(3), range(0)), (batch(move), PageBatch()), False)
     assert all(map(torch.equal, (mirror.device[1].cpu() for mirror in group), wanted))
 
 
@@ -78,7 +78,7 @@ def test_offsets_past_4_gib_on_both_sides():
     copy, everything = PageCopy([Mirror(device, host)], []), (range(1), range(0))
     for page, to_host in ((count - 1, True), (count - 2, False)):
         move = pages([page], [[0, count - 3]])
-        copy(everything, (batch(move), Batch()), to_host)
+        copy(everything, (batch(move), PageBatch()), to_host)
         torch.cuda.synchronize()
     assert device[-1].any()
     assert torch.equal(device[-2], device[-1])
@@ -95,7 +95,9 @@ def test_a_load_and_no_backup_also_writes_where_each_peer_wants_it(to_host):
         ours = [
             mirror._replace(
                 peers=tuple(
-                    Peer(rank[at].device.data_ptr() - mirror.device.data_ptr(), slots.data_ptr())
+                    PeerBuffer(
+                        rank[at].device.data_ptr() - mirror.device.data_ptr(), slots.data_ptr()
+                    )
                     for rank, slots in zip(ranks[1:], wanted, strict=True)
                 )
             )
@@ -105,7 +107,7 @@ def test_a_load_and_no_backup_also_writes_where_each_peer_wants_it(to_host):
         return [mirror.device.cpu() for mirror in chain(*ranks)] + [ours[0].host]
 
     got = copied(
-        lambda ours: PageCopy(ours, [])((range(2), range(0)), (batch(move), Batch()), to_host)
+        lambda ours: PageCopy(ours, [])((range(2), range(0)), (batch(move), PageBatch()), to_host)
     )
     expected = copied(lambda ours: copy_pages_reference(ours, move, to_host))
     assert all(map(torch.equal, got, expected))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.connectors import DEVICE
 
-from sgl_dsv4_pools.kernels.records import Job, Plane, RecordMove, move_records_reference
+from sgl_dsv4_pools.kernels.records import MoveJob, Plane, RecordMove, move_records_reference
 
 
 @pytest.mark.parametrize("halt", [0, 1])
@@ -16,7 +16,9 @@ def test_the_kernel_writes_what_its_reference_does_and_nothing_once_halted(halt)
     picks = torch.randint(5 * 64, (100,), device=DEVICE)
     words = torch.tensor([10, 91, halt], device=DEVICE)
     start, stop, halted = (word.data_ptr() for word in words)
-    move = RecordMove(source, target, [Job(picks.data_ptr(), start, stop, ours.data_ptr())], halted)
+    move = RecordMove(
+        source, target, [MoveJob(picks.data_ptr(), start, stop, ours.data_ptr())], halted
+    )
     move(torch.tensor([[plane.records.data_ptr() for plane in source]], device=DEVICE))
     for plane, into in zip(source, reference, strict=True):
         move_records_reference(plane, picks[10 : 10 if halt else 91], into)

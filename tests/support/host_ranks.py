@@ -24,7 +24,7 @@ from sgl_dsv4_pools.hicache import controller, fence
 from sgl_dsv4_pools.hicache import transfer_engine as host_engine
 from sgl_dsv4_pools.hicache.transfer_engine import batches_at
 from sgl_dsv4_pools.kernels.host_copy import PageCopy
-from sgl_dsv4_pools.testing.weightless.oracle import Step
+from sgl_dsv4_pools.testing.weightless.oracle import OracleStep
 from support import host_ipc
 
 
@@ -157,7 +157,7 @@ class CheckedRank(CopyBench):
         digest = 0
         for pool in (self.pool, *self.drafts):
             pool.register_mapping(self.pool.full_to_swa_index_mapping)
-            step = Step(pool, req.kv.req_pool_idx, slots, tokens[start:end])
+            step = OracleStep(pool, req.kv.req_pool_idx, slots, tokens[start:end])
             digest += sum(map(step.run_layer, range(len(pool.compression_ratios))))
         digests.append(digest)
 

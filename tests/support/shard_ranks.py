@@ -28,7 +28,7 @@ from sgl_dsv4_pools.sharding import (
 )
 from sgl_dsv4_pools.sharding.pools import ShardedPool, with_shards
 from sgl_dsv4_pools.testing.rigs.indexer import selects_the_top
-from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, Twins, fields, fill_records
+from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, PoolPair, fields, fill_records
 from support.endpoints import EagerPrefill
 
 SHAPE = ModelShape((4, 128, 0, 4))
@@ -92,7 +92,7 @@ def reference_attention(q, sources, sink):
 class CheckedShard(ShardRank):
     def start(self, world, block, requests, stripes, timeout_s=120):
         shards = Shards(world, block)
-        self.twins = Twins(SHAPE, shards, self.rank, requests, stripes, self.device)
+        self.twins = PoolPair(SHAPE, shards, self.rank, requests, stripes, self.device)
         self.group = ShardGroup(shards, self.groups[world], timeout_s)
         self.pool = self.twins.sharded
 

@@ -23,7 +23,7 @@ from sgl_dsv4_pools.device.tensors import page_rows
 from sgl_dsv4_pools.geometry.host_budget import HUGE_PAGE_BYTES
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.geometry.sharding import SPLIT_ENTRIES
+from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES
 from sgl_dsv4_pools.pd.decode.arena import share_arena
 from sgl_dsv4_pools.pd.decode.swap import Buffers, Holding, Swap
 from sgl_dsv4_pools.pd.options import kv_regions_of, state_regions_of
@@ -240,7 +240,7 @@ class Retractions(Feature):
         def holding_of(at: int) -> Holding:
             if at >= len(entries):  # a dense draft's follow the model's
                 return Holding.APART
-            is_split = self._pool.shard.world > 1 and entries[at].name in SPLIT_ENTRIES
+            is_split = self._pool.shard.world > 1 and entries[at].name in SHARDED_ENTRIES
             return Holding.SHARDED if is_split else Holding.ALIKE
 
         kv = rows_of(kv_regions_of(args))

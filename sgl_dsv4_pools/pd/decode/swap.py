@@ -11,9 +11,9 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.sharding import WHOLE, PageShard
 from sgl_dsv4_pools.kernels.host_copy import (
     SKIPPED,
-    Batch,
     HostPages,
     Mirror,
+    PageBatch,
     PageCopy,
     copy_pages_reference,
 )
@@ -57,7 +57,7 @@ class Swap:
         self._mirrors = [list(_mirrors(group, host)) for group in groups]
         self._kernels = [PageCopy(each, ()) for each in self._mirrors if each[0].device.is_cuda]
         for kernel in self._kernels:  # build it now, not while requests wait
-            kernel((range(0), range(0)), (Batch(), Batch()), False)
+            kernel((range(0), range(0)), (PageBatch(), PageBatch()), False)
 
     def size_bytes(self, counts: Sequence[int]) -> int:
         """`counts` are the lengths of a request's lists of ids."""
@@ -75,9 +75,11 @@ class Swap:
             if not self._kernels:
                 copy_pages_reference(self._mirrors[at], pages, to_host)
                 continue
-            batch = Batch(pages.slots.data_ptr(), pages.routes.data_ptr(), *pages.routes.shape)
+            batch = PageBatch(pages.slots.data_ptr(), pages.routes.data_ptr(), *pages.routes.shape)
             stream = torch.cuda.current_stream().cuda_stream
-            self._kernels[at]((range(len(group.rows)), range(0)), (batch, Batch()), to_host, stream)
+            self._kernels[at](
+                (range(len(group.rows)), range(0)), (batch, PageBatch()), to_host, stream
+            )
 
     def _blocks_of(self, group: Buffers, counts: Sequence[int]) -> int:
         copies = self._sharers if group.holding is Holding.APART else 1

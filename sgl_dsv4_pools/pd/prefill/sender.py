@@ -20,7 +20,7 @@ from sgl_dsv4_pools.compat.connectors import (
     TransferKVChunk,
 )
 from sgl_dsv4_pools.config.features import MAPPED
-from sgl_dsv4_pools.geometry.sharding import SPLIT_ENTRIES, PageShard
+from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES, PageShard
 from sgl_dsv4_pools.pd.failure_detector import Probes
 from sgl_dsv4_pools.pd.options import (
     Options,
@@ -134,7 +134,7 @@ class KVSender:
     def _entry_groups(self) -> tuple[list[int], list[int]]:
         """The places of the KV entries that shards split, and of the others."""
         entries = enumerate(self._options.layout.kv_entries)
-        split = [at for at, entry in entries if entry.name in SPLIT_ENTRIES]
+        split = [at for at, entry in entries if entry.name in SHARDED_ENTRIES]
         return split, [at for at in range(len(self._prefill._local_keys.kv)) if at not in split]
 
     def steer(self, room: int, path: str) -> list[str]:

@@ -8,14 +8,14 @@ import torch
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.sharding.server.peers import MappedPages
-from sgl_dsv4_pools.sharding.server.pool import SplitPool
+from sgl_dsv4_pools.sharding.server.pool import PageShardPool
 
 
 class Gathering:
     """One forward pass. `table` is its page table, as the copies lie."""
 
     def __init__(
-        self, pool: SplitPool, peers: MappedPages, batch: Any, table: torch.Tensor
+        self, pool: PageShardPool, peers: MappedPages, batch: Any, table: torch.Tensor
     ) -> None:
         self._pool, self._peers, self.table = pool, peers, torch.zeros_like(table)
         ids, row, page = [], 0, 1

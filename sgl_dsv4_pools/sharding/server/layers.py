@@ -10,19 +10,19 @@ from sglang.srt.runtime_context import get_parallel
 from sgl_dsv4_pools.indexer.backend import BoundedIndexer, IndexerCall
 from sgl_dsv4_pools.sharding.server.gathering import Gathering
 from sgl_dsv4_pools.sharding.server.peers import MappedPages
-from sgl_dsv4_pools.sharding.server.pool import SplitPool
+from sgl_dsv4_pools.sharding.server.pool import PageShardPool
 from sgl_dsv4_pools.sharding.server.queries import attend_in_place, own_places
 from sgl_dsv4_pools.sharding.server.selecting import Selecting
 
 Stock = Callable[..., Any]
 
 
-class SplitLayers:
+class ShardedLayers:
     """Stands where the bounded indexer does."""
 
     def __init__(
         self,
-        pool: SplitPool,
+        pool: PageShardPool,
         peers: MappedPages,
         indexer: BoundedIndexer,
         stride: int = 1,

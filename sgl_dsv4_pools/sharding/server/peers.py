@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from sgl_dsv4_pools.geometry.sharding import SPLIT_ENTRIES, ExchangeSizes
+from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES, ExchangeSizes
 from sgl_dsv4_pools.kernels import shard_fetch, shard_select
 from sgl_dsv4_pools.kernels.shard_select import Merged
 from sgl_dsv4_pools.sharding.group import ShardGroup
 from sgl_dsv4_pools.sharding.ipc import PeerMemory
-from sgl_dsv4_pools.sharding.server.pool import SplitPool
+from sgl_dsv4_pools.sharding.server.pool import PageShardPool
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _LOOK_EVERY_S = 0.5
 class SentPages:
     """Every rank makes the same calls, in the same order."""
 
-    def __init__(self, pool: SplitPool, group: ShardGroup) -> None:
+    def __init__(self, pool: PageShardPool, group: ShardGroup) -> None:
         self._pool, self._group = pool, group
 
     def pages(self, name: str, layer: int, ids: torch.Tensor) -> torch.Tensor:
@@ -42,13 +42,13 @@ class MappedPages:
 
     def __init__(
         self,
-        pool: SplitPool,
+        pool: PageShardPool,
         sizes: ExchangeSizes,
         connect: Callable[[list[torch.Tensor]], PeerMemory],
     ) -> None:
         self.sizes, self._widths, first = sizes, pool.record_widths, pool.c4_layers[0]
-        own = {key: pool.own_pages(*key) for key in product(SPLIT_ENTRIES, pool.c4_layers)}
-        counts = zip(SPLIT_ENTRIES, (sizes.slab_pages, sizes.gathered_pages + 1), strict=True)
+        own = {key: pool.own_pages(*key) for key in product(SHARDED_ENTRIES, pool.c4_layers)}
+        counts = zip(SHARDED_ENTRIES, (sizes.slab_pages, sizes.gathered_pages + 1), strict=True)
         self.slabs = {n: own[n, first].new_zeros((c, own[n, first].shape[1])) for n, c in counts}
         shape, device = (2, sizes.rows, sizes.k), own["c4", first].device
         self._outboxes = torch.zeros(shape, dtype=torch.int64, device=device)

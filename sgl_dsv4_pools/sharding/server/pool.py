@@ -11,11 +11,13 @@ from sgl_dsv4_pools.geometry.sharding import PageShard
 from sgl_dsv4_pools.sharding.server.c4_share import C4SharePool
 
 
-class SplitPool(C4SharePool):
+class PageShardPool(C4SharePool):
     peers: Callable[[], Any]  # the way to the other ranks' pages
 
     @classmethod
-    def of(cls, shard: PageShard, peers: Callable[[Any], Any] | None = None) -> type["SplitPool"]:
+    def of(
+        cls, shard: PageShard, peers: Callable[[Any], Any] | None = None
+    ) -> type["PageShardPool"]:
         """SGLang calls the constructor."""
         return type(cls.__name__, (cls,), {"shard": shard, "peers": lambda p: peers and peers(p)})
 

@@ -13,14 +13,14 @@ from sgl_dsv4_pools.kernels.scores import Queries
 from sgl_dsv4_pools.kernels.shard_select import Merged, own_pages
 from sgl_dsv4_pools.kernels.top_k import Selection
 from sgl_dsv4_pools.sharding.server.peers import MappedPages
-from sgl_dsv4_pools.sharding.server.pool import SplitPool
+from sgl_dsv4_pools.sharding.server.pool import PageShardPool
 
 
 class Selecting:
     """One forward pass. With a `stride`, the layers in between take an earlier one's keys."""
 
     def __init__(
-        self, pool: SplitPool, peers: MappedPages, indexer: BoundedIndexer, stride: int
+        self, pool: PageShardPool, peers: MappedPages, indexer: BoundedIndexer, stride: int
     ) -> None:
         self._pool, self._peers, self._indexer = pool, peers, indexer
         self._scoring_layers = pool.c4_layers[::stride]

@@ -25,11 +25,11 @@ from sgl_dsv4_pools.geometry.sharding_library import Shards
 from sgl_dsv4_pools.indexer.hooks import OURS
 from sgl_dsv4_pools.sharding.group import ShardGroup
 from sgl_dsv4_pools.sharding.ipc import NoPeerAccess
-from sgl_dsv4_pools.sharding.server.layers import SplitLayers
+from sgl_dsv4_pools.sharding.server.layers import ShardedLayers
 from sgl_dsv4_pools.sharding.server.peers import MappedPages, SentPages, connect_or_stop
-from sgl_dsv4_pools.sharding.server.pool import SplitPool
+from sgl_dsv4_pools.sharding.server.pool import PageShardPool
 from sgl_dsv4_pools.sharding.server.same_pages import SamePages
-from sgl_dsv4_pools.sharding.server.sizing import SplitSizer, exchange_sizes
+from sgl_dsv4_pools.sharding.server.sizing import ShardedPoolConfigurator, exchange_sizes
 
 Stock = Callable[..., Any]
 _A_DAY_S = 86400
@@ -48,18 +48,18 @@ class SplitServer:
         self._peers: Any = None
 
     def hooks(self) -> Iterator[Hook]:
-        yield sharding.DSV4PoolConfigurator, "REPLACE", SplitSizer
-        yield sharding.SplitBackend.constructor, "AFTER", self._attach
-        yield sharding.SplitBackend._forward_attention, "AROUND", _attend
+        yield sharding.DSV4PoolConfigurator, "REPLACE", ShardedPoolConfigurator
+        yield sharding.ShardingBackend.constructor, "AFTER", self._attach
+        yield sharding.ShardingBackend._forward_attention, "AROUND", _attend
         yield sharding.DSV4AttnMetadata.init_compression_metadata, "AFTER", self._store_own
-        yield sharding.SplitAdder.add_one_req, "AROUND", self._add_what_fits
+        yield sharding.ShardingAdder.add_one_req, "AROUND", self._add_what_fits
         yield (
-            sharding.SplitScheduler.run_batch,
+            sharding.ShardingScheduler.run_batch,
             "BEFORE",
             SamePages(self.least_of_ranks).before_step,
         )
 
-    def peers_of(self, pool: SplitPool) -> MappedPages | SentPages:
+    def peers_of(self, pool: PageShardPool) -> MappedPages | SentPages:
         """Every rank makes its first call together."""
         if self._peers is None:
             on_gpu, ranks = get_device().device == "cuda", get_parallel().attn_tp_group.cpu_group
@@ -127,7 +127,7 @@ class SplitServer:
         replicating = pool.c4_layers if isinstance(listed, str) else listed or ()
         peers: Any = self.peers_of(pool)
         stride = self._settings.shard_stride or 1
-        setattr(backend, OURS, SplitLayers(pool, peers, indexer, stride, replicating))
+        setattr(backend, OURS, ShardedLayers(pool, peers, indexer, stride, replicating))
 
     def _store_own(self, _: None, core: Any, *__: object, **___: object) -> None:
         if core.has_c4:

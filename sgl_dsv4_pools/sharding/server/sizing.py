@@ -9,7 +9,7 @@ from sgl_dsv4_pools.compat.api_check import StartupError
 from sgl_dsv4_pools.geometry.sharding import MAP_BYTES_A_TOKEN, ExchangeSizes
 
 
-class SplitSizer(DSV4PoolConfigurator):
+class ShardedPoolConfigurator(DSV4PoolConfigurator):
     def __init__(self, kvc: Any, **options: Any) -> None:
         self._exchange_bytes = exchange_sizes(kvc.model_config).size_bytes
         super().__init__(kvc, **options)

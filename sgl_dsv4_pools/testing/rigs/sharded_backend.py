@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.geometry.sharding import SPLIT_ENTRIES, ExchangeSizes, PageShard
+from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES, ExchangeSizes, PageShard
 from sgl_dsv4_pools.indexer.hooks import OURS
-from sgl_dsv4_pools.sharding.server.layers import SplitLayers
+from sgl_dsv4_pools.sharding.server.layers import ShardedLayers
 from sgl_dsv4_pools.sharding.server.peers import MappedPages
-from sgl_dsv4_pools.sharding.server.pool import SplitPool
+from sgl_dsv4_pools.sharding.server.pool import PageShardPool
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.rigs.indexer import StubBackend
 
@@ -38,21 +38,21 @@ def shards_of(
     connect: Callable[[list[torch.Tensor]], Any] | None = None,
     **options: Any,
 ) -> list[Any]:
-    """After `whole.set_batch`. `options` are those of `SplitLayers`."""
+    """After `whole.set_batch`. `options` are those of `ShardedLayers`."""
     source, device = whole.token_to_kv_pool, whole.req_to_token.device
     requests, drafts = len(whole.req_to_token), whole.speculative_num_draft_tokens or 0
     sizes = ExchangeSizes.of(world, requests, drafts, whole.index_topk, whole.max_kv_len, 0)
     tokens = (source.addressed_pages - 1) * LOGICAL_PAGE_TOKENS
     pools, ids = [], torch.arange(1, source.addressed_pages, device=device)
     for shard in (PageShard(rank, world) for rank in range(world)):
-        pool = runtime.build_pool(SplitPool.of(shard), source.layout.model, tokens, device.type)
+        pool = runtime.build_pool(PageShardPool.of(shard), source.layout.model, tokens, device.type)
         own = ids[shard.owns(ids)]
-        for name, layer in product(SPLIT_ENTRIES, pool.c4_layers):
+        for name, layer in product(SHARDED_ENTRIES, pool.c4_layers):
             pool.own_pages(name, layer)[shard.local(own)] = pages_of(source, name, layer)[own]
         pools.append(pool)
     addresses, all_known = [list[int]()] * world, threading.Barrier(world)
 
-    def peers_of(pool: SplitPool) -> MappedPages:
+    def peers_of(pool: PageShardPool) -> MappedPages:
         def in_turn(tensors: list[torch.Tensor]) -> Any:
             addresses[pool.shard.rank] = [tensor.data_ptr() for tensor in tensors]
             all_known.wait()
@@ -68,7 +68,7 @@ def shards_of(
         backend.keys = whole.keys if whole.keys is None else torch.empty_like(whole.keys)
         backend.sparse_prefill_kv_buffer = SimpleNamespace(forget_head=lambda: None)
         backend.use_ours(cap_bytes)
-        setattr(backend, OURS, SplitLayers(pool, mapped, getattr(backend, OURS), **options))
+        setattr(backend, OURS, ShardedLayers(pool, mapped, getattr(backend, OURS), **options))
     return backends
 
 

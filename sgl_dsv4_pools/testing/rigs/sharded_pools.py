@@ -32,7 +32,7 @@ def fill_records(pages: torch.Tensor, records: int) -> None:
     scales.random_(125, 129)
 
 
-class Twins:
+class PoolPair:
     """Every rank draws the same values. Each of `requests` has `stripes` scattered stripes."""
 
     def __init__(

@@ -16,7 +16,7 @@ from sgl_dsv4_pools.geometry.sharding import WHOLE
 _SUM_BYTES = 8
 
 
-class Step:
+class OracleStep:
     """One request's new tokens in one forward pass.
 
     `slots` holds the pool index of every position so far. `flip` names a kind of buffer

@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_parallel
 from torch.nn import ModuleDict
 
 from sgl_dsv4_pools.testing.model import FIRST_TOKEN
-from sgl_dsv4_pools.testing.weightless.oracle import Step
+from sgl_dsv4_pools.testing.weightless.oracle import OracleStep
 from sgl_dsv4_pools.testing.weightless.setup import FLIP_FILE_VARIABLE
 
 _NORM = "input_layernorm"
@@ -65,7 +65,7 @@ class DeepseekV4ForCausalLM(torch.nn.Module):
         # DP attention pads the batch, hence the cut and the loose zip.
         new_tokens = tokens[: sum(counts)].split(counts)
         for request, length, new in zip(requests, lengths, new_tokens, strict=False):
-            step = Step(pool, request, slots[request, :length].long(), new, flip)
+            step = OracleStep(pool, request, slots[request, :length].long(), new, flip)
             digests.append(sum(map(step.run_layer, range(self.start_layer, self.end_layer))))
         return _across_ranks(torch.tensor(digests, dtype=torch.int64))
 
