@@ -1,6 +1,8 @@
 """The indexer beside SGLang's (DeepGEMM and its top-k), on a GPU. Runs in a child process."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
 
 import torch
 from sglang.kernels.ops.attention.dsv4 import attn_metadata_kernels
@@ -9,7 +11,7 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.bench.timing import gpu_ms, graph_ms
 from sgl_dsv4_pools.config.flags import DEFAULT_SCRATCH_MB
-from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, PAGE_KEYS
+from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, KEY_BYTES, PAGE_KEYS
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.kernels.scores import scores_reference
 from sgl_dsv4_pools.testing.rigs import runtime
@@ -54,7 +56,8 @@ class IndexerBench:
             for cap_bytes in (None, _CAP_BYTES, _STREAMING_CAP_BYTES):
                 self._use(backend, cap_bytes)
                 mib, rounded = _peak_mib(backend.run_layer)
-                is_right = backend.is_right() and rounded <= (cap_bytes or 1 << 60) / (1 << 20)
+                is_within_cap = cap_bytes is None or rounded <= cap_bytes / (1 << 20)
+                is_right = backend.is_right() and is_within_cap
                 runs.append((mib, gpu_ms(backend.run_layer, 5), is_right))
             (stock_mib, stock_ms, _), *ours = runs
             for route, (mib, ms, is_right) in zip(("", "streaming/"), ours, strict=True):
@@ -65,7 +68,7 @@ class IndexerBench:
             yield Case(f"flops/prefill/{name}", "TFLOP/s", self._tflops, flop / ms / 1e9, is_right)
 
     def _verify(self) -> Iterator[Case]:
-        for name, batch in ((name, batch) for name in ("128k", "1m") for batch in _BATCHES):
+        for name, batch in product(("128k", "1m"), _BATCHES):
             backend, label = _verifying(batch, _TOKENS[name], _TOKENS[name]), f"{name}/b{batch}"
             times = []
             for cap_bytes in (None, _CAP_BYTES):
@@ -76,7 +79,7 @@ class IndexerBench:
             pairs_ms, ms, scores_ok = _scorers_ms(backend)
             yield Case(f"scorer/{label}", "ms", pairs_ms, ms, scores_ok)
             scores = int(backend.queries().lengths.sum())
-            moved = scores // _VERIFY_ROWS * (HEAD_DIM + 4) + 4 * scores
+            moved = scores // _VERIFY_ROWS * KEY_BYTES + scores * torch.float32.itemsize
             yield Case(f"bandwidth/{label}", "GB/s", self._gb_per_s, moved / ms / 1e6, scores_ok)
             flop = scores * _FLOP_A_SCORE
             yield Case(f"flops/verify/{label}", "TFLOP/s", self._tflops, flop / ms / 1e9, scores_ok)
@@ -89,7 +92,7 @@ class IndexerBench:
                 times = []
                 for backend in backends:
                     self._use(backend, cap_bytes)
-                    times.append(_graph_ms(lambda _, backend=backend: _step(backend)))  # type: ignore[misc]
+                    times.append(_graph_ms(partial(_step, backend)))
                 is_right = all(
                     backend.is_right((_C4_LAYERS - 1) % _BUFFERS) for backend in backends
                 )
@@ -102,7 +105,7 @@ def _verifying(batch: int, tokens: int, context: int) -> StubBackend:
     return backend
 
 
-def _step(backend: StubBackend) -> None:
+def _step(backend: StubBackend, _call: int) -> None:
     backend.build_metadata()
     for layer in range(_C4_LAYERS):
         backend.run_layer(layer % _BUFFERS)
@@ -128,11 +131,11 @@ def _card_limits() -> tuple[float, float]:
     target, size, one = torch.empty_like(source), 8192, torch.ones((), device="cuda")
     a = torch.randn(size, size, device="cuda").to(torch.float8_e4m3fn)
 
-    def product() -> None:
+    def multiply() -> None:
         torch._scaled_mm(a, a.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
 
     copy_ms = gpu_ms(lambda: target.copy_(source))
-    return 2 * source.nbytes / copy_ms / 1e6, 2 * size**3 / gpu_ms(product) / 1e9
+    return 2 * source.nbytes / copy_ms / 1e6, 2 * size**3 / gpu_ms(multiply) / 1e9
 
 
 def _peak_mib(run: Callable[[], None]) -> tuple[float, float]:

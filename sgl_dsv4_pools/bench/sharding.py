@@ -38,7 +38,6 @@ def measure_sharding(
                 busy = ranks[: 1 if group in _ON_ONE_RANK else world]
                 for by_rank in zip(*on_all(busy, "run", group, world), strict=True):
                     worst = max(by_rank, key=lambda case: case.ours)
-                    cases.append(
-                        worst._replace(verified=worst.verified and all(c.verified for c in by_rank))
-                    )
+                    verified = worst.verified and all(case.verified for case in by_rank)
+                    cases.append(worst._replace(verified=verified))
         return Report(ranks[0].call("device_name"), cases)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from sglang.srt.model_executor.forward_mode import ForwardMode
@@ -16,17 +15,20 @@ from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.geometry.host_budget import GB
 from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.model import PRESETS
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS
 from sgl_dsv4_pools.kernels import shard_select
+from sgl_dsv4_pools.sharding.server.peers import Connect
 from sgl_dsv4_pools.sharding.server.sizing import ShardedPoolConfigurator
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.rigs.indexer import StubBackend, hook_forward
 from sgl_dsv4_pools.testing.rigs.sharded_backend import attended, pages_of, shards_of
-from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, fields
+from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, records_at
 
-_FLASH, _BUDGET_BYTES, _TOKENS, _ROWS, _REQUESTS = PRESETS["flash"], 40 * GB, 1 << 17, 4, 8
+_FLASH = PRESETS["flash"]
+_BUDGET_BYTES = 40 * GB  # for a GPU's KV cache
+_REQUESTS, _ROWS, _TOKENS = 8, 4, 1 << 17  # a verify step's, and each request's rows and length
 C4_LAYERS = _FLASH.ratios.count(4)
-_WINDOW_RATIOS = (0.002, 0.02)  # the first keeps a window for every 128k tokens
+_WINDOW_RATIOS = (0.002, 0.02)  # the first keeps an SWA page for every 128k tokens
 _MODELLED_WORLD, _MODELLED_LINK_GB_PER_S = 8, 300
 _DECODE = (
     *("--disaggregation-mode=decode", "--max-running-requests=256"),
@@ -39,7 +41,9 @@ def server_tokens(device: str) -> Iterator[Case]:
         for world in (2, 8):
             flags = [*_DECODE, f"--tp-size={world}", f"--swa-full-tokens-ratio={ratio}"]
             runtime.publish_settings(device, flags)
-            name = f"server-tokens/w{world}" + f"/windows-{ratio}" * (ratio != _WINDOW_RATIOS[0])
+            name = f"server-tokens/w{world}"
+            if ratio != _WINDOW_RATIOS[0]:
+                name += f"/windows-{ratio}"
             # SGLang notes this as it resolves a real model's flags.
             with get_schedule().override(_swa_full_tokens_ratio_explicitly_set=True):
                 tokens = _tokens(DSV4PoolConfigurator), _tokens(ShardedPoolConfigurator)
@@ -47,16 +51,19 @@ def server_tokens(device: str) -> Iterator[Case]:
     runtime.publish_settings(device)
 
 
-def fixed_cost(connect: Any, library_ms: float) -> Iterator[Case]:
+def fixed_cost(connect: Connect, library_ms: float) -> Iterator[Case]:
     """A verify step of all c4 layers in a CUDA graph, on a shard that holds every page."""
     whole = _backend("cuda", _REQUESTS, _ROWS, C4_LAYERS)
     (shard,) = shards_of(whole, 1, Settings().scratch_bytes, connect)
 
-    def step(backend: Any) -> Any:
+    def step(backend: StubBackend) -> torch.Tensor | None:
+        """Returns the pages that a shard's last layer attends to."""
         backend.build_metadata()
+        pages = None
         for layer in range(C4_LAYERS):
             backend.run_layer(layer)
-            pages = backend is shard and attended(shard, layer)
+            if backend is shard:
+                pages = attended(shard, layer)
         return pages
 
     replicated_ms, sharded_ms = graph_ms(lambda _: step(whole)), graph_ms(lambda _: step(shard))
@@ -78,17 +85,18 @@ def _merging(whole: StubBackend, world: int) -> Callable[[int], None]:
     (rows, k), device = whole.slots.shape, whole.slots.device
     table = whole.forward_metadata.indexer_metadata.page_table
     columns = torch.arange(table.shape[1], dtype=torch.int32, device=device).repeat(rows, 1)
-    meetings = torch.zeros(1, dtype=torch.int64, device=device)
-    outboxes = meetings.new_zeros((world, 2, rows, k))
+    barriers = torch.zeros(1, dtype=torch.int64, device=device)
+    outboxes = barriers.new_zeros((world, 2, rows, k))
     for rank, outbox in enumerate(outboxes):
         own = columns[:, rank::world].contiguous()
         scores = torch.randn((rows, own.shape[1] * PAGE_KEYS), device=device)
-        shard_select.offer(scores, scores.topk(k).indices.int(), own, outbox, meetings.data_ptr())
-    meetings += 1
+        keys = scores.topk(k).indices.int()
+        shard_select.write_candidates(scores, keys, own, outbox, barriers.data_ptr())
+    barriers += 1
     addresses = torch.tensor([outbox.data_ptr() for outbox in outboxes], device=device)
-    out = shard_select.Merged(*table.new_empty((2, rows, k)))
-    return lambda _: shard_select.merge(
-        addresses, outboxes.stride(1), meetings.data_ptr(), table, out
+    out = shard_select.TopKIndices(*table.new_empty((2, rows, k)))
+    return lambda _: shard_select.merge_candidates(
+        addresses, outboxes.stride(1), barriers.data_ptr(), table, out
     )
 
 
@@ -104,14 +112,9 @@ def _backend(device: str, requests: int, rows: int, layers: int) -> StubBackend:
 
 def _holds(whole: StubBackend, layer: int, slab: torch.Tensor, places: torch.Tensor) -> bool:
     """Whether each row has the records that the replicated backend selected, in any order."""
-
-    def sums(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        parts = fields(pages, PAGE_KEYS, RECORD_FIELDS)
-        chosen = torch.cat([part[slots // PAGE_KEYS, slots % PAGE_KEYS] for part in parts], -1)
-        return chosen.sum(1)
-
     pages = pages_of(whole.token_to_kv_pool, "c4", layer)
-    return torch.equal(sums(pages, whole.slots.long()), sums(slab, places.long()))
+    wanted, found = records_at(pages, whole.slots.long()), records_at(slab, places.long())
+    return torch.equal(wanted.sum(1), found.sum(1))
 
 
 def _tokens(sizer: type) -> int:
@@ -121,7 +124,7 @@ def _tokens(sizer: type) -> int:
         qk_rope_head_dim=64,
         index_head_dim=_FLASH.index_head_dim,
         context_len=1 << 20,
-        window_size=128,
+        window_size=WINDOW_TOKENS,
         compress_ratios=list(_FLASH.ratios),
         hf_config=config,
     )
@@ -131,7 +134,7 @@ def _tokens(sizer: type) -> int:
         spec_algorithm=SpeculativeAlgorithm.EAGLE,
         layer_info=SimpleNamespace(start_layer=0, end_layer=len(_FLASH.ratios)),
         pp_size=1,
-        sliding_window_size=128,
+        sliding_window_size=WINDOW_TOKENS,
         page_size=LOGICAL_PAGE_TOKENS,
         attn_dp_size=1,
     )

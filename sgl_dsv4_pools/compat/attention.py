@@ -29,8 +29,25 @@ class PagedIndexerMetadata(Protocol):
 
 
 @describes(f"{_ATTENTION}.deepseek_v4_backend.", needed_by=_INDEXER)
+class DSV4AttnMetadata(Protocol):
+    positions: Tensor
+    c4_sparse_page_indices: Tensor  # the top-k indices, as slots
+    c4_sparse_raw_indices: Tensor | None  # the same, as positions
+
+
+@describes(f"{_ATTENTION}.deepseek_v4_backend.", needed_by=_INDEXER)
+class DSV4RawVerifyMetadata(Protocol):
+    verify_lens: Tensor | None  # where the requests' rows differ in number
+
+
+@describes(f"{_ATTENTION}.dsv4.indexer.", needed_by=_INDEXER)
+class C4Indexer(Protocol):
+    layer_id: int
+
+
+@describes(f"{_ATTENTION}.deepseek_v4_backend.", needed_by=_INDEXER)
 class DSV4Metadata(Protocol):
-    core_metadata: Any
+    core_metadata: DSV4AttnMetadata
     indexer_metadata: PagedIndexerMetadata
 
 

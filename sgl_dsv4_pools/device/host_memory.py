@@ -20,12 +20,13 @@ from sglang.srt.mem_cache.pool_host import common as pinning
 
 from sgl_dsv4_pools.device import numa
 from sgl_dsv4_pools.geometry.host_budget import HUGE_PAGE_BYTES
+from sgl_dsv4_pools.geometry.pages import ceil_div
 
 NAME = "dsv4-pools-host"
 FILL_BYTES = 64 << 20
 _FILL_THREADS = 8
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Linux's; Python's mmap module lacks them
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -61,22 +62,24 @@ class HostMemory:
     """
 
     def __init__(self, size: int, descriptor: int | None = None) -> None:
-        self.size, self._shared, self._pinned = size, descriptor is not None, list[torch.Tensor]()
+        self.size, self._shared = size, descriptor is not None
+        self._pinned: list[torch.Tensor] = []
         private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         # Huge pages need an aligned address, which mmap does not promise.
         self._reserved = _map(None, size + HUGE_PAGE_BYTES, 0, private, -1)
-        self._address = self._reserved + -self._reserved % HUGE_PAGE_BYTES
-        if descriptor is not None:
+        self._address = ceil_div(self._reserved, HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+        if descriptor is None:
+            _map(self._address, size, _READ_WRITE, private | _MAP_FIXED, -1)
+        else:
             os.ftruncate(descriptor, size)
-        flags, file = (private, -1) if descriptor is None else (mmap.MAP_SHARED, descriptor)
-        _map(self._address, size, _READ_WRITE, flags | _MAP_FIXED, file)
+            _map(self._address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
         try:
             numa.bind(self._address, size, numa.cpu_nodes())
             self.placement = _bound_to(numa.cpu_nodes())
         except OSError as error:  # a container may forbid it
             self.placement = f"by first touch (mbind: {error.strerror})"
             if not self._shared and numa.gpu_nodes():
-                # The GPU's driver may move private memory that is not bound. Stock's is shared.
+                # The GPU's driver may move private memory that is not bound. SGLang's is shared.
                 self._shared, flags = True, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS
                 _map(self._address, size, _READ_WRITE, flags | _MAP_FIXED, -1)
         for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):

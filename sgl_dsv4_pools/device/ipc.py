@@ -10,7 +10,7 @@ import torch
 
 from sgl_dsv4_pools.protocol.offers import HANDLE_BYTES, IPC
 
-_LAZY_PEER_ACCESS = 1
+_LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
 
 def allocation_at(address: int) -> tuple[int, int]:
@@ -78,6 +78,7 @@ def places_of(addresses: Sequence[int]) -> list[tuple[str, int]]:
 
 
 def map_places(undo: ExitStack, places: Sequence[tuple[str, int]]) -> list[int]:
+    """The addresses here of another process's `places_of`. `undo` unmaps them."""
     starts = {}
     for handle in {handle for handle, _ in places}:
         mapping = Mapping(IPC, bytes.fromhex(handle), 0)
@@ -86,7 +87,8 @@ def map_places(undo: ExitStack, places: Sequence[tuple[str, int]]) -> list[int]:
     return [starts[handle] + offset for handle, offset in places]
 
 
-def map_physical(undo: ExitStack, memory: Any, size: int) -> int:
+def map_physical(undo: ExitStack, memory: object, size: int) -> int:
+    """Give a driver's memory handle an address on the current GPU. `undo` releases both."""
     driver = _driver()
     undo.callback(driver.cuMemRelease, memory)
     (address,) = call("cuMemAddressReserve", size, 0, 0, 0)
@@ -101,7 +103,8 @@ def map_physical(undo: ExitStack, memory: Any, size: int) -> int:
     return int(address)
 
 
-def call(name: str, *arguments: Any) -> list[Any]:
+def call(name: str, *arguments: object) -> list[Any]:
+    """A function of the CUDA driver, by name. Returns its results, without the status."""
     status, *results = getattr(_driver(), name)(*arguments)
     if status:
         raise RuntimeError(f"{name} gave {status.name}")

@@ -1,14 +1,16 @@
 """Launching a kernel without Triton's dispatch, which costs more than a short copy takes."""
 
-from typing import Any
+from collections.abc import Callable
+
+import triton
 
 
 class DirectLaunch:
     """For kernels whose arguments are all unspecialised scalars, so that one build serves."""
 
-    def __init__(self, kernel: Any, programs: int, **options: int) -> None:
+    def __init__(self, kernel: triton.JITFunction, programs: int, **options: int) -> None:
         self._kernel, self._grid, self._options = kernel, (programs, 1, 1), options
-        self._run: Any = None
+        self._run: Callable[..., None] | None = None
         self._handles: tuple[object, ...] = ()
 
     def __call__(self, stream: int, *arguments: int) -> None:

@@ -21,7 +21,7 @@ _MPOL_BIND = 2
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235}  # libc has no wrapper, and an image may lack libnuma
 _ROOM_FIELDS = r"(?:MemFree|Active\(file\)|Inactive\(file\)): +(\d+)"
 _ROOM_SHARE = 0.9  # the rest is for the kernel, and for schedulers that SGLang has bound there
-_PROPORTION_STEPS = 64
+_PROPORTION_STEPS = 64  # stretches of a copy that is spread over the nodes by their room
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

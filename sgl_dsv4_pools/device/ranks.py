@@ -1,16 +1,15 @@
 """A server's ranks, agreeing on one plan and sharing memory."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import torch.distributed as dist
 from sglang.srt.runtime_context import get_parallel
 
 from sgl_dsv4_pools.compat import sglang_0_5
 from sgl_dsv4_pools.device import system_memory
-from sgl_dsv4_pools.device.collectives import exchange_json
+from sgl_dsv4_pools.device.collectives import GlooGroup
 from sgl_dsv4_pools.device.host_memory import Handle, HostMemory, create_file, open_file
 from sgl_dsv4_pools.geometry.host_budget import (
     HostPlan,
@@ -22,43 +21,26 @@ from sgl_dsv4_pools.geometry.host_budget import (
 
 
 @dataclass(frozen=True)
-class Ranks:
-    """This rank's place in its server. Every rank calls these methods in the same order."""
+class Ranks(GlooGroup):
+    """All the ranks of a server, and this one's place among them."""
 
-    world: Any = None  # a gloo group of all the server's ranks; None for a lone one
     node: int = 0
-    twins: int = 0  # equal on the ranks whose cache holds the same bytes
-    replicas: int = 1
-
-    @property
-    def index(self) -> int:
-        return 0 if self.world is None else dist.get_rank(self.world)
-
-    def exchange(self, value: Any) -> list[Any]:
-        return exchange_json(self.world, value)
-
-    def attempt(self, step: Callable[[], object]) -> str | None:
-        """Run a step on every rank. All learn of the first failure, so that none waits alone."""
-        failure = None
-        try:
-            step()
-        except (OSError, RuntimeError, ImportError) as error:
-            failure = f"rank {self.index}: {ascii(str(error))[1:-1][:200]}"
-        return self.first_of(failure)
-
-    def first_of(self, reason: str | None) -> str | None:
-        return next(filter(None, self.exchange(reason)), None)
+    tp_group: int = 0  # equal on TP replicas, whose caches hold the same bytes
+    replicas: int = 1  # data-parallel copies of the whole server
 
     def groups(self) -> tuple[list[int], bool]:
-        """This rank's twins on its node, itself included, and whether any rank has another."""
-        places = [tuple(place) for place in self.exchange([self.node, self.twins])]
-        twins = [at for at, place in enumerate(places) if place == (self.node, self.twins)]
-        return twins, len(set(places)) < len(places)
+        """This rank's TP replicas on its node, itself included, and whether any rank has one."""
+        ours = (self.node, self.tp_group)
+        places = [tuple(place) for place in self.all_gather_json(ours)]
+        tp_replicas = [rank for rank, place in enumerate(places) if place == ours]
+        return tp_replicas, len(set(places)) < len(places)
 
     def agree(self, request: HostRequest, sizes: HostRank) -> HostPlan:
+        """The one plan of the host tier that fits every rank."""
         limits = {"limit_bytes": system_memory.memory_limit_bytes(), "free_bytes": free_bytes()}
-        mine = replace(sizes, node=self.node, replicas=self.replicas, **limits)
-        return plan_host(request, [HostRank(**facts) for facts in self.exchange(asdict(mine))])
+        ours = replace(sizes, node=self.node, replicas=self.replicas, **limits)
+        every = [HostRank(**facts) for facts in self.all_gather_json(asdict(ours))]
+        return plan_host(request, every)
 
 
 def this_rank() -> Ranks:
@@ -67,7 +49,7 @@ def this_rank() -> Ranks:
     return Ranks(
         world=world.cpu_group if world.world_size > 1 else None,
         node=parallel.node_rank,
-        twins=parallel.attn_tp_group.ranks[0],
+        tp_group=parallel.attn_tp_group.ranks[0],
         replicas=sglang_0_5.num_dp_ranks(parallel) // parallel.attn_dp_size,
     )
 
@@ -98,17 +80,21 @@ def share_memory(
 
     def join() -> None:
         nonlocal descriptor, memory
-        leader = ranks.exchange(handle)[group[0]]
-        if share:
+        leader = ranks.all_gather_json(handle)[group[0]]
+        if share > 0:
             descriptor = open_file(Handle(*leader))
         memory = HostMemory(size, descriptor)
         memory.placement = memory.place(nodes)
+
+    def pin() -> None:
+        if pinned:
+            memory.pin(pinned)
 
     failure = (
         ranks.attempt(create)
         or ranks.attempt(join)
         or ranks.attempt(lambda: memory.fill(share, len(group)))
-        or ranks.attempt(lambda: pinned and memory.pin(pinned))
+        or ranks.attempt(pin)
     )
     if descriptor is not None:
         os.close(descriptor)  # the mappings hold the memory, and nobody else can open it now
@@ -116,5 +102,5 @@ def share_memory(
         return memory
     if memory is not None:
         memory.close()
-    ranks.exchange(None)  # all have given their memory back before any measures what is free
+    ranks.wait_for_all()  # all have given their memory back before any measures what is free
     return failure

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _WAIT_UNTIL_AT_LEAST, _WRITE = 4, 5  # CUDA's stream operations on 64 bits
+# CUDA's record of an operation starts with its kind, an address and a value.
 _OPERATION_WORDS = 6
 
 

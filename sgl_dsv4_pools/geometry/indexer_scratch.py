@@ -1,6 +1,7 @@
 """How the indexer scores `rows` x `keys` within a cap on its scratch memory."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -8,9 +9,13 @@ from sgl_dsv4_pools.geometry.pages import ceil_div
 
 PAGE_KEYS = 64
 HEAD_DIM = 128
+KEY_BYTES = HEAD_DIM + 4  # fp8 values and an fp32 scale
 MAX_ROWS = 1024  # in one call of our scorer
 DEFAULT_CAPACITIES = (1, 2, 4, 8, 16, 28)
 _TILES = (32768, 16384, 8192, 4096, 2048)
+_LEAST_K = 16
+_STREAMING_PLANES = 4  # two buffers, each of a carry and a tile's candidates
+_ROUNDING_BYTES = 4 << 20  # torch rounds its blocks up
 _MERGE_CANDIDATES = 16384  # what one program can hold
 _ROW_ALIGN_KEYS = 256  # DeepGEMM's
 _ROW_EXTRA_BYTES = 32  # a row's clamped lengths and top-k plan
@@ -66,36 +71,48 @@ def plan_fold(
 
     `gathers`: the scorer copies a span's keys. `by_rows`: a top-k for whole rows is at hand.
     """
-    if k & (k - 1) or not 16 <= k <= _TILES[-1]:
-        raise ConfigError(f"the indexer keeps a power of two of keys, 16 to {_TILES[-1]}; got {k}")
-    usable = cap_bytes - min(cap_bytes // 8, 4 << 20)  # torch rounds its blocks up
-    shapes: list[tuple[Route, int, int, int]] = [("rows", _aligned(keys), 0, 0)] * by_rows
-    for tile in _TILES:
-        tiles = max(ceil_div(keys, tile), 1)
-        if k << (tiles - 1).bit_length() <= _MERGE_CANDIDATES:
-            shapes += [("two-level", span, tile, tiles) for span in (_aligned(keys), tile)]
-        shapes.append(("streaming", tile, tile, 4))
-    for route, span, tile, planes in shapes:
-        room = usable - gathers * span * (HEAD_DIM + 4)
-        fit = room // (Fold(route, k, 1, span, tile, planes).scratch_bytes + _ROW_EXTRA_BYTES)
+    if not _LEAST_K <= k <= _TILES[-1] or k != _next_power_of_2(k):
+        raise ConfigError(
+            f"the indexer keeps a power of two of keys, {_LEAST_K} to {_TILES[-1]}; got {k}"
+        )
+    usable = cap_bytes - min(cap_bytes // 8, _ROUNDING_BYTES)
+    for one_row in _folds_of_one_row(keys, k, by_rows):
+        room = usable - one_row.span_keys * KEY_BYTES if gathers else usable
+        fit = room // (one_row.scratch_bytes + _ROW_EXTRA_BYTES)
         if fit >= min(rows, group):
             most = min(fit, max(max_rows, group))
-            return Fold(
-                route, k, rows if rows <= most else most // group * group, span, tile, planes
-            )
+            return replace(one_row, rows=rows if rows <= most else most // group * group)
     raise ConfigError(
         f"{cap_bytes >> 20} MiB of indexer scratch cannot hold {min(rows, group)} rows. "
         "Raise --dsv4-pools-indexer-scratch-mb, or the library's scratch_mb."
     )
 
 
+def _folds_of_one_row(keys: int, k: int, by_rows: bool) -> Iterator[Fold]:
+    """In the order in which they are preferred."""
+    if by_rows:
+        yield Fold("rows", k, 1, _aligned(keys))
+    for tile in _TILES:
+        tiles = max(ceil_div(keys, tile), 1)
+        if k * _next_power_of_2(tiles) <= _MERGE_CANDIDATES:
+            yield Fold("two-level", k, 1, _aligned(keys), tile, tiles)
+            yield Fold("two-level", k, 1, tile, tile, tiles)
+        yield Fold("streaming", k, 1, tile, tile, _STREAMING_PLANES)
+
+
 def bank_capacities(max_requests: int, rows_a_request: int) -> list[int]:
     """Batch sizes to plan for: the defaults, doubled up to the server's and the kernel's limits."""
     limit = min(max_requests, MAX_ROWS // rows_a_request)
+    if limit <= 0:
+        return []
     capacities = list(DEFAULT_CAPACITIES)
     while capacities[-1] < limit:
-        capacities.append(2 << (capacities[-1] - 1).bit_length())
-    return [capacity for capacity in capacities if capacity < limit] + [limit] * (limit > 0)
+        capacities.append(2 * _next_power_of_2(capacities[-1]))
+    return [capacity for capacity in capacities if capacity < limit] + [limit]
+
+
+def _next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 def _aligned(keys: int) -> int:

@@ -1,34 +1,41 @@
-"""A server's c4 pages split over its attention-TP ranks: who holds one, and what that needs."""
+"""A server's c4 pages, sharded over its attention-TP ranks: who holds one, and what that needs."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
+from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 
+IntOrTensor: TypeAlias = Any  # this package may not import torch
+
 SHARDED_ENTRIES = ("c4", "c4_indexer")
-# SGLang's map from token to window slot, which it does not budget. It grows with the tokens.
+# SGLang's map from a token to its SWA slot, which it does not budget. It grows with the tokens.
 MAP_BYTES_A_TOKEN = 8
-_LEAST_GATHERED_PAGES = 1024
-_RECORD_PAGE_BYTES, _KEY_PAGE_BYTES = 37_440, 8_448  # in the largest formats
+_LEAST_GATHERED_PAGES = 1024  # so that a short context does not keep prompts out of one batch
+# The slabs are budgeted for the default formats, which are the largest.
+_PAGE_BYTES = {entry.name: entry.page_bytes for entry in Layout(ModelShape((4,))).kv_entries}
+_TOP_K_ENTRY_BYTES = 2 * 8 + 5 * 4  # an int64 candidate in each of two outboxes, and int32 lists
 
 
 class PageShard(NamedTuple):
-    """Its methods take ints or tensors. Page 0 is reserved, here as in the whole pool."""
+    """One rank's share of the pages. Page 0 is reserved, here as in the whole pool."""
 
     rank: int = 0
     world: int = 1
 
-    def owns(self, page: Any) -> Any:
+    def owns(self, page: IntOrTensor) -> IntOrTensor:
         return page % self.world == self.rank
 
-    def local(self, page: Any) -> Any:
+    def local(self, page: IntOrTensor) -> IntOrTensor:
         """Where its owner keeps it."""
         return (page + self.world - 1) // self.world
 
-    def local_slots(self, slots: Any) -> Any:
+    def local_slots(self, slots: IntOrTensor) -> IntOrTensor:
         """Where this rank stores these records: another's go to the reserved page."""
         page = slots // PAGE_KEYS
-        return (self.local(page) * PAGE_KEYS + slots % PAGE_KEYS) * self.owns(page)
+        local = self.local(page) * PAGE_KEYS + slots % PAGE_KEYS
+        return local * self.owns(page)  # a mask, as a tensor cannot branch
 
 
 WHOLE = PageShard()
@@ -48,21 +55,34 @@ class ExchangeSizes(NamedTuple):
     ) -> "ExchangeSizes":
         """`chunk` is None where nothing prefills. A PD prefill warms up by decoding."""
         rows = (requests + world) * max(draft_tokens, 1)  # batches are padded
-        chunk_tokens = 0 if chunk is None else chunk if chunk > 0 else context
+        if chunk is None:
+            chunk_tokens = 0
+        elif chunk > 0:
+            chunk_tokens = chunk
+        else:  # chunked prefill is off
+            chunk_tokens = context
         return cls(rows, k, ceil_div(context, LOGICAL_PAGE_TOKENS) + 1, chunk_tokens)
 
     @property
     def gathered_pages(self) -> int:
         """That the prompts of one prefill batch may have together."""
-        return self.chunk_tokens and max(self.context_pages, _LEAST_GATHERED_PAGES)
+        if not self.chunk_tokens:
+            return 0
+        return max(self.context_pages, _LEAST_GATHERED_PAGES)
 
     @property
-    def slab_pages(self) -> int:
-        """One slab takes a decode batch's records, or a prefill batch's pages."""
-        return max(ceil_div(self.rows * self.k, PAGE_KEYS), self.gathered_pages + 1)
+    def slab_pages(self) -> dict[str, int]:
+        """By entry. Each slab takes a prefill batch's pages, behind a reserved one.
+
+        The c4 slab takes a decode batch's records too.
+        """
+        for_prefill, for_decode = self.gathered_pages + 1, ceil_div(self.rows * self.k, PAGE_KEYS)
+        return {"c4": max(for_decode, for_prefill), "c4_indexer": for_prefill}
 
     @property
     def size_bytes(self) -> int:
-        slabs = self.slab_pages * _RECORD_PAGE_BYTES + (self.gathered_pages + 1) * _KEY_PAGE_BYTES
-        picks = self.rows * self.k * (2 * 8 + 5 * 4)  # two outboxes, and lists of int32
-        return slabs + picks + max(2 * self.rows, self.chunk_tokens) * self.context_pages * 4
+        slabs = sum(count * _PAGE_BYTES[name] for name, count in self.slab_pages.items())
+        top_k = self.rows * self.k * _TOP_K_ENTRY_BYTES
+        # Page tables of int32: two for a decode batch's own pages, or one for a prefill's copies.
+        tables = max(2 * self.rows, self.chunk_tokens) * self.context_pages * 4
+        return slabs + top_k + tables

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.sharding import IntOrTensor
 
 MAX_WORLD = 64
+_BF16_BYTES, _FP32_BYTES = 2, 4
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,6 @@ class Shards:
 
     A stripe is `world` logical pages, and fills one physical page on each rank. Requests hold
     whole stripes, so the methods serve a record's position and its slot in the pool alike.
-    They take ints or tensors.
     """
 
     world: int
@@ -29,17 +30,17 @@ class Shards:
         if type(self.block) is not int or self.block < 1 or PAGE_KEYS % self.block:
             raise ConfigError(f"block must divide a page's {PAGE_KEYS} records, got {self.block!r}")
 
-    def owner(self, record: Any) -> Any:
+    def owner(self, record: IntOrTensor) -> IntOrTensor:
         return record // self.block % self.world
 
-    def local(self, record: Any) -> Any:
+    def local(self, record: IntOrTensor) -> IntOrTensor:
         """Its index among its owner's records."""
         return record // (self.world * self.block) * self.block + record % self.block
 
-    def record(self, rank: int, local: Any) -> Any:
+    def record(self, rank: int, local: IntOrTensor) -> IntOrTensor:
         return (local // self.block * self.world + rank) * self.block + local % self.block
 
-    def visible(self, rank: int, count: Any) -> Any:
+    def visible(self, rank: int, count: IntOrTensor) -> IntOrTensor:
         """How many of the first `count` records `rank` holds."""
         turn = self.world * self.block
         rest = count % turn - rank * self.block
@@ -83,6 +84,9 @@ class QueryReplication:
 
     def activation_bytes(self, rows: int) -> int:
         """What one layer's call adds: other ranks' queries, and fp32 partials out and in."""
-        queries = (self.num_heads - self._own) * self._head_dim * 2
-        partials = self.num_heads * (self._head_dim * 2 + 2 * (self._head_dim + 1) * 4)
-        return rows * (queries + partials) * bool(self.layers)
+        if not self.layers:
+            return 0
+        queries = (self.num_heads - self._own) * self._head_dim * _BF16_BYTES
+        outputs = self.num_heads * self._head_dim * _BF16_BYTES
+        partials = self.num_heads * (self._head_dim + 1) * _FP32_BYTES  # with a log-sum-exp
+        return rows * (queries + outputs + 2 * partials)

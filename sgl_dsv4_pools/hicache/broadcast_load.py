@@ -1,17 +1,15 @@
 """Each rank of a shared copy loads only its share, and writes it into every rank's pool."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
-from uuid import UUID
 
 import torch
 
-from sgl_dsv4_pools.device import ipc
+from sgl_dsv4_pools.device.mapped_tensors import MappedTensors
 from sgl_dsv4_pools.device.ranks import Ranks, share_memory
 from sgl_dsv4_pools.geometry.host_budget import HUGE_PAGE_BYTES
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.hicache.host_pools import Buffer, DeviceBuffers
+from sgl_dsv4_pools.kernels.gather import ALIGNMENT_BYTES
 from sgl_dsv4_pools.kernels.host_copy import MAX_PEERS, PeerBuffer
 
 
@@ -20,59 +18,54 @@ class BroadcastLoad:
 
     def __init__(self, buffers: DeviceBuffers) -> None:
         self.buffers = buffers  # with their peers, once joined
-        self._mappings = ExitStack()
-        self.close = self._mappings.close
+        self._mapped = MappedTensors(needs_nvlink=True)
+        # For KV pages and for SWA pages: the first token slot of each page of the next load.
         self._first_slots: list[torch.Tensor] = []
 
     def join(self, ranks: Ranks, group: Sequence[int]) -> str | None:
         """Every rank of the server calls it. Says why some rank could not."""
-        offer: dict[str, Any] = {}
+        peers = [rank for rank in group if rank != ranks.index]
+        pools = [buffer.rows for kind in self.buffers for buffer in kind]
+        shapes = ranks.all_gather_json([list(pool.shape) for pool in pools])
 
-        def map_others() -> None:
-            offers = ranks.exchange(offer)
-            self._map(offer, [offers[at] for at in group if at != ranks.index])
+        def prepare() -> None:
+            if len(peers) > MAX_PEERS:
+                raise RuntimeError(f"more than {MAX_PEERS + 1} ranks share the copy")
+            if any(shapes[rank] != shapes[ranks.index] for rank in peers):
+                raise RuntimeError("the ranks' pools differ in size")
+            self._first_slots = [self._slots_for(kind) for kind in self.buffers]
 
-        failure = ranks.attempt(lambda: offer.update(self._offer())) or ranks.attempt(map_others)
-        if failure:
-            self.close()
-        return failure
+        if failure := ranks.attempt(prepare):
+            return failure
+        if failure := self._mapped.connect(ranks, peers, [*self._first_slots, *pools]):
+            return failure
+        for rank in peers:
+            self._add_peer(self._mapped.addresses[rank])
+        return None
 
     def publish(self, slots: Sequence[torch.Tensor | None]) -> None:
-        """Where this rank wants the next load's pages and windows. Ranks need not agree."""
-        for ours, wanted, group in zip(self._first_slots, slots, self.buffers, strict=True):
-            if group and wanted is not None:
+        """Where this rank wants the next load's KV pages and SWA pages. Ranks need not agree."""
+        for ours, wanted, kind in zip(self._first_slots, slots, self.buffers, strict=True):
+            if kind and wanted is not None:
                 firsts = wanted[::LOGICAL_PAGE_TOKENS]
                 ours[: len(firsts)].copy_(firsts)
 
-    def _offer(self) -> dict[str, Any]:
-        device = self.buffers.device
-        # A stage with no compressed layer has no rows for pages, and no use for their slots.
-        self._first_slots = [
-            torch.zeros(num_rows, dtype=torch.int64, device=device)
-            for num_rows in (max((len(b.rows) for b in group), default=1) for group in self.buffers)
-        ]
-        rows = [buffer.rows for group in self.buffers for buffer in group]
-        return {
-            "gpu": str(ipc.gpu_of(device)),
-            "shapes": [list(each.shape) for each in rows],
-            "places": ipc.places_of([tensor.data_ptr() for tensor in (*self._first_slots, *rows)]),
-        }
+    def close(self) -> None:
+        self._mapped.close()
 
-    def _map(self, ours: dict[str, Any], others: Sequence[dict[str, Any]]) -> None:
-        if len(others) > MAX_PEERS:
-            raise RuntimeError(f"more than {MAX_PEERS + 1} ranks share the copy")
-        for theirs in others:
-            if theirs["shapes"] != ours["shapes"]:
-                raise RuntimeError("the ranks' pools differ in size")
-            ipc.require_nvlink(*(UUID(offer["gpu"]) for offer in (ours, theirs)))
-            addresses = iter(ipc.map_places(self._mappings, theirs["places"]))
-            lists = next(addresses), next(addresses)
-            self.buffers = DeviceBuffers(
-                *(
-                    [_with_peer(buffer, next(addresses), slots_at) for buffer in group]
-                    for group, slots_at in zip(self.buffers, lists, strict=True)
-                )
-            )
+    def _slots_for(self, kind: Sequence[Buffer]) -> torch.Tensor:
+        # A stage with no compressed layer has no KV pages, but an empty tensor has no handle.
+        num_pages = max((len(buffer.rows) for buffer in kind), default=1)
+        return torch.zeros(num_pages, dtype=torch.int64, device=self.buffers.device)
+
+    def _add_peer(self, addresses: Sequence[int]) -> None:
+        """`addresses` are in the order in which `join` exports the tensors."""
+        kv_slots_at, swa_slots_at, *pools_at = addresses
+        kv_buffers, swa_buffers = self.buffers
+        self.buffers = DeviceBuffers(
+            _with_peer(kv_buffers, pools_at[: len(kv_buffers)], kv_slots_at),
+            _with_peer(swa_buffers, pools_at[len(kv_buffers) :], swa_slots_at),
+        )
 
 
 def why_no_exchange(ranks: Ranks, group: Sequence[int], device: torch.device) -> str | None:
@@ -80,14 +73,18 @@ def why_no_exchange(ranks: Ranks, group: Sequence[int], device: torch.device) ->
     if isinstance(memory := share_memory(ranks, list(group), HUGE_PAGE_BYTES), str):
         return memory
     memory.close()
-    trial = [Buffer(0, torch.zeros((1, 16), dtype=torch.uint8, device=device), "trial", False)]
-    exchange = BroadcastLoad(DeviceBuffers(trial, trial))
-    failure = exchange.join(ranks, group)
-    exchange.close()
-    ranks.exchange(None)  # no rank frees what another still maps
+    page = torch.zeros((1, ALIGNMENT_BYTES), dtype=torch.uint8, device=device)
+    buffers = [Buffer(0, page, "trial", False)]
+    trial = BroadcastLoad(DeviceBuffers(buffers, buffers))
+    failure = trial.join(ranks, group)
+    trial.close()
+    ranks.wait_for_all()  # no rank frees what another still maps
     return failure
 
 
-def _with_peer(buffer: Buffer, address: int, slots_at: int) -> Buffer:
-    peer = PeerBuffer(address - buffer.rows.data_ptr(), slots_at)
-    return buffer._replace(peers=(*buffer.peers, peer))
+def _with_peer(buffers: Sequence[Buffer], addresses: Sequence[int], slots_at: int) -> list[Buffer]:
+    extended = []
+    for buffer, address in zip(buffers, addresses, strict=True):
+        peer = PeerBuffer(address - buffer.rows.data_ptr(), slots_at)
+        extended.append(buffer._replace(peers=(*buffer.peers, peer)))
+    return extended

@@ -40,7 +40,9 @@ def map_host_copy(
     device = buffers.device
     twins, anyone_shares = ranks.groups()
     rooms = numa.room_bytes()  # before the exchange, as no rank fills its copy until after it
-    machines, numa_nodes = zip(*ranks.exchange([ranks.node, numa.node_of(device)]), strict=True)
+    machines, numa_nodes = zip(
+        *ranks.all_gather_json([ranks.node, numa.node_of(device)]), strict=True
+    )
     here = [node for node, at in zip(numa_nodes, machines, strict=True) if at == ranks.node]
 
     def mapped(group: list[int], pins_all: bool) -> HostCopy | str:

@@ -21,19 +21,31 @@ from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS, Fold, full_scores
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.indexer.bank import BankPlan, PlanBank
-from sgl_dsv4_pools.indexer.fold import RowTopK, select_keys
+from sgl_dsv4_pools.indexer.call import IndexerCall
+from sgl_dsv4_pools.indexer.fold import select_keys
 from sgl_dsv4_pools.kernels.scores import Queries, multiprocessors
 from sgl_dsv4_pools.kernels.top_k import Selection
 
 _PLAN, _PAIRS = "_dsv4_pools_plan", "_dsv4_pools_pairs"  # on SGLang's indexer metadata
 _DENSE_MIN_CAP_BYTES = 8 << 20
+_HOPPER = 9  # its major compute capability
 
 
-class Route(NamedTuple):
+class Scoring(NamedTuple):
+    """How some rows are scored."""
+
     fold: Fold
     scorer: scorers.Scorer
-    group: int
-    scratch: torch.Tensor | None
+    group: int = 1  # rows a request
+    scratch: torch.Tensor | None = None  # the bank's; without it, each call allocates its own
+
+
+class _Run(NamedTuple):
+    """Rows that are scored together."""
+
+    rows: slice
+    num_pages: int  # that they can see
+    is_dense: bool = False  # they are many rows of one request
 
 
 class BoundedIndexer:
@@ -59,10 +71,11 @@ class BoundedIndexer:
             and not envs.SGLANG_FP8_PAGED_MQA_LOGITS_TORCH.get()
             and importlib.util.find_spec("deep_gemm") is not None
         )
-        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == _HOPPER
         # Our scorer reads fp8, and has been measured against DeepGEMM's on Hopper alone.
         is_ours = not fp4 and (is_hopper or not has_deep_gemm)
         self._paged: scorers.Scorer = scorers.triton_paged if is_ours else scorers.deep_gemm_paged
+        # It reads a key once for all of a request's rows, so it takes verify below the cap too.
         self._fuses = is_ours and is_hopper and self._by_rows
         self._pairs = self._fuses and has_deep_gemm and scorers.prefers_pairs(device)
         self._has_dense = has_deep_gemm and not fp4 and cap_bytes >= _DENSE_MIN_CAP_BYTES
@@ -72,7 +85,7 @@ class BoundedIndexer:
             if self._passes_cap(max_requests * group, keys) or (self._fuses and group > 1)
         ]
         self.bank = PlanBank(
-            groups * is_ours, max_requests, keys, k, cap_bytes, device, self._by_rows
+            groups if is_ours else [], max_requests, keys, k, cap_bytes, device, self._by_rows
         )
 
     def choose_plan(self, metadata: PagedIndexerMetadata, group: int) -> None:
@@ -95,9 +108,8 @@ class BoundedIndexer:
         if call.batch.forward_mode.is_idle() or backend.hisparse_coordinator is not None:
             return stock(backend, *args, **kwargs)
         metadata = backend.forward_metadata.indexer_metadata
-        plan: BankPlan | None = getattr(metadata, _PLAN, None)
-        rows = len(metadata.compressed_seq_lens)
-        if plan is None and not self._passes_cap(rows, metadata.max_compressed_seq_len):
+        rows, width = len(metadata.compressed_seq_lens), metadata.max_compressed_seq_len
+        if not hasattr(metadata, _PLAN) and not self._passes_cap(rows, width):
             return stock(backend, *args, **kwargs)
 
         core, pool = backend.forward_metadata.core_metadata, backend.token_to_kv_pool
@@ -109,31 +121,42 @@ class BoundedIndexer:
         out = Selection(core.c4_sparse_page_indices, keys).rows(slice(rows))
         pages = pool.get_index_k_with_scale_buffer(layer_id=call.indexer.layer_id)
         top_k = partial(_sglang_top_k, metadata)
-        if plan is not None and rows % plan.group == 0:
-            queries = queries._replace(group=plan.group)
-            is_whole_batch = rows == len(metadata.compressed_seq_lens)
-            scorer = getattr(metadata, _PAIRS, self._paged) if is_whole_batch else self._paged
-            select_keys(plan.fold, scorer, queries, pages, out, self.bank.scratch, top_k)
-        else:
-            for some, width, is_dense in self._runs(call.batch, metadata, rows):
-                part = queries.rows(some)
-                part = part._replace(page_table=part.page_table[:, :width])
-                self._select(part, pages, out.rows(some), is_dense, top_k)
+        plan = _plan_for(metadata, rows)
+        for run in self._runs(plan, call.batch, metadata, rows):
+            part = queries.rows(run.rows)
+            fold, scorer, group, scratch = self._scoring(plan, metadata, run)
+            part = part._replace(page_table=part.page_table[:, : run.num_pages], group=group)
+            select_keys(fold, scorer, part, pages, out.rows(run.rows), scratch, top_k)
         if capturer is not None:
             capturer.capture(pool.layer_mapping[call.indexer.layer_id].compress_layer_id, keys)
         return None
 
-    def route_for(self, metadata: PagedIndexerMetadata, lengths: torch.Tensor) -> Route:
-        """For other `lengths` of a decode or verify batch's rows, and the scores that it gets."""
-        rows, plan = len(lengths), getattr(metadata, _PLAN, None)
-        if plan is not None and rows % plan.group == 0:
-            in_pairs = hasattr(metadata, _PAIRS) and rows == len(metadata.compressed_seq_lens)
-            scorer = scorers.DeepGemmPairs(lengths) if in_pairs else self._paged
-            return Route(plan.fold, scorer, plan.group, self.bank.scratch)
-        keys = metadata.page_table.shape[1] * PAGE_KEYS
-        fold = plan_fold(rows, keys, self._k, self._cap_bytes, by_rows=self._by_rows)
-        is_stocks = self._has_deep_gemm and not self._passes_cap(rows, keys)
-        return Route(fold, scorers.deep_gemm_paged if is_stocks else self._paged, 1, None)
+    def scoring_for_shard(self, metadata: PagedIndexerMetadata, lengths: torch.Tensor) -> Scoring:
+        """For a shard's own `lengths` of a decode or verify batch's rows.
+
+        It gives each key the score that `forward` would, bit for bit.
+        """
+        rows, num_pages = len(lengths), metadata.page_table.shape[1]
+        plan = _plan_for(metadata, rows)
+        scoring = self._scoring(plan, metadata, _Run(slice(0, rows), num_pages))
+        if isinstance(scoring.scorer, scorers.DeepGemmPairs):  # it is scheduled for its lengths
+            return scoring._replace(scorer=scorers.DeepGemmPairs(lengths))
+        is_left_to_sglang = plan is None and not self._passes_cap(rows, num_pages * PAGE_KEYS)
+        if is_left_to_sglang and self._has_deep_gemm:
+            return scoring._replace(scorer=scorers.deep_gemm_paged)
+        return scoring
+
+    def _scoring(self, plan: BankPlan | None, metadata: PagedIndexerMetadata, run: _Run) -> Scoring:
+        rows, keys = run.rows.stop - run.rows.start, run.num_pages * PAGE_KEYS
+        if plan is not None:
+            is_whole_batch = rows == len(metadata.compressed_seq_lens)
+            scorer = getattr(metadata, _PAIRS, self._paged) if is_whole_batch else self._paged
+            return Scoring(plan.fold, scorer, plan.group, self.bank.scratch)
+        fold_of = partial(plan_fold, rows, keys, self._k, self._cap_bytes, by_rows=self._by_rows)
+        if run.is_dense:
+            fold = fold_of(group=self._wave_rows, max_rows=rows, gathers=True)
+            return Scoring(fold, scorers.deep_gemm_dense)
+        return Scoring(fold_of(), self._paged)
 
     def _passes_cap(self, rows: int, keys: int) -> bool:
         return full_scores_bytes(rows, keys) > self._cap_bytes
@@ -144,83 +167,34 @@ class BoundedIndexer:
         return 2 * multiprocessors(self._device)
 
     def _runs(
-        self, batch: ForwardBatch, metadata: PagedIndexerMetadata, rows: int
-    ) -> Iterator[tuple[slice, int, bool]]:
-        """Runs of rows, with the pages that they can see and whether they are one long request."""
-        width, first = metadata.page_table.shape[1], 0
-        if self._has_dense and _rows_follow_requests(batch, metadata, rows):
+        self, plan: BankPlan | None, batch: ForwardBatch, metadata: PagedIndexerMetadata, rows: int
+    ) -> Iterator[_Run]:
+        """Each long request of a prefill on its own, and the rows between those together."""
+        num_pages, first = metadata.page_table.shape[1], 0
+        if plan is None and self._has_dense and _rows_follow_requests(batch, metadata, rows):
             ends = itertools.accumulate(batch.extend_seq_lens_cpu)
             for end, count, tokens in zip(
                 ends, batch.extend_seq_lens_cpu, batch.seq_lens_cpu.tolist(), strict=True
             ):
                 if count >= self._wave_rows:
-                    if first < end - count:
-                        yield slice(first, end - count), width, False
-                    yield slice(end - count, end), ceil_div(tokens, LOGICAL_PAGE_TOKENS), True
+                    start = end - count
+                    if first < start:
+                        yield _Run(slice(first, start), num_pages)
+                    own_pages = ceil_div(tokens, LOGICAL_PAGE_TOKENS)
+                    yield _Run(slice(start, end), own_pages, is_dense=True)
                     first = end
         if first < rows:
-            yield slice(first, rows), width, False
-
-    def _select(
-        self, queries: Queries, pages: torch.Tensor, out: Selection, is_dense: bool, top_k: RowTopK
-    ) -> None:
-        rows, keys = len(queries.lengths), queries.page_table.shape[1] * PAGE_KEYS
-        dense = {"group": self._wave_rows, "max_rows": rows, "gathers": True} if is_dense else {}
-        fold = plan_fold(rows, keys, self._k, self._cap_bytes, by_rows=self._by_rows, **dense)  # type: ignore[arg-type]
-        scorer = scorers.deep_gemm_dense if is_dense else self._paged
-        select_keys(fold, scorer, queries, pages, out, row_top_k=top_k)
+            yield _Run(slice(first, rows), num_pages)
 
 
-class IndexerCall:
-    """The arguments of `forward_c4_indexer`."""
-
-    def __init__(
-        self,
-        x: torch.Tensor,
-        q_lora: torch.Tensor,
-        c4_indexer: Any,
-        forward_batch: ForwardBatch,
-        alt_streams: object = None,
-        enable_multi_stream: bool = False,
-        q_lora_ready: object = None,
-        skip_compressor: bool = False,
-        q_lora_quant: object = None,
-    ) -> None:
-        self.indexer, self.batch, self._inputs = c4_indexer, forward_batch, (x, q_lora)
-        self._multi_stream = enable_multi_stream
-        self._options = (
-            {"alt_streams": alt_streams, "q_lora_ready": q_lora_ready}
-            if enable_multi_stream
-            else {"skip_compressor": skip_compressor, "q_lora_quant": q_lora_quant}
-        )
-
-    def queries(self, backend: DeepseekV4AttnBackend) -> Queries:
-        core = backend.forward_metadata.core_metadata
-        metadata = backend.forward_metadata.indexer_metadata
-        q, weights = self._prepare(backend, core.positions)
-        queries = Queries(q, weights, metadata.compressed_seq_lens.view(-1), metadata.page_table)
-        sizes = map(len, (queries.lengths, weights, core.c4_sparse_page_indices))
-        return queries.rows(slice(min(sizes)))  # any may be padded
-
-    def _prepare(
-        self, backend: DeepseekV4AttnBackend, positions: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """SGLang's own steps up to scoring: they store this batch's keys, and make q."""
-        rows = min(map(len, (*self._inputs, positions)))
-        x, q_lora = (part[:rows] for part in self._inputs)
-        if len(self._inputs[1]) != rows and not self._multi_stream:
-            self._options["q_lora_quant"] = None  # it was made from the padded rows
-        prepare: Callable[..., tuple[torch.Tensor, torch.Tensor]] = (
-            backend._forward_prepare_multi_stream
-            if self._multi_stream
-            else backend._forward_prepare_normal
-        )
-        q, weights = prepare(x, q_lora, self.indexer, positions[:rows], self.batch, **self._options)
-        return q, weights.squeeze(2).float()
+def _plan_for(metadata: PagedIndexerMetadata, rows: int) -> BankPlan | None:
+    """The batch's plan, if these rows are whole requests of it."""
+    plan: BankPlan | None = getattr(metadata, _PLAN, None)
+    return plan if plan is not None and rows % plan.group == 0 else None
 
 
 def _rows_follow_requests(batch: ForwardBatch, metadata: PagedIndexerMetadata, rows: int) -> bool:
-    """Whether the host's lengths describe these rows: not so in graphs, or split batches."""
+    """Whether the host's lengths describe these rows: not so in graphs, or half a batch."""
     return (
         batch.forward_mode in (ForwardMode.EXTEND, ForwardMode.MIXED)
         and batch._original_forward_mode is None

@@ -10,7 +10,8 @@ from sgl_dsv4_pools.indexer.scorers import Scorer
 from sgl_dsv4_pools.kernels.scores import Queries
 from sgl_dsv4_pools.kernels.top_k import Selection, merge_planes, select_tiles
 
-RowTopK = Callable[[torch.Tensor, Queries, Selection], None]
+RowTopK = Callable[[torch.Tensor, Queries, Selection], None]  # takes whole rows of scores
+_Score = Callable[[Queries, int], torch.Tensor]  # of the span that starts at this key
 
 
 def select_keys(
@@ -46,9 +47,6 @@ def select_keys(
             held = planes.view(fold.rows, fold.planes, 2, fold.k)[: len(some.lengths)]
             run = _two_level if fold.route == "two-level" else _streaming
             run(fold, score, some, keys, held, results)
-
-
-_Score = Callable[[Queries, int], torch.Tensor]
 
 
 def _two_level(

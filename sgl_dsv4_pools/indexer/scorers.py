@@ -7,6 +7,8 @@ import torch
 from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, PAGE_KEYS
 from sgl_dsv4_pools.kernels.scores import Queries, score_pages
 
+_PAIRS_FROM_GB_PER_S = 30  # of memory bandwidth for each SM; see `prefers_pairs`
+
 
 class Scorer(Protocol):
     def __call__(
@@ -69,7 +71,7 @@ class DeepGemmPairs:
         self, queries: Queries, pages: torch.Tensor, keys: range, spare: torch.Tensor | None
     ) -> torch.Tensor:
         return self._score(
-            queries.q.unflatten(0, (-1, 2)),
+            queries.fp8_q.unflatten(0, (-1, 2)),
             pages.view(len(pages), PAGE_KEYS, 1, -1),
             queries.weights,
             self._lengths,
@@ -85,7 +87,7 @@ def prefers_pairs(device: torch.device) -> bool:
     fast: on an H200 (36 GB/s for each SM), but not on an H100 (25)."""
     card = torch.cuda.get_device_properties(device)
     gb_per_s = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / 1e6
-    return gb_per_s / card.multi_processor_count > 30
+    return gb_per_s / card.multi_processor_count > _PAIRS_FROM_GB_PER_S
 
 
 def deep_gemm_dense(

@@ -1,6 +1,6 @@
 """A barrier between GPUs that a CUDA graph can replay: its count lives on the device.
 
-A rank's state is int64s: the barriers passed, a fault, its patience in ms, then a flag a rank.
+A rank's state is int64s: the barriers passed, a fault, its timeout in ms, then each rank's flag.
 """
 
 import torch
@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
-FAULT, PATIENCE, FLAGS = 1, 2, 3
+FAULT, TIMEOUT_MS, FLAGS = 1, 2, 3  # places in the state
 TAG_BITS = 16
-_FAULT, _PATIENCE, _FLAGS, _TAG_BITS = map(tl.constexpr, (FAULT, PATIENCE, FLAGS, TAG_BITS))
+_FAULT, _PATIENCE, _FLAGS, _TAG_BITS = map(tl.constexpr, (FAULT, TIMEOUT_MS, FLAGS, TAG_BITS))
 
 
-def meet(
+def wait(
     state: torch.Tensor,
     states: torch.Tensor,
     rank: int,
@@ -28,11 +28,11 @@ def meet(
     """
     world = len(states)
     size = triton.next_power_of_2(world)
-    _meet[(1,)](state, states, rank, world, tag, alarm, SIZE=size, num_warps=1)
+    _wait_for_ranks[(1,)](state, states, rank, world, tag, alarm, SIZE=size, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["rank", "world", "tag"])
-def _meet(state, states, rank, world, tag, alarm, SIZE: tl.constexpr):
+def _wait_for_ranks(state, states, rank, world, tag, alarm, SIZE: tl.constexpr):
     if tl.load(state + _FAULT) == 0:
         count = tl.load(state) + 1
         # Each rank starts with its next neighbour, so that no one link gets all first writes.

@@ -76,12 +76,19 @@ def _copy_block(
         loaded = host.index_select(0, on_host).to(device.device)
         device.index_copy_(0, on_device, loaded)
         for peer in mirror.peers:
-            span = 8 * ((len(device) - 1) * device.stride(0) + device.shape[1])
-            theirs = page_rows(Region(device.data_ptr() + peer.shift, span, span), device.device)
-            firsts = page_rows(Region(peer.slots_at, 8 * len(device), 8), device.device)
-            wanted = firsts.view(torch.int64)[places, 0] // LOGICAL_PAGE_TOKENS
-            theirs = theirs.view(torch.int64).as_strided(device.shape, device.stride())
-            theirs.index_copy_(0, wanted, loaded)
+            _write_to_peer(device, peer, places, loaded)
+
+
+def _write_to_peer(
+    ours: torch.Tensor, peer: PeerBuffer, places: torch.Tensor, loaded: torch.Tensor
+) -> None:
+    """`ours` is the int64 buffer whose shape the peer's has."""
+    span_bytes = 8 * ((len(ours) - 1) * ours.stride(0) + ours.shape[1])
+    memory = page_rows(Region(ours.data_ptr() + peer.shift, span_bytes, span_bytes), ours.device)
+    theirs = memory.view(torch.int64).as_strided(ours.shape, ours.stride())
+    first_slots = page_rows(Region(peer.slots_at, 8 * len(ours), 8), ours.device)
+    wanted = first_slots.view(torch.int64)[places, 0] // LOGICAL_PAGE_TOKENS
+    theirs.index_copy_(0, wanted, loaded)
 
 
 class PageBatch(NamedTuple):
@@ -132,16 +139,20 @@ def _pieces(mirror: Mirror) -> list[tuple[int, ...]]:
     and then each peer's two numbers."""
     device, host, peers, block = mirror
     size = device.shape[1]
-    facts = (device.data_ptr(), device.stride(0), host.data_ptr(), host.stride(0), size)
-    if any(fact % ALIGNMENT_BYTES for fact in facts):
+    device_at, host_at = device.data_ptr(), host.data_ptr()
+    device_stride, host_stride = device.stride(0), host.stride(0)
+    if any(n % ALIGNMENT_BYTES for n in (device_at, device_stride, host_at, host_stride, size)):
         raise ValueError(f"pages must be aligned to {ALIGNMENT_BYTES} B, got {size} B a page")
     count = ceil_div(size, _PIECE_WORDS.value * 8 - _LINE_BYTES)
     step = ceil_div(size, count * _LINE_BYTES) * _LINE_BYTES
-    more = [number for peer in peers for number in peer]
-    return [
-        (facts[0] + at, facts[1], facts[2] + at, facts[3], min(step, size - at) // 8, block, *more)
-        for at in range(0, size, step)
-    ]
+    of_peers = [number for peer in peers for number in peer]
+    pieces = []
+    for at in range(0, size, step):
+        words = min(step, size - at) // 8
+        pieces.append(
+            (device_at + at, device_stride, host_at + at, host_stride, words, block, *of_peers)
+        )
+    return pieces
 
 
 _GROUP_ARGUMENTS = ("start", "pieces", "slots_at", "routes_at", "count", "width")

@@ -1,6 +1,6 @@
 """Move chosen fixed-width records between pages that are known by address, a peer's too.
 
-A pick is an int64: the number of its source, shifted past its slot there.
+A record id is an int64: the number of its source, shifted past its slot there.
 """
 
 import math
@@ -15,6 +15,7 @@ from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.kernels.scores import multiprocessors
 
 SLOT_BITS = 40
+_PROGRAMS_AN_SM = 4
 _SLOT_BITS, _PAGE = tl.constexpr(SLOT_BITS), tl.constexpr(PAGE_KEYS)
 _RECORDS, _COLUMNS = tl.constexpr(16), tl.constexpr(128)
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
@@ -36,10 +37,24 @@ class Plane(NamedTuple):
         return self.pages.as_strided(shape, strides, self.pages.storage_offset() + self.offset)
 
 
-class MoveJob(NamedTuple):
-    """Addresses. Picks `*start` to `*stop` go to the records of `target`, from its first on."""
+def record_planes(pages: torch.Tensor, widths: tuple[int, int]) -> list[Plane]:
+    """SGLang's c4 pages: 64 values of the first width, then 64 scales if the second is not 0."""
+    value_bytes, scale_bytes = widths
+    planes = [Plane(pages, value_bytes)]
+    if scale_bytes:
+        planes.append(Plane(pages, scale_bytes, offset=PAGE_KEYS * value_bytes))
+    return planes
 
-    picks: int
+
+def page_and_place(slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """An index into a plane's `records`."""
+    return slots // PAGE_KEYS, slots % PAGE_KEYS
+
+
+class MoveJob(NamedTuple):
+    """Addresses. The records of `ids[*start : *stop]` go to `target`, from its first slot on."""
+
+    ids: int
     start: int
     stop: int
     target: int
@@ -47,8 +62,7 @@ class MoveJob(NamedTuple):
 
 def move_records_reference(source: Plane, slots: torch.Tensor, target: Plane) -> None:
     places = torch.arange(len(slots), device=slots.device)
-    records = source.records[slots // PAGE_KEYS, slots % PAGE_KEYS]
-    target.records[places // PAGE_KEYS, places % PAGE_KEYS] = records
+    target.records[page_and_place(places)] = source.records[page_and_place(slots)]
 
 
 class RecordMove:
@@ -63,6 +77,7 @@ class RecordMove:
     ) -> None:
         device = target[0].pages.device
         pairs = [(a.records, b.records) for a, b in zip(source, target, strict=True)]
+        # Each plane's width, its strides on both sides, and its offset in the target.
         shapes = [
             (a.shape[2], *a.stride()[:2], *b.stride()[:2], b.storage_offset()) for a, b in pairs
         ]
@@ -70,7 +85,8 @@ class RecordMove:
         self._word_bytes = math.gcd(8, *offsets, *(size for shape in shapes for size in shape))
         self._shapes = torch.tensor(shapes, device=device) // self._word_bytes
         self._jobs, self._halt = torch.tensor(jobs, device=device), halt
-        self._grid = (max(4 * multiprocessors(device) // len(jobs), 1), len(jobs), len(shapes))
+        programs = _PROGRAMS_AN_SM * multiprocessors(device)
+        self._grid = (max(programs // len(jobs), 1), len(jobs), len(shapes))
 
     def __call__(self, sources: torch.Tensor) -> None:
         """sources: [sources, planes] int64, the address of each one's first record."""

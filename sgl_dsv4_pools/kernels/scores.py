@@ -4,16 +4,16 @@ A page is 64 keys of 128 fp8 values, then their 64 fp32 scales.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, MAX_ROWS, PAGE_KEYS
+from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, KEY_BYTES, MAX_ROWS, PAGE_KEYS
 from sgl_dsv4_pools.geometry.pages import ceil_div
 
-PAGE_BYTES = PAGE_KEYS * (HEAD_DIM + 4)
+PAGE_BYTES = PAGE_KEYS * KEY_BYTES
 _PAGE, _DIM = tl.constexpr(PAGE_KEYS), tl.constexpr(HEAD_DIM)
 _ROWS_A_PASS = 4  # 256 columns: the widest product of Hopper's matrix units
 _STAGES = 6
@@ -22,11 +22,17 @@ _STAGES = 6
 class Queries(NamedTuple):
     """Rows to score. Each run of `group` rows is one request's, and shares a page table."""
 
-    q: Any  # [rows, heads, 128] fp8, contiguous; for the fp4 indexer, (values, scales)
+    # [rows, heads, 128] fp8, contiguous; for the fp4 indexer, (values, scales)
+    q: torch.Tensor | tuple[torch.Tensor, ...]
     weights: torch.Tensor  # [rows, heads] fp32, contiguous
     lengths: torch.Tensor  # [rows] int32: the keys that each row may see
     page_table: torch.Tensor  # [rows, pages] int32
     group: int = 1
+
+    @property
+    def fp8_q(self) -> torch.Tensor:
+        assert not isinstance(self.q, tuple), "this scorer does not read fp4"
+        return self.q
 
     def rows(self, rows: slice) -> "Queries":
         q = self.q[rows] if isinstance(self.q, torch.Tensor) else tuple(p[rows] for p in self.q)
@@ -37,7 +43,7 @@ def scores_reference(queries: Queries, pages: torch.Tensor) -> torch.Tensor:
     """pages: [pages, 8448] uint8. Returns [rows, table width * 64] fp32, past the lengths too."""
     rows = []
     for q, weights, table in zip(
-        queries.q.float(), queries.weights, queries.page_table, strict=True
+        queries.fp8_q.float(), queries.weights, queries.page_table, strict=True
     ):
         values, scales = pages[table.long()].split(PAGE_KEYS * HEAD_DIM, 1)
         keys = values.contiguous().view(torch.float8_e4m3fn).view(-1, HEAD_DIM).float()
@@ -49,7 +55,7 @@ def scores_reference(queries: Queries, pages: torch.Tensor) -> torch.Tensor:
 
 def score_pages(queries: Queries, pages: torch.Tensor, first_key: int, out: torch.Tensor) -> None:
     """Fills `out[row, key - first_key]` up to each row's length. It is whole pages wide."""
-    (rows, heads, _), group = queries.q.shape, queries.group
+    (rows, heads, _), group = queries.fp8_q.shape, queries.group
     if rows > MAX_ROWS or rows % group:
         raise ValueError(f"one call scores up to {MAX_ROWS} rows in groups of {group}, got {rows}")
     together = min(triton.next_power_of_2(group), _ROWS_A_PASS)

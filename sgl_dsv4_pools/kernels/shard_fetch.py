@@ -8,8 +8,8 @@ import triton.language as tl
 
 from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.geometry.sharding import PageShard
-from sgl_dsv4_pools.kernels.records import Plane
-from sgl_dsv4_pools.kernels.shard_select import Merged
+from sgl_dsv4_pools.kernels.records import page_and_place, record_planes
+from sgl_dsv4_pools.kernels.shard_select import TopKIndices
 
 _PAGE, _RECORDS, _PIECE_WORDS = tl.constexpr(PAGE_KEYS), tl.constexpr(16), tl.constexpr(1024)
 
@@ -21,7 +21,7 @@ def fetch_records_reference(
     group: int,
     slab: torch.Tensor,
 ) -> torch.Tensor:
-    """A page has 64 values of the first width, then 64 scales of the second.
+    """`widths` are those of `record_planes`.
 
     Returns each entry's place in the slab. A record that several of a request's `group` rows
     select moves once, for the first of them.
@@ -33,25 +33,26 @@ def fetch_records_reference(
     for rank, pool in enumerate(pools):
         shard = PageShard(rank, len(pools))
         held = (by_request >= 0) & shard.owns(by_request // PAGE_KEYS)
-        at, to = shard.local_slots(by_request[held]), places[held]
-        for field in ((widths[0], 0), (widths[1], PAGE_KEYS * widths[0])):
-            records = Plane(pool, *field).records[at // PAGE_KEYS, at % PAGE_KEYS]
-            Plane(slab, *field).records[to // PAGE_KEYS, to % PAGE_KEYS] = records
+        at, to = page_and_place(shard.local_slots(by_request[held])), page_and_place(places[held])
+        sources, targets = record_planes(pool, widths), record_planes(slab, widths)
+        for source, target in zip(sources, targets, strict=True):
+            target.records[to] = source.records[at]
     return places.view_as(slots).int()
 
 
 def fetch_records(
     pools_at: torch.Tensor,
     widths: tuple[int, int],
-    picks: Merged,
+    top_k: TopKIndices,
     group: int,
     slab: torch.Tensor,
     places: torch.Tensor,
 ) -> None:
-    rows, k = picks.keys.shape
+    """The same by each pool's address. It writes the places into `places`."""
+    rows, k = top_k.keys.shape
     values, scales = (width // 8 for width in widths)
     _fetch_records[(rows, k // _RECORDS.value)](
-        *(pools_at, len(pools_at), *picks, group, slab.view(torch.int64), places, places.stride(0)),
+        *(pools_at, len(pools_at), *top_k, group, slab.view(torch.int64), places, places.stride(0)),
         K=k,
         STEPS=k.bit_length() - 1,
         EARLIER=triton.next_power_of_2(group),

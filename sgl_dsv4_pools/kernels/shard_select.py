@@ -1,10 +1,10 @@
 """The top k of a row's keys, where each rank holds some of its pages.
 
-A candidate is an int64: its score's rank, above its key counted down. So they order as the
-indexer does, the earlier of two equal keys first.
+Each rank puts its own top k into an outbox as candidates, and after a barrier merges all ranks'.
+A candidate is an int64: its score's rank (see `top_k`), above its key counted down. So they order
+as the indexer does, the earlier of two equal keys first.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ class OwnPages(NamedTuple):
     lengths: torch.Tensor  # [rows]: the keys in them that the row may see
 
 
-class Merged(NamedTuple):
+class TopKIndices(NamedTuple):
     """[rows, k] int32 each, in order of key."""
 
     keys: torch.Tensor  # padded with `NO_KEY`
@@ -36,60 +36,72 @@ class Merged(NamedTuple):
 
 def own_pages_reference(table: torch.Tensor, lengths: torch.Tensor, shard: PageShard) -> OwnPages:
     columns = torch.arange(table.shape[1], device=table.device).expand_as(table)
-    keys = (lengths[:, None] - columns * PAGE_KEYS).clamp(0, PAGE_KEYS) * shard.owns(table)
-    order = (keys == 0).int().argsort(stable=True)
-    kept = ((part * (keys > 0)).gather(1, order).int() for part in (shard.local(table), columns))
-    return OwnPages(*kept, keys.sum(1).int())  # type: ignore[call-arg]
+    visible_keys = (lengths[:, None] - columns * PAGE_KEYS).clamp(0, PAGE_KEYS)
+    own_keys = visible_keys.masked_fill(~shard.owns(table), 0)
+    is_unused = own_keys == 0
+    order = is_unused.int().argsort(stable=True)
+
+    def own_first(values: torch.Tensor) -> torch.Tensor:
+        return values.masked_fill(is_unused, 0).gather(1, order).int()
+
+    return OwnPages(own_first(shard.local(table)), own_first(columns), own_keys.sum(1).int())
 
 
 def own_pages(table: torch.Tensor, lengths: torch.Tensor, shard: PageShard) -> OwnPages:
     rows, width = table.shape
-    own = OwnPages(*table.new_zeros((2, rows, width)), torch.empty_like(lengths))  # type: ignore[call-arg]
+    own_table, own_columns = table.new_zeros((2, rows, width))
+    own = OwnPages(own_table, own_columns, torch.empty_like(lengths))
     _own_pages[(rows,)](table, table.stride(0), lengths, *own, width, *shard)
     return own
 
 
-def offer_reference(ranks: torch.Tensor, keys: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """`keys` count among a rank's own, and are padded with -1."""
-    candidates = (ranks.long() << 32) + (NO_KEY - slots_reference(keys, columns))
+def candidates_reference(ranks: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """[rows, k] each. `keys` are positions in the whole row, and are padded with -1."""
+    candidates = (ranks.long() << 32) + (NO_KEY - keys.long())
     return candidates.masked_fill(keys < 0, _NONE.value << 32)
 
 
-def offer(
+def write_candidates(
     values: torch.Tensor,
     keys: torch.Tensor,
     columns: torch.Tensor,
     outboxes: torch.Tensor,
-    meetings_at: int,
+    barrier_count_at: int,
 ) -> None:
-    """`values` are the keys' ranks, or all of the rows' fp32 scores.
+    """`keys` count among a rank's own. `values` are their ranks, or all of the rows' fp32 scores.
 
-    `outboxes` is [2, rows, k]. They take turns by the count of meetings, so that a rank which is
+    `outboxes` is [2, rows, k]. They take turns by the count of barriers, so that a rank which is
     ahead does not overwrite what another is still reading.
     """
     rows, k = keys.shape
-    _offer[(rows,)](
+    _write_candidates[(rows,)](
         *(values, values.stride(0), keys, columns, columns.stride(0)),
-        *(outboxes, outboxes.stride(0), meetings_at),
+        *(outboxes, outboxes.stride(0), barrier_count_at),
         K=k,
         SCORES=values.is_floating_point(),
     )
 
 
-def merge_reference(offers: Sequence[torch.Tensor], table: torch.Tensor) -> Merged:
-    best = torch.cat(list(offers), 1).topk(offers[0].shape[1]).values
+def merge_candidates_reference(candidates: torch.Tensor, table: torch.Tensor) -> TopKIndices:
+    """`candidates` is [ranks, rows, k]."""
+    k = candidates.shape[2]
+    best = candidates.transpose(0, 1).flatten(1).topk(k, sorted=False).values
     keys = (NO_KEY - (best & NO_KEY)).int().sort().values
-    return Merged(keys, slots_reference(keys.masked_fill(keys == NO_KEY, -1), table))
+    return TopKIndices(keys, slots_reference(keys.masked_fill(keys == NO_KEY, -1), table))
 
 
-def merge(
-    outboxes_at: torch.Tensor, box_words: int, meetings_at: int, table: torch.Tensor, out: Merged
+def merge_candidates(
+    outboxes_at: torch.Tensor,
+    box_words: int,
+    barrier_count_at: int,
+    table: torch.Tensor,
+    out: TopKIndices,
 ) -> None:
-    """After the meeting that followed the offers. `outboxes_at` has each rank's address."""
+    """After the barrier that followed their writing. `outboxes_at` has each rank's address."""
     (rows, k), world = out.keys.shape, len(outboxes_at)
     size = triton.next_power_of_2(world) * k
-    _merge[(rows,)](
-        *(outboxes_at, world, box_words, meetings_at, table, table.stride(0), *out),
+    _merge_candidates[(rows,)](
+        *(outboxes_at, world, box_words, barrier_count_at, table, table.stride(0), *out),
         K=k,
         SIZE=size,
         num_warps=min(max(size // 512, 4), 16),
@@ -115,7 +127,7 @@ def _own_pages(table, stride, lengths, own_table, own_columns, own_lengths, widt
 
 
 @triton.jit(do_not_specialize=["values_stride", "columns_stride", "box_words", "meetings_at"])
-def _offer(
+def _write_candidates(
     values, values_stride, keys, columns, columns_stride, outboxes, box_words,
     meetings_at: tl.uint64, K: tl.constexpr, SCORES: tl.constexpr,
 ):  # fmt: skip
@@ -133,7 +145,7 @@ def _offer(
 
 
 @triton.jit(do_not_specialize=["world", "box_words", "meetings_at", "stride"])
-def _merge(
+def _merge_candidates(
     outboxes_at, world, box_words, meetings_at: tl.uint64, table, stride, keys_out, slots_out,
     K: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip

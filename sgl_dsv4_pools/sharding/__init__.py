@@ -1,6 +1,7 @@
-"""The c4 records and their indexer keys, split over ranks: a library that no flag turns on.
+"""The c4 records and their indexer keys, sharded over ranks: a library for one's own program.
 
-These names need torch and Triton. Those of `sharding.pools` need SGLang too.
+These names need torch and Triton. Those of `sharding.pools` need SGLang too. `sharding.server`
+is the same idea inside SGLang's server, which gives out pages by other rules.
 """
 
 from sgl_dsv4_pools.geometry.sharding_library import QueryReplication, Shards

@@ -1,7 +1,7 @@
 """One layer's sparse attention over a sharded pool: by moving records, or by moving results."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,16 +10,23 @@ from sgl_dsv4_pools.geometry.sharding_library import QueryReplication
 from sgl_dsv4_pools.sharding.exchange import Exchange
 from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing
 
+if TYPE_CHECKING:  # it imports SGLang
+    from sgl_dsv4_pools.sharding.pools import ShardedPool
+
+_V4_RECORD_BYTES = 584
+
 # (q [rows, heads, 512], pages [pages, records a page, 1, bytes], indices [rows, k], scale)
 # -> (out [rows, heads, 512], log-sum-exp [rows, heads])
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float], tuple[Any, Any]]
+Kernel = Callable[
+    [torch.Tensor, torch.Tensor, torch.Tensor, float], tuple[torch.Tensor, torch.Tensor]
+]
 
 
 def sglang_attention(
     q: torch.Tensor, pages: torch.Tensor, indices: torch.Tensor, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """SGLang's portable sparse decode, for the v4 record format: Triton, or torch on a CPU."""
-    if pages.shape[-1] != 584:
+    if pages.shape[-1] != _V4_RECORD_BYTES:
         raise ConfigError("the default kernel reads the v4 record format alone. Pass a kernel.")
     if q.is_cuda:
         from sglang.kernels.ops.attention.flash_mla_sm120_triton import (
@@ -32,11 +39,11 @@ def sglang_attention(
 
 
 class ShardedAttention:
-    """`pool` is a `ShardedPool`. `exchange` may be None if every c4 layer replicates queries."""
+    """`exchange` may be None if every c4 layer replicates queries."""
 
     def __init__(
         self,
-        pool: Any,
+        pool: "ShardedPool",
         group: ShardGroup,
         exchange: Exchange | None,
         replication: QueryReplication,
@@ -66,8 +73,8 @@ class ShardedAttention:
         """The output of this rank's own heads, [rows, heads, 512].
 
         `q` holds `replication.heads(layer, rank)`. `slots` are the compressed records to attend
-        to, as in a replicated pool; `window` is the kernel's pages and indices for the sliding
-        window; `sink` has a logit for each own head.
+        to, as in a replicated pool; `window` is the kernel's pages and indices for
+        sliding-window attention; `sink` has a logit for each own head.
         """
         heads = self._replication.heads(layer, self._group.rank)
         if q.shape[1] != len(heads):
@@ -98,7 +105,8 @@ class ShardedAttention:
             return partial[None]
         if not is_capturing(q):
             group.require_same_sizes("the layer and its rows", layer, len(q))
-        return group.swap(partial.unflatten(1, (group.shards.world, -1)).transpose(0, 1))
+        by_rank = partial.unflatten(1, (group.shards.world, -1)).transpose(0, 1)
+        return group.all_to_all(by_rank)
 
     def _require_held(self, layer: int, slots: torch.Tensor) -> None:
         pool = self._pool
@@ -120,6 +128,7 @@ def partial_of(out: torch.Tensor, lse: torch.Tensor, indices: torch.Tensor) -> t
 
 
 def merge_partials(parts: torch.Tensor, sink: torch.Tensor | None) -> torch.Tensor:
+    """One softmax over several `partial_of`, stacked, and the sink's logits."""
     outs, lses = parts[..., :-1], parts[..., -1]
     total = lses.logsumexp(0)
     if sink is not None:

@@ -1,7 +1,7 @@
 """Fetching selected records from the ranks that hold them, into pages that attention can read."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,13 +11,14 @@ from sgl_dsv4_pools.geometry.indexer_scratch import PAGE_KEYS
 from sgl_dsv4_pools.kernels.barrier import TAG_BITS
 from sgl_dsv4_pools.kernels.records import Plane
 from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing, require_current_device
-from sgl_dsv4_pools.sharding.ipc import NoPeerAccess
-from sgl_dsv4_pools.sharding.transports import TRANSPORTS, Distributed, RecordTransport
+from sgl_dsv4_pools.sharding.peer_memory import NoPeerAccess
+from sgl_dsv4_pools.sharding.transports import TRANSPORTS, Distributed, Layers, RecordTransport
 
 logger = logging.getLogger(__name__)
 
 MAX_PLANES = 3
 MAX_CAPACITY = 1 << 24
+MAX_LAYER = (1 << TAG_BITS) - 1  # a layer's number is the tag of its barriers
 # A graph and the peers hold bare addresses, so only `close` may let an exchange's memory go.
 _OPEN: set["Exchange"] = set()
 
@@ -40,7 +41,7 @@ class Exchange:
     def __init__(
         self,
         group: ShardGroup,
-        layers: Mapping[int, Sequence[Plane]],
+        layers: Layers,
         capacity: int,
         transport: str = "auto",
     ) -> None:
@@ -53,9 +54,12 @@ class Exchange:
             raise ConfigError(f"capacity must be from 1 to {MAX_CAPACITY:,}, got {capacity:,}")
         _require_usable(layers)
         self._group, self._layers, self.capacity = group, dict(sorted(layers.items())), capacity
-        fallback = "direct" if next(iter(layers.values()))[0].pages.is_cuda else "distributed"
+        name = transport
+        if transport == "auto":
+            is_on_gpu = next(iter(layers.values()))[0].pages.is_cuda
+            name = "direct" if is_on_gpu else "distributed"
         try:
-            self._connect(fallback if transport == "auto" else transport)
+            self._connect(name)
         except NoPeerAccess as error:
             if transport != "auto":
                 raise ConfigError(f'{error}. Pass transport="distributed".') from None
@@ -119,6 +123,7 @@ class Exchange:
 
 
 def _shape(planes: Sequence[Plane]) -> list[list[int]]:
+    """What ranks and layers must have alike: each plane's buffer, and its place in a page."""
     buffers = [plane.pages.data_ptr() for plane in planes]
     return [
         [buffers.index(at), *plane.pages.shape, plane.width, plane.offset, plane.stride or 0]
@@ -126,20 +131,28 @@ def _shape(planes: Sequence[Plane]) -> list[list[int]]:
     ]
 
 
-def _require_usable(layers: Mapping[int, Sequence[Plane]]) -> None:
+def _require_usable(layers: Layers) -> None:
     shapes = [_shape(planes) for planes in layers.values()]
     if not shapes or not 1 <= len(shapes[0]) <= MAX_PLANES or any(s != shapes[0] for s in shapes):
         raise ConfigError(f"give one or more layers, each of the same 1 to {MAX_PLANES} planes")
-    if not all(0 <= layer < 1 << TAG_BITS for layer in layers):
-        raise ConfigError(f"layers are numbered from 0 to {(1 << TAG_BITS) - 1:,}")
-    for pages, width, offset, stride in (plane for planes in layers.values() for plane in planes):
-        require_current_device(pages)
-        is_bytes = pages.dtype == torch.uint8 and pages.ndim == 2 and pages.is_contiguous()
-        if not is_bytes or pages.storage_offset() % 8 or not len(pages):
-            raise ConfigError("a plane's pages must be a contiguous, aligned 2-D uint8 tensor")
-        end = offset + (PAGE_KEYS - 1) * (stride or width) + width
-        if not 0 < width <= (stride or width) or offset < 0 or end > pages.shape[1]:
-            raise ConfigError(
-                f"{PAGE_KEYS} records of {width} B, {stride or width} B apart from offset "
-                f"{offset}, do not fit a page of {pages.shape[1]:,} B"
-            )
+    if not all(0 <= layer <= MAX_LAYER for layer in layers):
+        raise ConfigError(f"layers are numbered from 0 to {MAX_LAYER:,}")
+    for planes in layers.values():
+        for plane in planes:
+            _require_usable_plane(plane)
+
+
+def _require_usable_plane(plane: Plane) -> None:
+    pages, width, offset, _ = plane
+    stride = plane.stride or width
+    require_current_device(pages)
+    is_bytes = pages.dtype == torch.uint8 and pages.ndim == 2 and pages.is_contiguous()
+    is_aligned = pages.storage_offset() % torch.int64.itemsize == 0
+    if not (is_bytes and is_aligned and len(pages)):
+        raise ConfigError("a plane's pages must be a contiguous, aligned 2-D uint8 tensor")
+    end = offset + (PAGE_KEYS - 1) * stride + width
+    if not 0 < width <= stride or offset < 0 or end > pages.shape[1]:
+        raise ConfigError(
+            f"{PAGE_KEYS} records of {width} B, {stride} B apart from offset {offset}, "
+            f"do not fit a page of {pages.shape[1]:,} B"
+        )

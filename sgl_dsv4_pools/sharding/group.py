@@ -1,32 +1,33 @@
 """The ranks that share out one cache, and their collectives, each with a time limit."""
 
-import json
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from sgl_dsv4_pools.device.collectives import MAX_CAUSE_CHARS, RankGroup
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.sharding_library import Shards
 
-_MAX_TIMEOUT_S = 86400
+MAX_TIMEOUT_S = 24 * 3600
 
 
 class PeerError(RuntimeError):
     """A rank is dead, stalled or out of step. The group is of no further use."""
 
 
-class ShardGroup:
+class ShardGroup(RankGroup):
     """`group` is a `torch.distributed` group of `shards.world` ranks; by default, all."""
 
-    def __init__(self, shards: Shards, group: Any = None, timeout_s: float = 30) -> None:
+    def __init__(
+        self, shards: Shards, group: dist.ProcessGroup | None = None, timeout_s: float = 30
+    ) -> None:
         if dist.get_world_size(group) != shards.world:
             raise ConfigError(
                 f"the group has {dist.get_world_size(group)} ranks for {shards.world} shards"
             )
-        if not 0 < timeout_s <= _MAX_TIMEOUT_S:
+        if not 0 < timeout_s <= MAX_TIMEOUT_S:
             raise ConfigError(f"timeout_s must be above 0 and at most a day, got {timeout_s}")
         self.shards, self.rank, self.timeout_s = shards, dist.get_rank(group), timeout_s
         self._group = group or dist.group.WORLD
@@ -35,6 +36,7 @@ class ShardGroup:
         self.require_same("the shards", repr(shards))
 
     def fail(self, cause: str) -> PeerError:
+        """The error to raise, now and from every later call. The first cause is kept."""
         self._failure = self._failure or f"{cause}. Restart all {self.shards.world} ranks."
         return PeerError(self._failure)
 
@@ -42,27 +44,20 @@ class ShardGroup:
         if self._failure:
             raise PeerError(self._failure)
 
-    def require_same(self, what: str, ours: Any) -> None:
-        _require_equal(what, self.gather_json(ours))
+    def require_same(self, what: str, ours: object) -> None:
+        _require_equal(what, self.all_gather_json(ours))
 
     def require_same_sizes(self, what: str, *sizes: int) -> None:
         """Before a collective whose parts have these sizes: gloo aborts if they differ."""
-        _require_equal(what, self.gather(torch.tensor(sizes)).tolist())
+        _require_equal(what, self.all_gather(torch.tensor(sizes)).tolist())
 
-    def gather_json(self, value: Any) -> list[Any]:
-        """JSON, as torch's own exchange of objects would unpickle a peer's bytes."""
-        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        sizes = self.gather(torch.tensor(len(data))).tolist()
-        every = self.swap(data.repeat(len(sizes)), [len(data)] * len(sizes), sizes)
-        return [json.loads(part.numpy().tobytes()) for part in every.split(sizes)]
+    def all_gather(self, ours: torch.Tensor) -> torch.Tensor:
+        return self.all_to_all(ours.expand(self.shards.world, *ours.shape))
 
-    def gather(self, ours: torch.Tensor) -> torch.Tensor:
-        return self.swap(ours.expand(self.shards.world, *ours.shape))
-
-    def swap(
+    def all_to_all(
         self, parts: torch.Tensor, sent: Sequence[int] = (), received: Sequence[int] = ()
     ) -> torch.Tensor:
-        """All to all along the first axis: in equal parts, or in parts of these lengths."""
+        """Along the first axis: in equal parts, or in parts of these lengths."""
         self.require_alive()
         if self.shards.world == 1:
             return parts
@@ -74,10 +69,13 @@ class ShardGroup:
         options.timeout = timedelta(seconds=self.timeout_s)
         try:
             work = self._group.alltoall_base(theirs, ours, list(received), list(sent), options)
-            work.wait(*() if is_capturing(ours) else [options.timeout])
+            if is_capturing(ours):
+                work.wait()  # with a timeout the host would block, which a capture forbids
+            else:
+                work.wait(options.timeout)
         except RuntimeError as error:
             cause = f"a rank has exited, or did not answer within {self.timeout_s:g} s"
-            raise self.fail(f"{cause} ({str(error)[:200]})") from error
+            raise self.fail(f"{cause} ({_shortened(error)})") from error
         return theirs.to(parts.device)
 
 
@@ -94,10 +92,14 @@ def require_current_device(tensor: torch.Tensor) -> None:
         )
 
 
-def _require_equal(what: str, stated: Sequence[Any]) -> None:
+def _require_equal(what: str, stated: Sequence[object]) -> None:
     for rank, theirs in enumerate(stated):
         if theirs != stated[0]:
             raise ConfigError(
-                f"ranks disagree on {what}: {str(stated[0])[:200]} on rank 0, "
-                f"{str(theirs)[:200]} on rank {rank}. Pass the same on all."
+                f"ranks disagree on {what}: {_shortened(stated[0])} on rank 0, "
+                f"{_shortened(theirs)} on rank {rank}. Pass the same on all."
             )
+
+
+def _shortened(value: object) -> str:
+    return str(value)[:MAX_CAUSE_CHARS]

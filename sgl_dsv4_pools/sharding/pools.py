@@ -1,4 +1,4 @@
-"""One rank's share of the cache in SGLang's pools, and handing it to a replicated decode."""
+"""One rank's share of the cache in SGLang's pools, and sending it to a replicated decode."""
 
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, addressed_page_co
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.geometry.sharding import PageShard
 from sgl_dsv4_pools.geometry.sharding_library import Shards
-from sgl_dsv4_pools.kernels.records import Plane
+from sgl_dsv4_pools.kernels.records import Plane, record_planes
 from sgl_dsv4_pools.sharding.server.c4_share import C4SharePool
 from sgl_dsv4_pools.sharding.server.sender import as_shard_sender
 
@@ -26,7 +26,7 @@ class ShardedPool(C4SharePool):
     """Takes a replicated pool's arguments, and holds a `shards.world`th of its c4 pages.
 
     Every rank holds all c128 pages, ordered by their place in a stripe. So the pages that one
-    rank hands over lie side by side there too, and every entry is addressed by stripe.
+    rank sends lie side by side there too, and every entry is addressed by stripe.
     """
 
     def __init__(self, *, shards: Shards, shard_rank: int, **arguments: Any) -> None:
@@ -52,12 +52,8 @@ class ShardedPool(C4SharePool):
     @cached_property
     def planes(self) -> dict[int, list[Plane]]:
         """For an `Exchange`: each c4 layer's values and scales."""
-        values, scales = self.record_widths
-        fields = [(values, 0), (scales, PAGE_KEYS * values)] if scales else [(values, 0)]
-        return {
-            layer: [Plane(self._pages(layer), *field) for field in fields]
-            for layer in self.layout.model.owners(4, self.layout.layers)
-        }
+        widths = self.record_widths
+        return {layer: record_planes(self._pages(layer), widths) for layer in self.c4_layers}
 
     def local_slots(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
         """Where this rank keeps a replicated pool's `slots` of `layer`; -1 where it does not."""
@@ -97,12 +93,12 @@ def with_shards(manager: type, pool: ShardedPool) -> type:
     Its senders take a replicated pool's page ids. To decode, the shards are CP ranks.
     """
     shards = pool.shards
-    given: Any = getattr(manager, "options", None)
+    options = getattr(manager, "options", None)
     if shards.block != PAGE_KEYS:
         raise ConfigError(
-            f"a handoff moves whole pages, and blocks of {shards.block} records split them. "
+            f"a KV transfer moves whole pages, and blocks of {shards.block} records cut them up. "
             f"Use Shards({shards.world}, {PAGE_KEYS})."
         )
-    if given is None or PAIRING not in given.features:
-        raise ConfigError("a sharded handoff needs the pairing feature. Do not disable it.")
+    if options is None or PAIRING not in options.features:
+        raise ConfigError("a sharded KV transfer needs the pairing feature. Do not disable it.")
     return as_shard_sender(manager, PageShard(pool.shard_rank, shards.world))

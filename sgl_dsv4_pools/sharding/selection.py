@@ -6,14 +6,17 @@ import torch
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.indexer_scratch import HEAD_DIM, PAGE_KEYS, plan_fold
-from sgl_dsv4_pools.geometry.pages import ceil_div
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.indexer import scorers
 from sgl_dsv4_pools.indexer.fold import select_keys
 from sgl_dsv4_pools.kernels.scores import PAGE_BYTES, Queries
+from sgl_dsv4_pools.kernels.shard_select import (
+    NO_KEY,
+    candidates_reference,
+    merge_candidates_reference,
+)
 from sgl_dsv4_pools.kernels.top_k import Selection, slots_reference
 from sgl_dsv4_pools.sharding.group import ShardGroup, is_capturing, require_current_device
-
-_NO_KEY = (1 << 31) - 1
 
 
 class Selected(NamedTuple):
@@ -47,6 +50,7 @@ def select(
     if not is_capturing(index_pages):
         group.require_same_sizes("rows, k, stride and recent_keys", rows, k, stride, recent_keys)
         _require_stripes(queries, shards.world, len(index_pages))
+    # A stripe is one page on each rank.
     table = (queries.page_table[:, :: shards.world] // shards.world).contiguous()
     lengths = shards.visible(group.rank, queries.lengths)
     if stride > 1:
@@ -61,14 +65,13 @@ def select(
         select_keys(fold, scorer, ours, index_pages, Selection(None, keys, ranks))
     if stride > 1:
         keys = slots_reference(keys, columns)
-    keys = torch.where(keys < 0, _NO_KEY, shards.record(group.rank, keys))
+    keys = torch.where(keys < 0, -1, shards.record(group.rank, keys))
 
-    # One int64 orders candidates as the indexer does: by score, then the earlier key first.
-    every = group.gather((ranks.long() << 32) + (_NO_KEY - keys))
-    best = every.transpose(0, 1).flatten(1).topk(k, sorted=False).values
-    keys = (_NO_KEY - (best & _NO_KEY)).int().sort().values
-    keys = keys.masked_fill(keys == _NO_KEY, -1)
-    return Selected(slots_reference(keys, queries.page_table), keys)
+    # The server's merge, in torch: its kernel holds all ranks' candidates in one program, which
+    # cannot take the 64 ranks and the k of 2,048 that are allowed here.
+    candidates = group.all_gather(candidates_reference(ranks, keys))
+    keys, slots = merge_candidates_reference(candidates, queries.page_table)
+    return Selected(slots, keys.masked_fill(keys == NO_KEY, -1))
 
 
 def _strided(
@@ -79,12 +82,14 @@ def _strided(
     # One request's rows share a page table, so its shortest decides.
     shortest = queries.lengths.view(-1, queries.group, 1).amin(1, keepdim=True)
     lengths = shortest.expand(-1, queries.group, 1).reshape(-1, 1)
-    old = (lengths - recent_keys).clamp(min=0) // stripe_keys
-    sampled = (old + stride - 1) // stride
+    old_pages = (lengths - recent_keys).clamp(min=0) // stripe_keys
+    sampled = (old_pages + stride - 1) // stride
+    skipped = old_pages - sampled
+    # The recent keys may begin and end in the middle of a stripe.
     most = min(ceil_div(width, stride) + ceil_div(recent_keys, stripe_keys) + 2, width)
     at = torch.arange(most, dtype=torch.int32, device=lengths.device)
-    columns = torch.where(at < sampled, at * stride, at + old - sampled)
-    return columns.clamp(max=width - 1), (old - sampled)[:, 0]
+    columns = torch.where(at < sampled, at * stride, at + skipped)
+    return columns.clamp(max=width - 1), skipped[:, 0]
 
 
 def _require_readable(queries: Queries, pages: torch.Tensor) -> None:
@@ -116,13 +121,16 @@ def _require_stripes(queries: Queries, world: int, num_pages: int) -> None:
     table = queries.page_table
     at = torch.arange(table.shape[1], device=table.device)
     stripes = table[:, at - at % world] // world
-    wrong = (table != stripes * world + at % world) | (stripes < 0) | (stripes >= num_pages)
-    wrong |= table != table[queries.group - 1 :: queries.group].repeat_interleave(queries.group, 0)
-    wrong &= at * PAGE_KEYS < queries.lengths[:, None]
-    if wrong.any() | (queries.lengths > table.shape[1] * PAGE_KEYS).any():
+    is_in_order = table == stripes * world + at % world
+    is_in_pool = (stripes >= 0) & (stripes < num_pages)
+    last_rows = table[queries.group - 1 :: queries.group]
+    is_requests = table == last_rows.repeat_interleave(queries.group, 0)
+    is_read = at * PAGE_KEYS < queries.lengths[:, None]
+    is_wrong = is_read & ~(is_in_order & is_in_pool & is_requests)
+    if is_wrong.any() | (queries.lengths > table.shape[1] * PAGE_KEYS).any():
         raise ConfigError(
             f"the page table must cover each row with whole stripes of the pool's {num_pages:,}: "
             f"runs of {world} pages that start at a multiple of {world}, the same for all of a "
             "request's rows. "
-            f"Allocate {world * 256:,} tokens at a time."
+            f"Allocate {world * LOGICAL_PAGE_TOKENS:,} tokens at a time."
         )

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_parallel
 from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.checksum import AuditedScheduler
 from sgl_dsv4_pools.compat.feature import Context, Feature
-from sgl_dsv4_pools.device.collectives import exchange_json
+from sgl_dsv4_pools.device.collectives import GlooGroup
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
 from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.pd.prefill.rank import prefill_rank
@@ -90,7 +90,7 @@ class Canaries(Feature):
             if at > since
         }
         cpu_group = group.cpu_group if group.world_size > 1 else None
-        reply.internal_state[STATE_KEY]["canaries"] = exchange_json(cpu_group, mine)
+        reply.internal_state[STATE_KEY]["canaries"] = GlooGroup(cpu_group).all_gather_json(mine)
 
 
 def _is_wanted(req: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from sgl_dsv4_pools.device.collectives import exchange_json
+from sgl_dsv4_pools.device.collectives import GlooGroup
 from sgl_dsv4_pools.device.tensors import page_rows
 from sgl_dsv4_pools.geometry.layout import Entry
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
@@ -52,7 +52,7 @@ def digests(pool: TokenToKVPool, items: Items) -> Digests:
         sums.append((by_item * by_place).sum())
     values = torch.stack(sums).tolist() if sums else []
     if pool.shard.world > 1:  # every rank calls, and the shards' sums add up to the whole's
-        every = exchange_json(get_parallel().attn_tp_group.cpu_group, values)
+        every = GlooGroup(get_parallel().attn_tp_group.cpu_group).all_gather_json(values)
         values = [
             sum(theirs[at] for theirs in every) if entry.name in SHARDED_ENTRIES else values[at]
             for at, (entry, _) in enumerate(chosen)

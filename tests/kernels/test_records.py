@@ -13,13 +13,13 @@ def test_the_kernel_writes_what_its_reference_does_and_nothing_once_halted(halt)
     source, target, reference = (
         [Plane(buffer, 576), Plane(buffer, 8, 64 * 576)] for buffer in (pages, ours, wanted)
     )
-    picks = torch.randint(5 * 64, (100,), device=DEVICE)
+    ids = torch.randint(5 * 64, (100,), device=DEVICE)
     words = torch.tensor([10, 91, halt], device=DEVICE)
     start, stop, halted = (word.data_ptr() for word in words)
     move = RecordMove(
-        source, target, [MoveJob(picks.data_ptr(), start, stop, ours.data_ptr())], halted
+        source, target, [MoveJob(ids.data_ptr(), start, stop, ours.data_ptr())], halted
     )
     move(torch.tensor([[plane.records.data_ptr() for plane in source]], device=DEVICE))
     for plane, into in zip(source, reference, strict=True):
-        move_records_reference(plane, picks[10 : 10 if halt else 91], into)
+        move_records_reference(plane, ids[10 : 10 if halt else 91], into)
     assert torch.equal(ours, wanted)

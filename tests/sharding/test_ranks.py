@@ -15,7 +15,7 @@ IPC = TRANSPORTS[1:]
 
 @contextmanager
 def started(count, folder):
-    specs = [ShardSpec(DEVICE, folder / "meet", n, count, WITH_TESTS) for n in range(count)]
+    specs = [ShardSpec(DEVICE, folder / "rendezvous", n, count, WITH_TESTS) for n in range(count)]
     peers = [PEER(f"shard{s.rank}", "support.shard_ranks:CheckedShard", s, folder) for s in specs]
     try:
         yield peers
@@ -69,7 +69,7 @@ def test_a_stride_scores_the_recent_pages_and_every_nth_before(ranks, block):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("widths", [(584,), (1032, 8, 4), (3, 5)])
-def test_each_rank_picks_its_own_records_from_up_to_three_planes(ranks, transport, widths):
+def test_each_rank_selects_its_own_records_from_up_to_three_planes(ranks, transport, widths):
     on_all(ranks[:4], "start", 4, 16, 1, 1)
     assert all(on_all(ranks[:4], "fetch_planes", transport, widths))
 

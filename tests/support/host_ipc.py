@@ -23,6 +23,15 @@ class SharedTensors(TorchFunctionMode):
         return shared.view(made.dtype).view(made.shape).copy_(made)
 
 
+def share_only(tensors):
+    """Move these tensors into memory files, and forget all earlier ones."""
+    _FILES.clear()
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        file_and_size = storage._share_fd_cpu_()  # which changes its address
+        _FILES[storage.data_ptr()] = file_and_size
+
+
 class Mapping:
     def __init__(self, kind, handle, size):
         with open(handle.rstrip(b"\0"), "r+b") as file:

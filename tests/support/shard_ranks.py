@@ -1,8 +1,6 @@
 """Ranks that hold a sharded pool beside a replicated one. Runs in child processes."""
 
 import ctypes
-import mmap
-import os
 import time
 from contextlib import closing
 from functools import partial
@@ -26,48 +24,34 @@ from sgl_dsv4_pools.sharding import (
     select,
     transports,
 )
+from sgl_dsv4_pools.sharding.peer_memory import PeerMemory
 from sgl_dsv4_pools.sharding.pools import ShardedPool, with_shards
 from sgl_dsv4_pools.testing.rigs.indexer import selects_the_top
 from sgl_dsv4_pools.testing.rigs.sharded_pools import RECORD_FIELDS, PoolPair, fields, fill_records
+from support import host_ipc
 from support.endpoints import EagerPrefill
 
 SHAPE = ModelShape((4, 128, 0, 4))
 HEADS, SCALE = 8, 512**-0.5
-REAL_PEER_MEMORY = transports.PeerMemory
 
 
-class HostPeerMemory:
+class HostPeerMemory(PeerMemory):
     """Shared host memory in CUDA IPC's place, so that a CPU runs both transports' logic."""
 
     def __init__(self, group, device, tensors):
-        self._group, self._fault = group, torch.zeros(1, dtype=torch.int64)
-        self.fault_address, self._maps = self._fault.data_ptr(), []
-        offer = [
-            (
-                f"/proc/{os.getpid()}/fd/{t.untyped_storage()._share_fd_cpu_()[0]}",
-                t.storage_offset(),
-            )
-            for t in tensors
-        ]
-        self.addresses = [
-            [self._map(*part) for part in parts] for parts in group.gather_json(offer)
-        ]
+        host_ipc.install()
+        host_ipc.share_only(tensors)
+        with host_ipc.SharedTensors():  # for the barrier's state
+            super().__init__(group, device, tensors)
 
-    def _map(self, path, offset):
-        with open(path, "r+b") as file:
-            self._maps.append(mmap.mmap(file.fileno(), 0))
-        return ctypes.addressof(ctypes.c_char.from_buffer(self._maps[-1])) + offset
-
-    def meet(self, tag):
-        self._group.gather_json(tag)
+    def barrier(self, layer):
+        self._group.wait_for_all()
 
     def copy(self, target, address):
         ctypes.memmove(target.data_ptr(), address, target.nbytes)
 
-    def check(self):
+    def _synchronize(self):
         pass
-
-    close = check
 
 
 def values_of(pages, records, slots):
@@ -92,25 +76,25 @@ def reference_attention(q, sources, sink):
 class CheckedShard(ShardRank):
     def start(self, world, block, requests, stripes, timeout_s=120):
         shards = Shards(world, block)
-        self.twins = PoolPair(SHAPE, shards, self.rank, requests, stripes, self.device)
+        self.pools = PoolPair(SHAPE, shards, self.rank, requests, stripes, self.device)
         self.group = ShardGroup(shards, self.groups[world], timeout_s)
-        self.pool = self.twins.sharded
+        self.pool = self.pools.sharded
 
     def exchange(self, layers, capacity, transport):
         on_host = self.device == "cpu" and transport in ("direct", "copy-engine")
-        transports.PeerMemory = HostPeerMemory if on_host else REAL_PEER_MEMORY
+        transports.PeerMemory = HostPeerMemory if on_host else PeerMemory
         return closing(Exchange(self.group, layers, capacity, transport))
 
     def select(self, lengths, group, k, tied=False, **options):
         """Our keys, and the reference's over the replicated pool's scores."""
-        self.queries = queries = self.twins.queries(lengths, group)
+        self.queries = queries = self.pools.queries(lengths, group)
         if tied:
             queries.weights.zero_()
         keys = self.pool.get_index_k_with_scale_buffer(0)
         self.slots, chosen = select(self.group, queries, keys, k, **options)
         if self.rank:
             return chosen.tolist(), None
-        whole = self.twins.replicated.get_index_k_with_scale_buffer(0)
+        whole = self.pools.replicated.get_index_k_with_scale_buffer(0)
         scores = torch.zeros(len(lengths), queries.page_table.shape[1] * 64, device=self.device)
         score_pages(queries, whole, 0, scores)
         if options:
@@ -133,7 +117,7 @@ class CheckedShard(ShardRank):
             right = []
             for layer in (0, 3):
                 planes, at = exchange.fetch(layer, self.slots)
-                right.append(self.twins.holds(layer, self.slots, planes[0].pages, at))
+                right.append(self.pools.holds(layer, self.slots, planes[0].pages, at))
             return all(right), int(at.max()) + 1 == len(self.slots[self.slots >= 0].unique())
 
     def attention_errors(self, layers, transport):
@@ -157,7 +141,7 @@ class CheckedShard(ShardRank):
                 slots = {4: self.slots, 128: self.slots // 32, 0: None}[ratio]
                 heads, sources = replication.heads(layer, self.rank), [(window, 256, near)]
                 if ratio:
-                    pages = self.twins.replicated.get_extra_key_buffer(layer)
+                    pages = self.pools.replicated.get_extra_key_buffer(layer)
                     sources.append((pages, 256 // ratio, slots))
                 out = attend(
                     layer, q[:, heads], slots, SCALE, window=(window_pages, near), sink=sink[own]
@@ -171,7 +155,7 @@ class CheckedShard(ShardRank):
         return ((slots[:, None] * 7919 + column * 31 + plane * 101 + salt) % 251).byte()
 
     def fetch_planes(self, transport, widths, first_page=0, graph=False):
-        """Each rank picks other records, which their owners rewrite between fetches."""
+        """Each rank selects other records, which their owners rewrite between fetches."""
         shards, device, pages = self.group.shards, self.device, 3
         shapes = [(first_page + pages, 64 * width) for width in widths]
         planes = [
@@ -218,13 +202,13 @@ class CheckedShard(ShardRank):
             for layer, slots in ((0, good.repeat(2)), (1, good), (0, good << 30), (0, good - 2)):
                 messages.append(self._message(exchange.fetch, layer, slots))
                 planes, at = exchange.fetch(0, good)
-                assert self.twins.holds(0, good, planes[0].pages, at)
+                assert self.pools.holds(0, good, planes[0].pages, at)
         return [*messages, self._message(exchange.fetch, 0, good)]
 
     def set_up_refusals(self):
-        transports.PeerMemory = REAL_PEER_MEMORY
+        transports.PeerMemory = PeerMemory
         pages = torch.zeros(2, 640, dtype=torch.uint8)
-        queries = self.twins.queries([100], 1)
+        queries = self.pools.queries([100], 1)
         keys, q = self.pool.get_index_k_with_scale_buffer(0), torch.ones(1, HEADS // 2, 512)
         replication = QueryReplication(SHAPE, self.group.shards, HEADS)
         attend = ShardedAttention(self.pool, self.group, None, replication)

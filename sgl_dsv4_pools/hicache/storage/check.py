@@ -74,7 +74,7 @@ class StorageCheck:
         files = self._fingerprint()
         self._num_tensors = files.num_tensors if files else 0
         self._names.loaded(self._contents(), self._digest_weights(self._parameters()), files)
-        ranks.exchange(None)  # the name is known once all have stated their part
+        ranks.wait_for_all()  # the name is known once all have stated their part
         logger.info(
             "dsv4-pools storage: the weights are known by %s, in %.2f s",
             f"the checkpoint's {files.num_tensors:,} tensors"

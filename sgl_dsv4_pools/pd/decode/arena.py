@@ -135,7 +135,7 @@ def share_arena(ranks: Ranks, group: list[int], size: int, device: torch.device)
     arenas: list[Arena] = []
 
     def join() -> None:
-        leaders = Handle(*ranks.exchange(handles[0])[group[0]])
+        leaders = Handle(*ranks.all_gather_json(handles[0])[group[0]])
         arenas.append(Arena(size, open_file(leaders), device))
 
     failure = ranks.attempt(lambda: handles.append(create_file())) or ranks.attempt(join)

@@ -138,7 +138,7 @@ class Retractions(Feature):
             raise RuntimeError("dsv4-pools: a retracted request came back with another length")
         if self._ranks.world is not None:
             saved.copied.synchronize()
-            self._ranks.exchange(None)  # every rank's part has landed
+            self._ranks.wait_for_all()  # every rank's part has landed
         self._pool.clear_request_scoped_state(req.kv.req_pool_idx)
         scheduling = self._streams.current_stream()
         with self._streams.stream(self._restore_stream):  # beside the running requests' steps
@@ -153,7 +153,7 @@ class Retractions(Feature):
         self._prepare_for(running.reqs)
         if self._returning:
             has_landed = all(saved.copied.query() for saved in self._returning.values())
-            if not all(self._ranks.exchange(has_landed)):
+            if not all(self._ranks.all_gather_json(has_landed)):
                 return None
             while self._returning:
                 self._free(self._returning.popitem()[1], "resumed")
@@ -271,5 +271,5 @@ def _tp_replicas() -> tuple[Ranks, list[int]]:
     parallel = get_parallel()
     group = parallel.attn_tp_group
     ranks = Ranks(group.cpu_group if group.world_size > 1 else None)
-    nodes = ranks.exchange(parallel.node_rank)
+    nodes = ranks.all_gather_json(parallel.node_rank)
     return ranks, [at for at, node in enumerate(nodes) if node == parallel.node_rank]

@@ -6,10 +6,10 @@ apart, so a check now and then finds any cause that start-up does not refuse.
 
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from sgl_dsv4_pools.compat.sharding import ShardingBatch, ShardingScheduler
 from sgl_dsv4_pools.config.sharding import FLAG
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 
@@ -20,7 +20,9 @@ class SamePages:
     def __init__(self, least_of_ranks: Callable[[int], int]) -> None:
         self._least_of_ranks, self._steps = least_of_ranks, 0
 
-    def before_step(self, scheduler: Any, batch: Any, *_: object, **__: object) -> None:
+    def before_step(
+        self, scheduler: ShardingScheduler, batch: ShardingBatch, *_: object, **__: object
+    ) -> None:
         if not (requests := [req for req in batch.reqs if req.kv.holds_kv]):
             return
         self._steps += 1

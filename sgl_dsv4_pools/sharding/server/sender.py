@@ -8,7 +8,7 @@ from sgl_dsv4_pools.geometry.sharding import PageShard
 from sgl_dsv4_pools.protocol.description import Description
 
 
-def as_shard_sender(manager: Any, shard: PageShard) -> Any:
+def as_shard_sender(manager: Any, shard: PageShard) -> type:
     """A prefill's manager class that sends one shard's pages to every decode rank.
 
     To decode, the shards are CP ranks.
@@ -34,5 +34,5 @@ def as_shard_sender(manager: Any, shard: PageShard) -> Any:
 
 
 def _fixed(value: int) -> property:
-    """Whatever SGLang's constructor assigns."""
+    """It keeps this value, whatever SGLang's constructor assigns."""
     return property(lambda _: value, lambda *_: None)

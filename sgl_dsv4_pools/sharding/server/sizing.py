@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.model_executor.pool_configurator import DSV4PoolConfigurator
 from sglang.srt.runtime_context import get_disagg, get_parallel, get_schedule, get_spec
 
@@ -10,7 +11,7 @@ from sgl_dsv4_pools.geometry.sharding import MAP_BYTES_A_TOKEN, ExchangeSizes
 
 
 class ShardedPoolConfigurator(DSV4PoolConfigurator):
-    def __init__(self, kvc: Any, **options: Any) -> None:
+    def __init__(self, kvc: Any, **options: object) -> None:
         self._exchange_bytes = exchange_sizes(kvc.model_config).size_bytes
         super().__init__(kvc, **options)
 
@@ -21,7 +22,7 @@ class ShardedPoolConfigurator(DSV4PoolConfigurator):
     def _get_bytes_per_full_token(self) -> float:
         return super()._get_bytes_per_full_token() + MAP_BYTES_A_TOKEN
 
-    def calculate_pool_sizes(self, available_bytes: int, page_size: int) -> Any:
+    def calculate_pool_sizes(self, available_bytes: int, page_size: int) -> object:
         if available_bytes <= self._exchange_bytes:
             raise StartupError(
                 f"dsv4-pools: the shards' exchange takes {self._exchange_bytes >> 20} MiB, and "
@@ -31,14 +32,16 @@ class ShardedPoolConfigurator(DSV4PoolConfigurator):
         return super().calculate_pool_sizes(available_bytes - self._exchange_bytes, page_size)
 
 
-def exchange_sizes(model_config: Any) -> ExchangeSizes:
+def exchange_sizes(model_config: ModelConfig) -> ExchangeSizes:
     role, schedule, spec = get_disagg().disaggregation_mode, get_schedule(), get_spec()
     requests = max(schedule.max_running_requests // get_parallel().attn_dp_size, 1)
+    draft_tokens = spec.speculative_num_draft_tokens if spec.speculative_algorithm else None
+    chunk_tokens = schedule.chunked_prefill_size or 0
     return ExchangeSizes.of(
-        get_parallel().attn_tp_size,
-        requests,
-        (spec.speculative_algorithm and spec.speculative_num_draft_tokens) or 0,
-        model_config.hf_config.index_topk,
-        model_config.context_len,
-        None if role == "decode" else schedule.chunked_prefill_size or 0,
+        world=get_parallel().attn_tp_size,
+        requests=requests,
+        draft_tokens=draft_tokens or 0,
+        k=model_config.hf_config.index_topk,
+        context=model_config.context_len,
+        chunk=None if role == "decode" else chunk_tokens,
     )

@@ -93,7 +93,7 @@ class HostRankBench:
     @contextmanager
     def _ours(self, request: Any, twins: int, params: Any) -> Any:
         world = dist.group.WORLD if self.spec.world_size > 1 else None
-        ranks = _PlannedRanks(world, twins=twins, plan=self._plan)
+        ranks = _PlannedRanks(world, tp_group=twins, plan=self._plan)
         tier_class = HostTier if self.spec.copies_bytes else _HollowTier
         request = HostRequest() if self._plan else request
         self.tier = tier_class(request, lambda: ranks, None, self.no_exchange_because)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from sglang.kernels.ops.attention.dsv4.attn_metadata_kernels import BuildPageTablePositions
@@ -24,6 +23,7 @@ from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.rigs import runtime
 
 HEADS = 64
+_FILL_PAGES = 4096  # at a time, to bound the temporaries
 ROUNDING = 2e-3  # of a row's largest score: fp8 matrix units keep fewer bits than fp32
 
 
@@ -34,7 +34,7 @@ def hook_forward() -> None:
 
 
 def fill_keys(pages: torch.Tensor) -> torch.Tensor:
-    for some in pages.split(4096):
+    for some in pages.split(_FILL_PAGES):
         values, scales = some.split(PAGE_KEYS * HEAD_DIM, 1)
         random = torch.randn(values.shape, dtype=torch.bfloat16, device=pages.device)
         values.copy_(random.to(torch.float8_e4m3fn).view(torch.uint8))
@@ -44,7 +44,7 @@ def fill_keys(pages: torch.Tensor) -> torch.Tensor:
     return pages
 
 
-def random_queries(rows: int, device: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def random_queries(rows: int, device: torch.device | str) -> tuple[torch.Tensor, torch.Tensor]:
     q = torch.randn(rows, HEADS, HEAD_DIM, dtype=torch.bfloat16, device=device)
     return q.to(torch.float8_e4m3fn), torch.randn(rows, HEADS, device=device)
 
@@ -85,11 +85,8 @@ class StubBackend(C4IndexerBackendMixin):
         verify_rows: int | None = None,
     ) -> None:
         super().__init__()
-        self.index_topk, self.speculative_num_draft_tokens, self.max_kv_len = (
-            k,
-            verify_rows,
-            context,
-        )
+        self.index_topk, self.max_kv_len = k, context
+        self.speculative_num_draft_tokens = verify_rows
         if device == "cpu":
             self.dsa_topk_backend = DSATopKBackend.TORCH
         self.num_pages = ceil_div(tokens, LOGICAL_PAGE_TOKENS)
@@ -111,7 +108,9 @@ class StubBackend(C4IndexerBackendMixin):
         if cap_bytes is not None:
             hooks.attach_indexer(self, cap_bytes)
 
-    def set_batch(self, mode: Any, seq_lens: Sequence[int], new_tokens: Sequence[int]) -> None:
+    def set_batch(
+        self, mode: ForwardMode, seq_lens: Sequence[int], new_tokens: Sequence[int]
+    ) -> None:
         device, rows = self.req_to_token.device, sum(new_tokens)
         counts = torch.tensor(new_tokens)
         causal = [torch.arange(n - new, n) + 1 for n, new in zip(seq_lens, new_tokens, strict=True)]
@@ -182,7 +181,8 @@ class StubBackend(C4IndexerBackendMixin):
 
     def is_right(self, layer: int = 0, samples: int = 24) -> bool:
         last = len(self.slots) - 1
-        rows = sorted({*range(0, last, max(last // samples, 1) | 1), last})
+        step = max(last // samples, 1) | 1  # odd, so that it reaches each of a request's rows
+        rows = sorted({*range(0, last, step), last})
         return all(
             selects_the_top(self.queries().rows(one), self.pages[layer], self.slots[one])
             for one in (slice(row, row + 1) for row in rows)

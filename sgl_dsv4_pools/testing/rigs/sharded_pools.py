@@ -13,7 +13,9 @@ from sgl_dsv4_pools.sharding.pools import ShardedPool
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.rigs.indexer import HEADS, fill_keys
 
-RECORD_FIELDS, KEY_FIELDS = (576, 8), (HEAD_DIM, 4)
+RECORD_FIELDS, KEY_FIELDS = (576, 8), (HEAD_DIM, 4)  # bytes of the values, and of the scales
+_FP8_VALUES, _BF16_VALUES = 448, 64  # of a record
+_SCALE_EXPONENTS = (125, 129)  # with a bias of 127: scales from a quarter to 2
 
 
 def fields(pages: torch.Tensor, records: int, widths: Sequence[int]) -> list[torch.Tensor]:
@@ -24,12 +26,13 @@ def fields(pages: torch.Tensor, records: int, widths: Sequence[int]) -> list[tor
 
 
 def fill_records(pages: torch.Tensor, records: int) -> None:
-    """448 fp8 values and 64 bf16 ones, then the exponents of 7 scales."""
+    """Values in fp8 and then in bf16, and the exponents of the fp8 values' scales."""
     values, scales = fields(pages, records, RECORD_FIELDS)
-    random = torch.randn((*values.shape[:2], 512), dtype=torch.bfloat16, device=pages.device)
-    values[..., :448] = random[..., :448].to(torch.float8_e4m3fn).view(torch.uint8)
-    values[..., 448:] = random[..., 448:].contiguous().view(torch.uint8)
-    scales.random_(125, 129)
+    shape = (*values.shape[:2], _FP8_VALUES + _BF16_VALUES)
+    random = torch.randn(shape, dtype=torch.bfloat16, device=pages.device)
+    values[..., :_FP8_VALUES] = random[..., :_FP8_VALUES].to(torch.float8_e4m3fn).view(torch.uint8)
+    values[..., _FP8_VALUES:] = random[..., _FP8_VALUES:].contiguous().view(torch.uint8)
+    scales.random_(*_SCALE_EXPONENTS)
 
 
 class PoolPair:
@@ -77,8 +80,8 @@ class PoolPair:
         """Whether `pages` have, at `at`, the bytes of the replicated pool's c4 `slots`."""
         if not torch.equal(slots < 0, at < 0):
             return False
-        wanted = _records(self.replicated.get_extra_key_buffer(layer), slots[slots >= 0])
-        return torch.equal(wanted, _records(pages, at[at >= 0]))
+        wanted = records_at(self.replicated.get_extra_key_buffer(layer), slots[slots >= 0])
+        return torch.equal(wanted, records_at(pages, at[at >= 0]))
 
     def _deal(self, layer: int, getter: str, records: int, widths: Sequence[int]) -> None:
         slots = torch.arange(self._num_pages * records, device=self.page_table.device)
@@ -89,6 +92,7 @@ class PoolPair:
             target[local // records, local % records] = source[slots // records, slots % records]
 
 
-def _records(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+def records_at(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    """The bytes of these c4 records."""
     at = slots // PAGE_KEYS, slots % PAGE_KEYS
-    return torch.cat([field[at] for field in fields(pages, PAGE_KEYS, RECORD_FIELDS)], 1)
+    return torch.cat([field[at] for field in fields(pages, PAGE_KEYS, RECORD_FIELDS)], -1)

@@ -97,12 +97,15 @@ class OracleStep:
 
     def _through_shards(self, name: str, layer: int, records: Any, slots: Any, new: Any) -> int:
         """`flip` may name a shard too, as in "c4@1"."""
+        # Only now, as this model also runs in stock SGLang and in releases without sharding.
+        from sgl_dsv4_pools.testing.weightless.shards import fetch_pages
+
         shard, size = self._pool.shard, records.shape[1]
         own = shard.local_slots(slots)
         _store(records, own[len(own) - len(new) :], new)
         if not len(slots):
             return 0
-        pages = _records(self._pool.peers().pages(name, layer, slots[::size] // size), size)
+        pages = _records(fetch_pages(self._pool, name, layer, slots[::size] // size), size)
         digest = zlib.crc32(pages.flatten(0, 1)[: len(slots)].cpu().numpy())
         if self._flip in (name, f"{name}@{shard.rank}") and own.any():
             records[own.max() // size, own.max() % size, -1] ^= 1

@@ -64,15 +64,15 @@ def test_they_give_one_ranks_attention_up_to_rounding():
     torch.manual_seed(0)
     kernel, new_schedule = kernel_and_schedules()
     with torch.device(DEVICE):
-        pages, window = (torch.zeros((9, 37440), dtype=torch.uint8) for _ in range(2))
+        pages, swa = (torch.zeros((9, 37440), dtype=torch.uint8) for _ in range(2))
         q = torch.randn(3, 1, WORLD * HEADS, 512).bfloat16()
         sink, ids = 4 + torch.randn(WORLD * HEADS), torch.arange(1, 9)
         slots = slots_reference(torch.arange(64).repeat(3, 1) * 5, ids.repeat(3, 1)).int()
         near = torch.arange(64, 128, dtype=torch.int32).repeat(3, 1)
     slots[2, 3:] = -1  # all on one rank
-    for buffer in (pages, window):
+    for buffer in (pages, swa):
         fill_records(buffer, 64)
-    call = {"k_cache": shaped(window), "indices": near[:, None], "softmax_scale": SCALE}
+    call = {"k_cache": shaped(swa), "indices": near[:, None], "softmax_scale": SCALE}
     call |= {"head_dim_v": 512, "block_table": None, "cache_seqlens": None, "is_fp8_kvcache": True}
     barrier, posted = Barrier(WORLD, timeout=120), {}
 

@@ -15,26 +15,27 @@ from sgl_dsv4_pools.kernels.records import SLOT_BITS
 _SLOT_BITS, _ENTRIES = tl.constexpr(SLOT_BITS), tl.constexpr(128)
 
 
-class Listing(NamedTuple):
+class UniqueRecords(NamedTuple):
     """int64 each."""
 
-    picks: torch.Tensor  # [capacity]: owner and local slot
-    starts: torch.Tensor  # [world + 1]: where each turn's picks start
+    ids: torch.Tensor  # [capacity]: record ids, of an owner and its local slot
+    starts: torch.Tensor  # [world + 1]: where each turn's ids start
     strays: torch.Tensor  # [1]: set by an entry that is neither -1 nor one of `num_slots`
 
 
-def list_picks_reference(
-    slots: torch.Tensor, shards: Shards, rank: int, num_slots: int, out: Listing
+def deduplicate_reference(
+    slots: torch.Tensor, shards: Shards, rank: int, num_slots: int, out: UniqueRecords
 ) -> torch.Tensor:
-    """`slots` is flat. Returns each entry's place among the picks, or -1, as int32."""
+    """`slots` is flat. Returns each entry's place in `out.ids`, or -1, as int32."""
     held = (slots >= 0) & (slots < num_slots)
     out.strays.bitwise_or_((~held & (slots != -1)).any())
     wanted = slots[held].long()
-    by_turn = ((shards.owner(wanted) - rank) % shards.world << SLOT_BITS) + shards.local(wanted)
-    listed, places = by_turn.unique(return_inverse=True)
+    turn = (shards.owner(wanted) - rank) % shards.world
+    by_turn, places = ((turn << SLOT_BITS) + shards.local(wanted)).unique(return_inverse=True)
     turns = torch.arange(shards.world + 1, device=slots.device)
-    torch.searchsorted(listed, turns << SLOT_BITS, out=out.starts)
-    out.picks[: len(listed)] = (listed + (rank << SLOT_BITS)) % (shards.world << SLOT_BITS)
+    torch.searchsorted(by_turn, turns << SLOT_BITS, out=out.starts)
+    by_owner = (by_turn + (rank << SLOT_BITS)) % (shards.world << SLOT_BITS)
+    out.ids[: len(by_owner)] = by_owner
     return torch.full_like(slots, -1, dtype=torch.int32).masked_scatter_(held, places.int())
 
 
@@ -42,19 +43,20 @@ def scratch_words(entries: int, world: int) -> int:
     return 2 * _cells(entries) + world
 
 
-def list_picks(
+def deduplicate(
     slots: torch.Tensor,
     shards: Shards,
     rank: int,
     num_slots: int,
-    out: Listing,
+    out: UniqueRecords,
     scratch: torch.Tensor,
-    boxed: tuple[torch.Tensor | None, int] = (None, 0),
+    box_ids: torch.Tensor | None = None,
+    limit: int = 0,
 ) -> torch.Tensor:
     """The same with no sort and no wait for the device, in any order within a turn.
 
-    `scratch` is `scratch_words` int64s. `boxed` is a second list and a limit: for each pick it
-    gets its turn (plus `world` from the limit on) and its place within that turn.
+    `scratch` is `scratch_words` int64s. `box_ids` gets a second id for each record: its turn
+    (plus `world` from the `limit`th of a turn on) and its place within that turn.
     """
     cells, world = _cells(len(slots)), shards.world
     scratch[: scratch_words(len(slots), world)].zero_()
@@ -62,7 +64,9 @@ def list_picks(
     common = (slots, len(slots), places, scratch, cells, rank, world, shards.block, num_slots)
     grid = (max(triton.cdiv(len(slots), _ENTRIES.value), 1),)
     _claim[grid](*common, out.strays)
-    _place[grid](*common, out.picks, out.starts, *boxed, TURNS=triton.next_power_of_2(world + 1))
+    _place[grid](
+        *common, out.ids, out.starts, box_ids, limit, TURNS=triton.next_power_of_2(world + 1)
+    )
     return places
 
 

@@ -3,7 +3,12 @@ import torch
 from support.connectors import DEVICE
 
 from sgl_dsv4_pools.geometry.sharding_library import Shards
-from sgl_dsv4_pools.kernels.picks import Listing, list_picks, list_picks_reference, scratch_words
+from sgl_dsv4_pools.kernels.deduplicate import (
+    UniqueRecords,
+    deduplicate,
+    deduplicate_reference,
+    scratch_words,
+)
 
 MANY = 60_000 if DEVICE == "cuda" else 700
 
@@ -22,12 +27,13 @@ def test_the_kernels_list_what_their_reference_does(shards, entries, low, high, 
     torch.manual_seed(0)
     slots, rank = torch.randint(low, high, (entries,), device=DEVICE), shards.world // 2
     ours, wanted = (
-        Listing(*(slots.new_zeros(n) for n in (entries + 1, shards.world + 1, 1))) for _ in range(2)
+        UniqueRecords(*(slots.new_zeros(n) for n in (entries + 1, shards.world + 1, 1)))
+        for _ in range(2)
     )
     scratch = slots.new_full((scratch_words(entries, shards.world),), 7)
-    places = list_picks(slots, shards, rank, num_slots, ours, scratch)
-    reference = list_picks_reference(slots, shards, rank, num_slots, wanted)
+    places = deduplicate(slots, shards, rank, num_slots, ours, scratch)
+    reference = deduplicate_reference(slots, shards, rank, num_slots, wanted)
     assert torch.equal(ours.starts, wanted.starts)
     assert int(ours.strays) == int(wanted.strays) == (low < -1)
-    assert torch.equal(ours.picks[places], wanted.picks[reference])
-    assert torch.equal(ours.picks >> 40, wanted.picks >> 40)  # the owners' turns
+    assert torch.equal(ours.ids[places], wanted.ids[reference])
+    assert torch.equal(ours.ids >> 40, wanted.ids >> 40)  # the owners' turns
