@@ -16,7 +16,7 @@ _RANK = "sgl_dsv4_pools.bench.sharding_rank:ShardRank"
 @dataclass(frozen=True)
 class ShardSpec:
     device: str
-    meeting_file: Path  # where the ranks find each other
+    rendezvous_file: Path  # where the ranks find each other
     rank: int
     world_size: int
     variables: Mapping[str, str] = field(default_factory=dict)

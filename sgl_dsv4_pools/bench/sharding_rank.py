@@ -42,7 +42,7 @@ class ShardRank:
     def __init__(self, spec: ShardSpec) -> None:
         self.device, self.rank = spec.device, spec.rank
         runtime.publish_settings(spec.device)
-        address = f"file://{spec.meeting_file}"
+        address = f"file://{spec.rendezvous_file}"
         dist.init_process_group("gloo", address, world_size=spec.world_size, rank=spec.rank)
         self.groups = {n: dist.new_group(list(range(n))) for n in WORLDS if n <= spec.world_size}
         self.transports = list(TRANSPORTS) if self.device == "cuda" else ["distributed"]

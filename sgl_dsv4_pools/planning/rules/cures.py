@@ -19,7 +19,7 @@ from sgl_dsv4_pools.planning.rules.parser import (
     REMOVED,
     UNKNOWN,
     VALUE,
-    Refusal,
+    ParserRefusal,
     parse,
     refusals,
 )
@@ -86,7 +86,7 @@ def cured(command: Command, release: str) -> Command:
     return replace(command, typed=tuple(typed))
 
 
-def cure_for(refusal: Refusal, command: Command, release: str) -> Cure | None:
+def cure_for(refusal: ParserRefusal, command: Command, release: str) -> Cure | None:
     """Only one that this release's parser takes."""
     for cure in _candidates(refusal, command, release) if refusal.item.words else ():
         typed = tuple(typed_flags(Word(text, "") for text in cure.new))
@@ -95,7 +95,7 @@ def cure_for(refusal: Refusal, command: Command, release: str) -> Cure | None:
     return None
 
 
-def _candidates(refusal: Refusal, command: Command, release: str) -> Iterator[Cure]:
+def _candidates(refusal: ParserRefusal, command: Command, release: str) -> Iterator[Cure]:
     item = refusal.item
     typed_name, _, _, values, _ = parse(item, command, release)
     name = typed_name.replace("_", "-")
@@ -117,7 +117,7 @@ def _candidates(refusal: Refusal, command: Command, release: str) -> Iterator[Cu
         yield Cure((item,), (name, *values))
 
 
-def _advice(refusal: Refusal, command: Command, release: str) -> str:
+def _advice(refusal: ParserRefusal, command: Command, release: str) -> str:
     name = refusal.item.name.replace("_", "-")
     twins = {option.flag: option.variable for option in OPTIONS.values()}
     if refusal.advice:

@@ -17,7 +17,7 @@ _SIZE = re.compile(r"\d+([KMGT]i)|\d+(\.\d+)?[kMGT]")
 _DYNAMO_ADDS = (("--disable-piecewise-cuda-graph",), ("--load-format", "gms"))
 
 
-class Refusal(NamedTuple):
+class ParserRefusal(NamedTuple):
     item: Typed
     kind: int
     effect: str  # what the parser does, after its name
@@ -54,46 +54,46 @@ def parse(item: Typed, command: Command, release: str) -> Parsed:
     return Parsed(name, matches, flag, rest[:count], rest[count:])
 
 
-def refusals(command: Command, release: str) -> Iterator[Refusal]:
+def refusals(command: Command, release: str) -> Iterator[ParserRefusal]:
     flags = [item for item in command.typed if item.words]
     for item in flags:
         if command.launcher != DYNAMO or item.words not in _DYNAMO_ADDS:
             yield from _refusal(item, command, release)
     for at, item in enumerate(item for item in flags if item.words[0] == CONFIG and item.text):
         if at:
-            yield Refusal(item, FORM, "takes one config file", "Merge them.")
+            yield ParserRefusal(item, FORM, "takes one config file", "Merge them.")
         elif is_known(name := item.text or "") and not name.lower().endswith((".yaml", ".yml")):
-            yield Refusal(item, FORM, "reads only .yaml and .yml files", "Rename the file.")
+            yield ParserRefusal(item, FORM, "reads only .yaml and .yml files", "Rename the file.")
     if command.is_whole and not _may_name_model(flags, command, release):
         missing = Typed("--model-path", None, command.place)
-        yield Refusal(missing, FORM, "does not start without it", "Add it.")
+        yield ParserRefusal(missing, FORM, "does not start without it", "Add it.")
 
 
-def _refusal(item: Typed, command: Command, release: str) -> Iterator[Refusal]:
+def _refusal(item: Typed, command: Command, release: str) -> Iterator[ParserRefusal]:
     name, matches, flag, values, strays = parse(item, command, release)
     parser = parser_of(command, release)
     if not is_known(name):
         return
     if name and item.is_from_config and name[2:].replace("-", "_") in parser.config_refuses:
         if flag and flag.state:
-            yield Refusal(item, REMOVED, "no longer takes it from a config file")
+            yield ParserRefusal(item, REMOVED, "no longer takes it from a config file")
         else:
-            yield Refusal(item, FORM, "takes it from no config file", "Pass it as a flag.")
+            yield ParserRefusal(item, FORM, "takes it from no config file", "Pass it as a flag.")
     elif name and not matches:
-        yield Refusal(item, UNKNOWN, "has no such flag, and will not start with it")
+        yield ParserRefusal(item, UNKNOWN, "has no such flag, and will not start with it")
     elif name and flag is None:
         named = ", ".join(matches[:4]) + ", ..." * (len(matches) > 4)
         effect = f"cannot tell which flag it is ({named}), and will not start with it"
-        yield Refusal(item, AMBIGUOUS, effect, "Write the whole name.")
+        yield ParserRefusal(item, AMBIGUOUS, effect, "Write the whole name.")
     elif flag and flag.state == "removed":
-        yield Refusal(item, REMOVED, "has removed it, and will not start with it")
+        yield ParserRefusal(item, REMOVED, "has removed it, and will not start with it")
     elif flag and (fault := _value_fault(flag, values, parser)):
-        yield Refusal(item, VALUE, *fault)
+        yield ParserRefusal(item, VALUE, *fault)
     elif stray := [word for word in strays if is_known(word)]:
         effect = f"takes {stray[0][:60]!r} for no flag's value, and will not start with it"
-        yield Refusal(item, FORM, effect, "Remove it, or quote the value that it is part of.")
+        yield ParserRefusal(item, FORM, effect, "Remove it, or quote the value that it is part of.")
     elif flag and flag.state == "deprecated":
-        yield Refusal(item, DEPRECATED, "deprecates it")
+        yield ParserRefusal(item, DEPRECATED, "deprecates it")
 
 
 def _value_fault(flag: Flag, values: Sequence[str], parser: Parser) -> tuple[str, str] | None:

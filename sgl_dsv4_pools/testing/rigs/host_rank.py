@@ -46,7 +46,7 @@ class HostRankBench:
         if spec.device == "cpu":  # the only copy that stock SGLang can make there
             flags += ["--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"]
         self._server_args = runtime.publish_settings(spec.device, flags)
-        address = f"file://{spec.meeting_file}"
+        address = f"file://{spec.rendezvous_file}"
         dist.init_process_group("gloo", address, world_size=spec.world_size, rank=spec.rank)
         self.cache_group = dist.group.WORLD
         self._plan: HostPlan | None = None

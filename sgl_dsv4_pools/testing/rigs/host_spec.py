@@ -18,7 +18,7 @@ class HostSpec:
     shape: ModelShape
     device_pages: int
     device_windows: int
-    meeting_file: Path  # where the ranks find each other
+    rendezvous_file: Path  # where the ranks find each other
     device: str = "cpu"
     flags: tuple[str, ...] = ()
     rank: int = 0

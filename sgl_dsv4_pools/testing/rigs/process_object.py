@@ -107,9 +107,9 @@ class Peer(Process):
 
 @contextmanager
 def peers(class_path: str, specs: Sequence[Any], log_folder: Path) -> Iterator[list[Peer]]:
-    """One for each spec, named for its `meeting_file` and `rank`."""
+    """One for each spec, named for its `rendezvous_file` and `rank`."""
     with ExitStack() as stack:
-        names = (f"{spec.meeting_file.name}-{spec.rank}" for spec in specs)
+        names = (f"{spec.rendezvous_file.name}-{spec.rank}" for spec in specs)
         started = (
             Peer(n, class_path, spec, log_folder) for n, spec in zip(names, specs, strict=True)
         )
