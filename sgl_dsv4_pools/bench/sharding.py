@@ -16,7 +16,7 @@ _RANK = "sgl_dsv4_pools.bench.sharding_rank:ShardRank"
 @dataclass(frozen=True)
 class ShardSpec:
     device: str
-    meeting_file: Path  # where the ranks find each other
+    rendezvous_file: Path  # where the ranks find each other
     rank: int
     world_size: int
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -38,7 +38,6 @@ def measure_sharding(
                 busy = ranks[: 1 if group in _ON_ONE_RANK else world]
                 for by_rank in zip(*on_all(busy, "run", group, world), strict=True):
                     worst = max(by_rank, key=lambda case: case.ours)
-                    cases.append(
-                        worst._replace(verified=worst.verified and all(c.verified for c in by_rank))
-                    )
+                    verified = worst.verified and all(case.verified for case in by_rank)
+                    cases.append(worst._replace(verified=verified))
         return BenchReport(ranks[0].call("device_name"), cases)

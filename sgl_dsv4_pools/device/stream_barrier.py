@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 _WAIT_UNTIL_AT_LEAST, _WRITE = 4, 5  # CUDA's stream operations on 64 bits
+# CUDA's record of an operation starts with its kind, an address and a value.
 _OPERATION_WORDS = 6
 
 
-class Meeting:
+class StreamBarrier:
     """Each process has a counter in pinned memory that all have registered."""
 
     def __init__(self, ours: int, theirs: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ from sgl_dsv4_pools.device.host_memory import HostMemory
 from sgl_dsv4_pools.device.ranks import Ranks, share_memory
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host_budget import HostPlan, HostRank, HostRequest
-from sgl_dsv4_pools.hicache.broadcast_load import Exchange
+from sgl_dsv4_pools.hicache.broadcast_load import BroadcastLoad
 from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class HostCopy(NamedTuple):
     placement: str
     seconds: float
     unshared_because: str | None = None
-    exchange: Exchange | None = None
+    exchange: BroadcastLoad | None = None
     no_exchange_because: str | None = None
 
 
@@ -40,7 +40,9 @@ def map_host_copy(
     device = buffers.device
     tp_replicas, anyone_shares = ranks.groups()
     rooms = numa.room_bytes()  # before the exchange, as no rank fills its copy until after it
-    machines, numa_nodes = zip(*ranks.exchange([ranks.node, numa.node_of(device)]), strict=True)
+    machines, numa_nodes = zip(
+        *ranks.all_gather_json([ranks.node, numa.node_of(device)]), strict=True
+    )
     here = [node for node, at in zip(numa_nodes, machines, strict=True) if at == ranks.node]
 
     def mapped(group: list[int], pins_all: bool) -> HostCopy | str:
@@ -61,7 +63,7 @@ def map_host_copy(
         return HostCopy(plan, ours, memory, share, placement, time.perf_counter() - started)
 
     if anyone_shares and unshared_because is None:
-        exchange = Exchange(buffers)
+        exchange = BroadcastLoad(buffers)
         why = no_exchange_because
         if why is None and (why := exchange.join(ranks, tp_replicas)):
             logger.warning("dsv4-pools: the GPUs cannot exchange host pages (%s)", why)

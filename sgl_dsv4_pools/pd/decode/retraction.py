@@ -23,7 +23,7 @@ from sgl_dsv4_pools.device.tensors import page_rows
 from sgl_dsv4_pools.geometry.host_budget import HUGE_PAGE_BYTES
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.geometry.sharding import SPLIT_ENTRIES
+from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES
 from sgl_dsv4_pools.pd.decode.arena import share_arena
 from sgl_dsv4_pools.pd.decode.swap import Buffers, Holding, Swap
 from sgl_dsv4_pools.pd.options import kv_regions_of, state_regions_of
@@ -138,7 +138,7 @@ class Retractions(Feature):
             raise RuntimeError("dsv4-pools: a retracted request came back with another length")
         if self._ranks.world is not None:
             saved.copied.synchronize()
-            self._ranks.exchange(None)  # every rank's part has landed
+            self._ranks.wait_for_all()  # every rank's part has landed
         self._pool.clear_request_scoped_state(req.kv.req_pool_idx)
         scheduling = self._streams.current_stream()
         with self._streams.stream(self._restore_stream):  # beside the running requests' steps
@@ -153,7 +153,7 @@ class Retractions(Feature):
         self._prepare_for(running.reqs)
         if self._returning:
             has_landed = all(saved.copied.query() for saved in self._returning.values())
-            if not all(self._ranks.exchange(has_landed)):
+            if not all(self._ranks.all_gather_json(has_landed)):
                 return None
             while self._returning:
                 self._free(self._returning.popitem()[1], "resumed")
@@ -240,7 +240,7 @@ class Retractions(Feature):
         def holding_of(at: int) -> Holding:
             if at >= len(entries):  # a dense draft's follow the model's
                 return Holding.APART
-            is_split = self._pool.shard.world > 1 and entries[at].name in SPLIT_ENTRIES
+            is_split = self._pool.shard.world > 1 and entries[at].name in SHARDED_ENTRIES
             return Holding.SHARDED if is_split else Holding.ALIKE
 
         kv = rows_of(kv_regions_of(args))
@@ -271,5 +271,5 @@ def _tp_replicas() -> tuple[Ranks, list[int]]:
     parallel = get_parallel()
     group = parallel.attn_tp_group
     ranks = Ranks(group.cpu_group if group.world_size > 1 else None)
-    nodes = ranks.exchange(parallel.node_rank)
+    nodes = ranks.all_gather_json(parallel.node_rank)
     return ranks, [at for at, node in enumerate(nodes) if node == parallel.node_rank]

@@ -3,22 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from sgl_dsv4_pools.compat.api_check import StartupError
 from sgl_dsv4_pools.geometry.sharding import PageShard
 from sgl_dsv4_pools.protocol.description import Description
 
 
-def as_shard_sender(manager: Any, shard: PageShard) -> Any:
+def as_shard_sender(manager: Any, shard: PageShard) -> type:
     """A prefill's manager class that sends one shard's pages to every decode rank.
 
     To decode, the shards are CP ranks.
     """
     given = manager.options
-    if not given.description.fields.get("sends_shards"):
-        raise StartupError(
-            "dsv4-pools: a prefill with --dsv4-pools-shard-kv needs the handoff's loop. "
-            "Install a C++ compiler, or name one in CXX."
-        )
     description = Description({**given.description.fields, "cp_shards": shard.world > 1})
 
     class ShardManager(manager):
@@ -34,5 +28,5 @@ def as_shard_sender(manager: Any, shard: PageShard) -> Any:
 
 
 def _fixed(value: int) -> property:
-    """Whatever SGLang's constructor assigns."""
+    """It keeps this value, whatever SGLang's constructor assigns."""
     return property(lambda _: value, lambda *_: None)

@@ -48,7 +48,7 @@ class HostRankBench:
         if spec.device == "cpu":  # the only copy that stock SGLang can make there
             flags += ["--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"]
         self._server_args = runtime.publish_settings(spec.device, flags)
-        address = f"file://{spec.meeting_file}"
+        address = f"file://{spec.rendezvous_file}"
         dist.init_process_group("gloo", address, world_size=spec.world_size, rank=spec.rank)
         self.cache_group = dist.group.WORLD
         self._plan: HostPlan | None = None
@@ -95,7 +95,7 @@ class HostRankBench:
     @contextmanager
     def _ours(self, request: Any, tp_group: int, params: Any) -> Any:
         world = dist.group.WORLD if self.spec.world_size > 1 else None
-        ranks = _PlannedRanks(world, twins=tp_group, plan=self._plan)
+        ranks = _PlannedRanks(world, tp_group=tp_group, plan=self._plan)
         tier_class = HostTier if self.spec.copies_bytes else _HollowTier
         request = HostRequest() if self._plan else request
         self.tier = tier_class(request, lambda: ranks, None, self.no_exchange_because)
