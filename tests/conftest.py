@@ -7,14 +7,14 @@ import pytest
 from hypothesis import settings
 
 from sgl_dsv4_pools.cli.workspace import has_gpu
-from sgl_dsv4_pools.testing.network import enter_loopback_namespace
+from sgl_dsv4_pools.testing.network import enter_new_namespace
 from sgl_dsv4_pools.testing.weightless import adaptations
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # All of this must come before the first thread, and before torch or SGLang is imported.
-if reason := enter_loopback_namespace():
+if reason := enter_new_namespace():
     print(f"no private network namespace ({reason}): some ports will be open", file=sys.stderr)
 if not has_gpu():
     os.environ |= {"SGLANG_USE_CPU_ENGINE": "1", "TRITON_INTERPRET": "1"}
@@ -24,6 +24,14 @@ adaptations.install()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_starts():
+    from support.forking import forked_starts
+
+    with forked_starts():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -22,16 +22,25 @@ def enter_loopback_namespace() -> str | None:
     """
     if [name for _, name in socket.if_nameindex()] == ["lo"]:
         return None
+    return enter_new_namespace()
+
+
+def enter_new_namespace(as_root: bool = False) -> str | None:
+    """As `enter_loopback_namespace`, but also leaves a network that has only loopback.
+
+    With `as_root`, an unprivileged user is root in there. So the programs that this process runs
+    can make and shape networks too, also once they have threads.
+    """
     if (child := os.fork()) == 0:  # a failure half-way would leave us with no network at all
         try:
-            _unshare()
+            _unshare(as_root)
         except OSError as error:
             os._exit(error.errno or 1)
         os._exit(0)
     if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
         return os.strerror(code)
     try:
-        _unshare()
+        _unshare(as_root)
     except OSError as error:
         return error.strerror
     return None
@@ -46,14 +55,14 @@ def free_port() -> int:
     raise OSError("no free port between 20000 and 32000")
 
 
-def _unshare() -> None:
+def _unshare(as_root: bool) -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     user, group = os.getuid(), os.getgid()
     if libc.unshare(_CLONE_NEWNET) != 0:
         if libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET) != 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+        Path("/proc/self/uid_map").write_text(f"{0 if as_root else user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{0 if as_root else group} {group} 1")
     with socket.socket() as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))

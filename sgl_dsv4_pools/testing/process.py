@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 _Self = TypeVar("_Self", bound="Process")
 
@@ -17,7 +17,34 @@ class RunFailed(RuntimeError):
     """A server or connector process did not do its part."""
 
 
+class Child(Protocol):
+    """What we use of `subprocess.Popen`."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int: ...
+
+
+def start_child(
+    command: Sequence[str], environment: Mapping[str, str], log_fd: int, pass_fds: Sequence[int]
+) -> Child:
+    """Start `command` as the leader of a new session."""
+    return subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=log_fd,
+        stderr=subprocess.STDOUT,
+        pass_fds=pass_fds,
+        start_new_session=True,
+    )
+
+
 class Process:
+    start_child = staticmethod(start_child)  # the test suite forks its children instead
+
     def __init__(
         self,
         name: str,
@@ -29,15 +56,7 @@ class Process:
         self.name = name
         self.log_path = log_folder / f"{name}.log"
         with self.log_path.open("wb") as log:
-            self._child = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
+            self._child = self.start_child(command, environment, log.fileno(), pass_fds)
         self.pid = self._child.pid
         # Should we be killed outright, this pipe closes, and the shell stops the group for us.
         self._reaper = subprocess.Popen(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support import SMALL
-from support.connectors import DEVICE, eventually, hand_over, on_all
+from support.connectors import DEVICE, RELEASE_TIMEOUT, eventually, hand_over, on_all
 from support.links import is_retransmitting, lost_payloads, outage, slow_link
 
 from sgl_dsv4_pools import Layout
@@ -13,7 +13,6 @@ from sgl_dsv4_pools.protocol.messages import TAG
 from sgl_dsv4_pools.testing.network import free_port
 
 pytestmark = pytest.mark.connectors
-RELEASE_TIMEOUT = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT"
 AS_IN_RECIPES = {"SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "100000"}
 OVER_TCP = {"MC_TRANSFER_TIMEOUT": "5", "UCX_TLS": "tcp,self"}
 over_a_link = pytest.mark.skipif(DEVICE == "cuda", reason="there the writes do not cross the link")
@@ -244,7 +243,7 @@ def test_a_frozen_prefill_keeps_the_pages_past_every_timeout(cluster):
 
 @pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
 def test_a_stock_prefill_that_never_acknowledges_gets_sglangs_short_hold(cluster):
-    variables = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT": "1"}
+    variables = {RELEASE_TIMEOUT: "1"}
     prefill, decode = (
         cluster.prefill(plugin=False),
         cluster.decode(plugin=True, variables=variables),

@@ -2,7 +2,7 @@
 
 import pytest
 from sglang.srt.disaggregation.base.conn import KVPoll
-from support.connectors import eventually, hand_over, on_all
+from support.connectors import RELEASE_TIMEOUT, eventually, hand_over, on_all
 from support.matrix import SHAPE
 
 pytestmark = pytest.mark.connectors
@@ -13,6 +13,7 @@ def start(cluster, cp_size, tp_size, sharded, plugin=True):
     common = {"shape": SHAPE, "plugin": plugin}
     flags = ("--tp-size", str(cp_size), "--attn-cp-size", str(cp_size))
     on_prefill, on_decode = (SHARDED, {}) if sharded else ({}, SHARDED)  # decode's is ignored
+    on_decode = on_decode | {RELEASE_TIMEOUT: "3"}  # for which a dead shard's pages are held
     prefills = [
         cluster.prefill(flags=flags, rank=rank, variables=on_prefill, **common)
         for rank in range(cp_size)

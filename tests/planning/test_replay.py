@@ -5,7 +5,6 @@ import tarfile
 import pytest
 from support.commands import run
 from support.connectors import DEVICE, WITH_TESTS
-from support.forking import ForkedPeer
 
 from sgl_dsv4_pools.bench import decode
 from sgl_dsv4_pools.geometry.device_budget import DevicePlan
@@ -14,6 +13,7 @@ from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.model import Replay
 from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
 from sgl_dsv4_pools.testing.rigs.host_spec import RANK, HostSpec, prompts_of
+from sgl_dsv4_pools.testing.rigs.process_object import Peer
 
 SERVER = ("--model", "pro", "--tp", 4, "--tokens", "32k")
 
@@ -47,7 +47,7 @@ def assert_within(points, turns, device, hosts, write, tmp_path, cleanup):
         copies_bytes=False,
         variables=WITH_TESTS,
     )
-    cleanup.callback((peer := ForkedPeer("cache", RANK, spec, tmp_path)).stop)
+    cleanup.callback((peer := Peer("cache", RANK, spec, tmp_path)).stop)
     replay = Replay(turns, 8192)
     for host in hosts:
         peer.call("start", True, host)
@@ -77,7 +77,7 @@ def test_and_on_the_shared_conversations(shared_data, write, tmp_path, cleanup):
 def test_decodes_saving_follows_sglangs_radix_cache(traces, pages, tmp_path, cleanup):
     turns = interleave(read_conversations(traces), 3)
     spec = HostSpec(ModelShape((128,)), pages, 16, tmp_path / "meet", variables=WITH_TESTS)
-    cleanup.callback((peer := ForkedPeer("cache", decode.RANK, spec, tmp_path)).stop)
+    cleanup.callback((peer := Peer("cache", decode.RANK, spec, tmp_path)).stop)
     real, whole = peer.call("unsent_pages", prompts_of(turns)), sum(turn.pages for turn in turns)
     # The model lets the one or two pages under an SWA page take room, which decode does not keep.
     assert Replay(turns, 1).unsent_pages(pages) == pytest.approx(real, abs=2 * len(turns))

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 import pytest
 from support import SMALL
 from support.connectors import DEVICE, WITH_TESTS, eventually
-from support.forking import ForkedPeer
 from support.servers import ON, TWO_RANKS, abort, holds_no_page, route, start
 
 from sgl_dsv4_pools import Layout
@@ -21,6 +20,7 @@ from sgl_dsv4_pools.geometry.pages import pages_before_window
 from sgl_dsv4_pools.testing.pair import generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec
+from sgl_dsv4_pools.testing.rigs.process_object import Peer
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
@@ -122,7 +122,7 @@ def test_the_benchmarks_replay_saves_what_servers_do(pair, cleanup, tmp_path):
         for p in prompts
     ]
     spec = HostSpec(ModelShape((128,)), 32, 16, tmp_path / "meet", variables=WITH_TESTS)
-    cleanup.callback((peer := ForkedPeer("cache", RANK, spec, tmp_path)).stop)
+    cleanup.callback((peer := Peer("cache", RANK, spec, tmp_path)).stop)
     replayed = peer.call("unsent_pages", recorded) * Layout(SMALL).page_bytes
     assert pair.decode.metric(UNSENT) - unsent == replayed > 0
 

@@ -1,5 +1,6 @@
 """The host tier in real servers."""
 
+import contextlib
 import os
 import random
 import re
@@ -15,7 +16,7 @@ from support.servers import ON, TWO_RANKS, assert_answers_as_cold, start
 
 from sgl_dsv4_pools.testing.pair import cold_answer, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed, group_members
-from sgl_dsv4_pools.testing.server import LAUNCH_SERVER, Server, wait_until_ready
+from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import Weightless
 
 pytestmark = pytest.mark.servers
@@ -25,8 +26,8 @@ HICACHE = [ON, "--enable-hierarchical-cache", *EVICTING]
 STOCK_COPIES = ["--hicache-io-backend=direct", "--hicache-mem-layout=layer_first"]
 
 
-def serve(cleanup, folder, words, **more):
-    server = Server("single", folder, words, Weightless(DEVICE), **more)
+def serve(cleanup, folder, words):
+    server = Server("single", folder, words, Weightless(DEVICE))
     cleanup.callback(server.stop)
     wait_until_ready(server)
     return server
@@ -42,7 +43,6 @@ def tier_gb(server):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="needs a device a rank")
-@pytest.mark.slow
 def test_two_ranks_answer_from_one_copy(cleanup, folder, cold):
     words = [*HICACHE, TWO_RANKS, "--tp-size=2", "--hicache-size=1"]
     server = serve(cleanup, folder, [*words, "--hicache-write-policy=write_back"])
@@ -67,7 +67,6 @@ def test_two_ranks_answer_from_one_copy(cleanup, folder, cold):
     assert re.search("sigquit|crashed", server.log, re.I)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("write", ["write_through", "write_back"])
 def test_one_rank_with_a_size(cleanup, folder, cold, write):
     server = serve(
@@ -80,7 +79,6 @@ def test_one_rank_with_a_size(cleanup, folder, cold, write):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="needs a device a rank")
-@pytest.mark.slow
 @pytest.mark.parametrize("write", ["write_through", "write_back"])
 def test_backups_long_enough_to_start_at_once(cleanup, folder, write):
     words = [*HICACHE, TWO_RANKS, "--tp-size=2", "--hicache-size=1", "--max-total-tokens=49152"]
@@ -90,7 +88,6 @@ def test_backups_long_enough_to_start_at_once(cleanup, folder, write):
     assert_hits_as_cold(server, [[(prompt, cold_answer(server, prompt)) for prompt in prompts]])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("write", ["write_through", "write_back"])
 def test_pd_prefill(cleanup, folder, cold, write):
     words = [*HICACHE, "--hicache-size=1", f"--hicache-write-policy={write}"]
@@ -99,7 +96,6 @@ def test_pd_prefill(cleanup, folder, cold, write):
     assert pair.prefill.metric("sglang:cached_tokens_total", 'cache_source="host"') > 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("parallel", [["--pp-size=2"], ["--tp-size=2", "--attn-dp-size=2"]])
 def test_pipeline_stages_and_dp_attention(cleanup, folder, cold, parallel):
     server = serve(cleanup, folder, [*HICACHE, TWO_RANKS, "--hicache-size=1", *parallel])
@@ -108,9 +104,16 @@ def test_pipeline_stages_and_dp_attention(cleanup, folder, cold, parallel):
     assert lines == [lines[0]] * 2
 
 
+def join_cgroup(group):
+    """With this process's children, as one of them forks the servers."""
+    for process in (psutil.Process(), *psutil.Process().children()):
+        with contextlib.suppress(ProcessLookupError):
+            (group / "cgroup.procs").write_text(str(process.pid))
+
+
 @pytest.fixture
-def limited_launcher(tmp_path):
-    """Starts a server in a cgroup of 6 GB, below this process's own."""
+def memory_limit(tmp_path):
+    """Has servers start in a cgroup of 6 GB, below this process's own."""
     paths = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().split())
     kind, limit = ("memory", "limit_in_bytes") if "memory" in paths else ("", "max")
     group = Path(f"/sys/fs/cgroup/{kind}{paths[kind]}/{tmp_path.name}-{os.getpid()}")
@@ -121,34 +124,33 @@ def limited_launcher(tmp_path):
         if group.is_dir():
             group.rmdir()
         pytest.skip(f"cannot make a memory cgroup here: {error}")
-    yield ["sh", "-c", 'echo $$ >"$0" && exec "$@"', str(group / "cgroup.procs"), *LAUNCH_SERVER]
+    join_cgroup(group)
+    yield
+    join_cgroup(group.parent)
     deadline = time.monotonic() + 30
     while (group / "cgroup.procs").read_text() and time.monotonic() < deadline:
         time.sleep(0.1)  # a killed process leaves once its memory is given back
     group.rmdir()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "most_gb"),
     [([], 1), ([TWO_RANKS, "--tp-size=2", "--hicache-host-memory-fraction=0.0035"], 0.0105)],
 )
-def test_no_size_under_a_memory_limit(limited_launcher, cleanup, folder, cold, words, most_gb):
-    server = serve(cleanup, folder, [*HICACHE, *words], launcher=limited_launcher)
+def test_no_size_under_a_memory_limit(memory_limit, cleanup, folder, cold, words, most_gb):
+    server = serve(cleanup, folder, [*HICACHE, *words])
     assert_hits_as_cold(server, cold)
     assert 0 < tier_gb(server) <= most_gb
 
 
-@pytest.mark.slow
-def test_a_typed_fraction_bounds_a_size(limited_launcher, cleanup, folder):
+def test_a_typed_fraction_bounds_a_size(memory_limit, cleanup, folder):
     words = [*HICACHE, "--hicache-size=1", "--hicache-host-memory-fraction=0.1"]
     with pytest.raises(RunFailed, match="did not start"):
-        serve(cleanup, folder, words, launcher=limited_launcher)
+        serve(cleanup, folder, words)
     log = (folder / "single.log").read_text()
     assert "--hicache-host-memory-fraction 0.1 of 6.00 GB over 1 rank allows 0.60 GB" in log
 
 
-@pytest.mark.slow
 def test_file_storage_reads_what_stock_wrote(cleanup, folder, cold):
     store = f"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR={folder / 'store'}"
     words = [

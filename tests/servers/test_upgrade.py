@@ -1,40 +1,62 @@
-"""The upgrade and the rollback of docs/operations.md, under traffic.
-
-DSV4_EARLIER names a checkout of the earlier release.
-"""
+"""The upgrade and the rollback of docs/operations.md, under traffic."""
 
 import itertools
 import json
 import os
+import re
+import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import cache_from_source
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+from support import ROOT
 from support.connectors import eventually
 from support.servers import ON, routed, start_router
 
 from sgl_dsv4_pools.testing.pair import Pair
 from sgl_dsv4_pools.testing.server import ON_CPU, wait_until_ready
 
-EARLIER = os.environ.get("DSV4_EARLIER")
-pytestmark = [
-    pytest.mark.servers,
-    pytest.mark.slow,
-    pytest.mark.skipif(not EARLIER, reason="DSV4_EARLIER names no earlier checkout"),
-]
+pytestmark = pytest.mark.servers
+# The commits of earlier releases. Each release adds its predecessor, and marks the others slow.
+RELEASES = ["63ef5d8", pytest.param("1f9b20a", marks=pytest.mark.slow)]
+PACKAGE = "sgl_dsv4_pools"
 
 
-class Earlier:
-    flags = staticmethod(ON_CPU.flags)
+class EarlierRelease(NamedTuple):
+    """The weightless model and the plugin, both from the package in `root`."""
 
-    @staticmethod
-    def variables(backend):
-        site = str(folder := next(Path(EARLIER).rglob("weightless/site")))
-        package = ".".join(folder.with_name("models").relative_to(EARLIER).parts)
-        ours = ON_CPU.variables(backend) | {"SGLANG_EXTERNAL_MODEL_PACKAGE": package}
-        return ours | {"PYTHONPATH": os.pathsep.join((site, EARLIER)), "PYTHONSAFEPATH": "1"}
+    root: Path
+
+    def flags(self, folder):
+        return ON_CPU.flags(folder)
+
+    def variables(self, backend):
+        site = next(self.root.rglob("weightless/site"))
+        models = site.with_name("models").relative_to(self.root)
+        return ON_CPU.variables(backend) | {
+            "SGLANG_EXTERNAL_MODEL_PACKAGE": ".".join(models.parts),
+            "PYTHONPATH": os.pathsep.join((str(site), str(self.root))),
+            "PYTHONSAFEPATH": "1",  # or the working directory's package would come first
+        }
+
+    def has_been_loaded(self):
+        return Path(cache_from_source(self.root / PACKAGE / "plugin/entry.py")).exists()
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def earlier(request, tmp_path_factory):
+    command = ["git", "-C", ROOT, "archive", request.param, PACKAGE]
+    try:
+        archive = subprocess.run(command, check=True, capture_output=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"git cannot find {request.param}; this needs a clone with its history")
+    root = tmp_path_factory.mktemp(request.param)
+    subprocess.run(["tar", "-xC", root], input=archive, check=True)
+    return EarlierRelease(root)
 
 
 def workers(router):
@@ -51,13 +73,15 @@ def swap(router, role, leaving, coming):
 
 
 @pytest.mark.timeout(1200)
-def test_no_answer_is_wrong_or_lost(cleanup, folder, cold):
-    old = Pair(cleanup, folder, "mooncake", [ON], [ON], Earlier, "old-")
+@pytest.mark.parametrize("backend", ["mooncake", pytest.param("nixl", marks=pytest.mark.slow)])
+def test_no_answer_is_wrong_or_lost(cleanup, folder, cold, earlier, backend):
+    old = Pair(cleanup, folder, backend, [ON], [ON], earlier, "old-")
     decode = [ON, "--disaggregation-decode-enable-radix-cache"]
-    new = Pair(cleanup, folder, "mooncake", [ON], decode)
+    new = Pair(cleanup, folder, backend, [ON], decode)
     wait_until_ready(old.prefill, old.decode, new.prefill, new.decode)
-    assert "retraction" in new.decode.log
-    assert "retraction (" not in old.decode.log
+    assert earlier.has_been_loaded()
+    for server in (old.prefill, old.decode, new.prefill, new.decode):
+        assert re.search("active: pools, handoff, [^;]*pairing", server.log)
     router, outcomes, is_over = start_router(cleanup, folder, old), Counter(), False
     assert eventually(lambda: routed(router, [5] * 9), 90)
 

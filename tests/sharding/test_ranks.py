@@ -3,10 +3,10 @@
 from contextlib import contextmanager
 
 import pytest
-from support.connectors import DEVICE, PEER, WITH_TESTS
+from support.connectors import DEVICE, WITH_TESTS
 
 from sgl_dsv4_pools.bench.sharding import ShardSpec
-from sgl_dsv4_pools.testing.rigs.process_object import on_all
+from sgl_dsv4_pools.testing.rigs.process_object import Peer, on_all
 
 pytestmark = pytest.mark.connectors
 TRANSPORTS = ("distributed", "direct", "copy-engine")
@@ -16,7 +16,7 @@ IPC = TRANSPORTS[1:]
 @contextmanager
 def started(count, folder):
     specs = [ShardSpec(DEVICE, folder / "rendezvous", n, count, WITH_TESTS) for n in range(count)]
-    peers = [PEER(f"shard{s.rank}", "support.shard_ranks:CheckedShard", s, folder) for s in specs]
+    peers = [Peer(f"shard{s.rank}", "support.shard_ranks:CheckedShard", s, folder) for s in specs]
     try:
         yield peers
     finally:

@@ -12,10 +12,9 @@ from sgl_dsv4_pools.testing.rigs.page_maps import in_runs
 from sgl_dsv4_pools.testing.rigs.process_object import Peer, PeerSpec, Request, on_all
 from sgl_dsv4_pools.testing.weightless.setup import environment
 from support import ROOT, SMALL
-from support.forking import ForkedPeer
 
 DEVICE = "cuda" if has_gpu() else "cpu"
-PEER = ForkedPeer if DEVICE == "cpu" else Peer
+RELEASE_TIMEOUT = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT"
 WITH_TESTS = {
     "PYTHONPATH": os.pathsep.join([environment(DEVICE)["PYTHONPATH"], str(ROOT / "tests")])
 }
@@ -45,7 +44,7 @@ class Cluster:
     def start(self, class_path, **changes):
         variables = WITH_TESTS | self.spec.variables | changes.get("variables", {})
         spec = replace(self.spec, **changes | {"variables": variables})
-        self.peers.append(PEER(f"peer{next(self.rooms)}", class_path, spec, self.folder))
+        self.peers.append(Peer(f"peer{next(self.rooms)}", class_path, spec, self.folder))
         return self.peers[-1]
 
 

@@ -1,71 +1,87 @@
-"""Connector processes forked from one that has imported SGLang, which saves 10 s a start."""
+"""Has the tests' servers and rigs forked from a process that has already imported SGLang."""
 
-import multiprocessing
 import os
-from multiprocessing import forkserver
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
 from unittest.mock import patch
 
-from sgl_dsv4_pools.testing.process import group_members
-from sgl_dsv4_pools.testing.rigs.process_object import Peer, serve
+from sgl_dsv4_pools.testing import process
+from sgl_dsv4_pools.testing.rigs import process_object
+from sgl_dsv4_pools.testing.server import LAUNCH_SERVER
 from sgl_dsv4_pools.testing.weightless.setup import environment
+from support import ROOT, fork_server
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "support.endpoints",
-        "support.host_ranks",
-        "support.shard_ranks",
-        "support.storage_ranks",
-        "sglang.srt.mem_cache.static_kv_storage",
-        "sglang.srt.mem_cache.allocator.swa",
-    ]
+_FORKED = (LAUNCH_SERVER, (sys.executable, "-m", process_object.__name__))
+_TESTS = str(ROOT / "tests")
+# None of these may import prometheus_client, which reads a launcher's settings at import.
+_PRELOADED = (
+    "sglang.srt.entrypoints.http_server",
+    "sglang.srt.managers.data_parallel_controller",
+    "sglang.srt.managers.scheduler",
+    "sglang.srt.mem_cache.deepseek_v4_memory_pool",
+    "sglang.srt.model_executor.model_runner",
 )
 
 
-class ForkedPeer(Peer):
-    def __init__(self, name, class_path, spec, log_folder):
-        # The fork server keeps the environment of its first start, so it gets no cell's own.
-        common = environment("cpu") | {"PYTHONPATH": spec.variables["PYTHONPATH"]}
-        with patch.dict(os.environ, common, clear=True):
-            forkserver.ensure_running()
-        self.name, self.log_path = name, log_folder / f"{name}.log"
-        self.log_path.touch()
-        self._pipe, theirs = _CONTEXT.Pipe()
-        self._forked = _CONTEXT.Process(target=_run, args=(theirs, spec.variables, self.log_path))
-        self._forked.start()
-        self.pid = self._forked.pid
-        theirs.close()
-        self._pipe.send((class_path, spec))
-
-    @property
-    def is_running(self):
-        return self._forked.is_alive()
-
-    def stop(self):
-        self._forked.kill()
-        self._forked.join()
-        assert not group_members(self.pid)
+@contextmanager
+def forked_starts():
+    with patch.object(process.Process, "start_child", _Starter().start_child):
+        yield
 
 
-def _run(pipe, variables, log_path):
-    import zmq
-    from sglang.srt.disaggregation.common.conn import CommonKVReceiver
-    from sglang.srt.environ import envs
-    from sglang.srt.mem_cache import deepseek_v4_memory_pool
+class _Starter:
+    def __init__(self):
+        self._servers, self._lock = {}, threading.Lock()
 
-    os.setsid()
-    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    for name, value in variables.items():
-        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-    # SGLang sets both at import.
-    deepseek_v4_memory_pool.ONLINE_C128 = envs.SGLANG_OPT_USE_ONLINE_COMPRESS.get()
-    CommonKVReceiver._ctx = zmq.Context()
-    try:
-        serve(pipe)
-    except Exception:
-        import traceback
+    def start_child(self, command, variables, log_fd, pass_fds):
+        if tuple(command[:3]) in _FORKED and variables.get("SGLANG_USE_CPU_ENGINE") == "1":
+            fds = {1: log_fd, 2: log_fd} | {fd: fd for fd in pass_fds}
+            asked = fork_server.Command(list(command[1:]), dict(variables), fds, new_session=True)
+            if pid := self._server_for(variables["PYTHONPATH"]).fork(asked):
+                return _ForkedChild(pid)
+        return process.start_child(command, variables, log_fd, pass_fds)
 
-        traceback.print_exc()
-    os._exit(1)
+    def _server_for(self, python_path):
+        """The path chooses the releases of SGLang and of this package."""
+        paths = [path for path in python_path.split(os.pathsep) if path != _TESTS]
+        python_path = os.pathsep.join([*paths, _TESTS])
+        with self._lock:
+            if python_path not in self._servers:
+                self._servers[python_path] = _start_server(python_path)
+            return self._servers[python_path]
+
+
+def _start_server(python_path):
+    ours, theirs = fork_server.connected_pair()
+    with theirs:
+        subprocess.Popen(
+            [sys.executable, fork_server.__file__, str(theirs.fileno()), *_PRELOADED],
+            env=environment("cpu") | {"PYTHONPATH": python_path},
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    return fork_server.ForkServer(ours)
+
+
+class _ForkedChild:
+    def __init__(self, pid):
+        self.pid, self._exit_code = pid, None
+
+    def poll(self):
+        return self._reap(os.WNOHANG)
+
+    def wait(self):
+        return self._reap(0)
+
+    def _reap(self, options):
+        if self._exit_code is None:
+            try:
+                pid, status = os.waitpid(self.pid, options)
+            except ChildProcessError:  # another thread was first
+                return 0
+            if pid:
+                self._exit_code = os.waitstatus_to_exitcode(status)
+        return self._exit_code

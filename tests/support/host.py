@@ -7,7 +7,6 @@ from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec
 from sgl_dsv4_pools.testing.rigs.process_object import Peer
 from support import SMALL
 from support.connectors import DEVICE, WITH_TESTS
-from support.forking import ForkedPeer
 
 
 def start_ranks(cleanup, folder, count=1, pages=24, swa_pages=12, shape=SMALL, **more):
@@ -16,9 +15,8 @@ def start_ranks(cleanup, folder, count=1, pages=24, swa_pages=12, shape=SMALL, *
     meeting, ranks = folder / f"meeting{len(list(folder.iterdir()))}", []
     for rank in range(count):
         spec = HostSpec(shape, pages, swa_pages, meeting, rank=rank, **more)
-        peer_class = ForkedPeer if spec.device == "cpu" else Peer
         name = f"{meeting.name}-{rank}"
-        ranks.append(peer_class(name, rank_class, spec, folder))
+        ranks.append(Peer(name, rank_class, spec, folder))
         cleanup.callback(ranks[-1].stop)
     return ranks
 

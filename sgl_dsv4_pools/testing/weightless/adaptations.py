@@ -33,12 +33,18 @@ def install() -> None:
             "dynamo.sglang": _without_video,
             "nixl": _register_vram_as_dram,
         }
+    patch_on_import(patches | requested_patches())
+    sys.meta_path.append(_AbsentKernels())  # last, so that an installed package wins
+
+
+def requested_patches() -> dict[str, Patch]:
+    """The changes that this process's environment asks for, by the module that they change."""
+    patches: dict[str, Patch] = {}
     if FLIP_FILE_VARIABLE in os.environ:
         patches["sglang.srt.disaggregation.decode"] = _flip_on_arrival
     if BUDGET_VARIABLE in os.environ:
         patches["sglang.srt.model_executor.model_runner"] = _fix_budget
-    patch_on_import(patches)
-    sys.meta_path.append(_AbsentKernels())  # last, so that an installed package wins
+    return patches
 
 
 def _declare_vision_ops(extension: Any) -> None:
