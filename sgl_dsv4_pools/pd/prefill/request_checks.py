@@ -53,7 +53,7 @@ class RequestChecks:
             _remember(self._decode_tokens, info.room, tokens)
             sender = self._sender_of(info.room)
             if info.room in self._rejected:
-                self._to_tell.setdefault(info.room, time.monotonic() + _RETRY_S)
+                self._tell_soon(info.room)
             if sender and sender in self._started and (reason := self._differ(sender, info)):
                 self._refuse(info.room, reason, address)
             else:
@@ -84,7 +84,8 @@ class RequestChecks:
             if self._sender_of(room):  # it was a duplicate of one that runs
                 return
             _remember(self._rejected, room, reason)
-            self._tell(room)
+            if room in prefill.transfer_infos:
+                self._tell_soon(room)
         if waiting := prefill.deferred_bootstrap:  # decode names no pages until prefill is done
             prefill._notify_bootstrap(room, waiting.fail(room))
 
@@ -105,6 +106,9 @@ class RequestChecks:
         if reason := length_mismatch(ours, theirs):
             return reason
         return None if info.is_dummy else self._weights_differ((info.endpoint, info.dst_port))
+
+    def _tell_soon(self, room: int) -> None:
+        self._to_tell.setdefault(room, time.monotonic() + _RETRY_S)
 
     def _tell(self, room: int) -> None:
         """Whichever decode ranks have named pages. No sender will ever clear the room."""
