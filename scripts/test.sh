@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Sets up .venv, then runs the linters and the tests. Arguments go to pytest.
+# Sets up .venv, then runs the linters and the tests.
+# --quick leaves out those of servers and connectors. Any other arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
@@ -23,7 +24,10 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-(($# == 0)) || exec pytest "$@"
-# Tests of servers and connectors have deadlines, so only the others share the cores.
-pytest -p xdist -n 2 --dist loadfile -m "not slow and not servers and not connectors"
-pytest -m "not slow and (servers or connectors)"
+# Each worker has a network of its own, and runs whole files, whose tests share servers.
+in_parallel=(-p xdist -n 2 --dist loadfile)
+case "$*" in
+"") exec pytest "${in_parallel[@]}" ;;
+--quick) exec pytest "${in_parallel[@]}" -m "not slow and not servers and not connectors" ;;
+*) exec pytest "$@" ;;
+esac

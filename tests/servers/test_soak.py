@@ -1,5 +1,6 @@
 """Two prefills and a decode under seeded aborts and faults. `scripts/soak.sh` runs more."""
 
+import itertools
 import os
 import random
 import signal
@@ -29,7 +30,8 @@ HEALTHY_WITHIN_S = 25  # sooner than any hold ends
 SECOND = [*DP2, "--load-balance-method=round_robin"] if IS_LONG and ON_CPU else []
 HOLDING = [] if IS_LONG else ["SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE_TIMEOUT=10"]
 # Mooncake gives up on a slow write, and NIXL takes the link that can be slowed.
-IMPATIENT = ("MC_TRANSFER_TIMEOUT=5", *["UCX_TLS=tcp,self"] * (DEVICE == "cpu"))
+IMPATIENT = ["MC_TRANSFER_TIMEOUT=5", "SGLANG_FAILED_SESSION_PROBE_INTERVAL_S=1"]
+IMPATIENT += ["UCX_TLS=tcp,self"] if ON_CPU else []
 UNMAPPED = ["--dsv4-pools-disable=mapped"] * (os.environ.get("SOAK_MAPPED") == "0")
 KEEPING = (
     *("--disaggregation-decode-enable-radix-cache", "SGLANG_TEST_RETRACT=1"),
@@ -114,6 +116,15 @@ class Soak:
         self.collect(requests)
         self.settle()
 
+    def await_service(self, name):
+        """After a failed write, SGLang fails that decode's requests until it has probed it."""
+        deadline = time.monotonic() + 30
+        for number in itertools.count():
+            outcome = ask(self.first, self.cases, f"{name}/again/{number}", abort_share=0)
+            if outcome != "failed" or time.monotonic() > deadline:
+                break
+        assert outcome == "right"
+
     def update_weights(self, seed):
         """Decode goes on first in odd rounds, and last in even ones. No request may fail."""
         requests = self.in_flight(f"update/{seed}", [self.first, self.second])
@@ -167,6 +178,7 @@ def test_no_wrong_answer_and_no_leaked_page(cleanup, folder, cold):
         soak.upset(f"{at}/decode", frozen(first.decode))
         if ON_CPU:  # a GPU's bytes take no network
             soak.upset(f"{at}/link", slow_link())
+            soak.await_service(f"{at}/link")
         soak.update_weights(at + 1)
         (soak.kill_decode if at % 2 else soak.kill_prefill)(f"{at}/kill")
         wait_until_ready(*soak.servers)

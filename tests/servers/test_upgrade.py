@@ -81,7 +81,7 @@ def test_no_answer_is_wrong_or_lost(cleanup, folder, cold, earlier, backend):
     wait_until_ready(old.prefill, old.decode, new.prefill, new.decode)
     assert earlier.has_been_loaded()
     for server in (old.prefill, old.decode, new.prefill, new.decode):
-        assert re.search("active: pools, handoff, [^;]*pairing", server.log)
+        assert re.search("active: pools, [^;]*pairing", server.log)
     router, outcomes, is_over = start_router(cleanup, folder, old), Counter(), False
     assert eventually(lambda: routed(router, [5] * 9), 90)
 

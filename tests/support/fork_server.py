@@ -24,6 +24,8 @@ import threading
 import time
 from typing import NamedTuple
 
+import setproctitle
+
 _PR_SET_CHILD_SUBREAPER = 36
 _MESSAGE_BYTES, _MOST_FDS = 1 << 17, 64
 _HIGH_FD = 512  # above any that a command is given
@@ -217,6 +219,7 @@ def main(fd, *modules):
     given = set(os.environ)
     fixed_settings = _preload(modules)
     defaults = {name: value for name, value in os.environ.items() if name not in given}
+    setproctitle.getproctitle()  # it finds the title's memory only in an untouched environment
     _nap_when_idle()
     _hook_methods_quickly()
     while True:
