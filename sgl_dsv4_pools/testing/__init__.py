@@ -1,1 +1,1 @@
-"""The two judges, weightless and real, and running servers under them."""
+"""The two test models, weightless and real, and running servers under them."""

@@ -1,4 +1,4 @@
-"""What a judge is to a server: the flags and variables under which SGLang serves its model."""
+"""What a test model is to a server: the flags and variables under which SGLang serves its model."""
 
 import os
 from pathlib import Path

@@ -75,12 +75,12 @@ class Pair:
         backend: str,
         prefill_words: Sequence[str],
         decode_words: Sequence[str],
-        judge: ServedModel = ON_CPU,
+        test_model: ServedModel = ON_CPU,
         prefix: str = "",
     ) -> None:
         self.bootstrap_port = free_port()
         self._rooms = itertools.count(1)
-        self._cleanup, self._place = cleanup, (folder, judge, backend)
+        self._cleanup, self._place = cleanup, (folder, test_model, backend)
         self._threads = ThreadPoolExecutor(64)
         cleanup.callback(self._threads.shutdown)  # last: stopped servers release the threads
         self._launch = {
@@ -98,12 +98,12 @@ class Pair:
         return other
 
     def _launcher(self, name: str, role: str, words: Sequence[str]) -> Callable[[], Server]:
-        folder, judge, backend = self._place
+        folder, test_model, backend = self._place
         flags = [
             *("--disaggregation-mode", role, "--disaggregation-transfer-backend", backend),
             *("--disaggregation-bootstrap-port", str(self.bootstrap_port), "--enable-metrics"),
         ]
-        return partial(Server, name, folder, [*flags, *words], judge, backend)
+        return partial(Server, name, folder, [*flags, *words], test_model, backend)
 
     def restart(self, role: str) -> Server:
         """Start a server in place of one that has been stopped."""

@@ -11,7 +11,7 @@ from sgl_dsv4_pools.testing.real.setup import Real
 
 
 @pytest.fixture(scope="session")
-def judge(tmp_path_factory):
+def real_model(tmp_path_factory):
     if not has_gpu():
         pytest.skip("needs a CUDA device")
     weights = tmp_path_factory.mktemp("real") / "model"
@@ -21,7 +21,7 @@ def judge(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stock(judge, tmp_path_factory):
+def stock(real_model, tmp_path_factory):
     """A future, so that a test's own servers start beside stock's."""
     with ExitStack() as cleanup:
-        yield stock_answers(cleanup, tmp_path_factory.mktemp("stock"), judge)
+        yield stock_answers(cleanup, tmp_path_factory.mktemp("stock"), real_model)

@@ -17,10 +17,10 @@ CACHE, CHECKSUM = (
 
 @pytest.mark.parametrize("backend", ["nixl", "mooncake"])
 def test_decodes_cache_changes_no_bit_and_verify_proves_it(
-    cleanup, tmp_path, judge, stock, backend
+    cleanup, tmp_path, real_model, stock, backend
 ):
     prefill = [ON, CHECKSUM, "--enable-hierarchical-cache", "--hicache-size=1"]
-    pair = start(cleanup, tmp_path, backend, prefill, [ON, CHECKSUM, CACHE], judge)
+    pair = start(cleanup, tmp_path, backend, prefill, [ON, CHECKSUM, CACHE], real_model)
     assert differing(ask_all(pair), stock.result()[0]) == []
     assert pair.decode.metric("sglang:dsv4_pools_unsent_bytes_total") > 0
     pytest.importorskip("sglang_router")
@@ -32,11 +32,13 @@ def test_decodes_cache_changes_no_bit_and_verify_proves_it(
     assert all(answer.result() for answer in busy)
 
 
-def test_a_retracted_request_goes_on_bit_for_bit(cleanup, tmp_path, judge):
+def test_a_retracted_request_goes_on_bit_for_bit(cleanup, tmp_path, real_model):
     """Only a batch is retracted, so every step is padded to one graph, of one size."""
     one_graph = [ON, "--cuda-graph-bs-decode=4"]
     forced = [*one_graph, "SGLANG_TEST_RETRACT=1", "SGLANG_TEST_RETRACT_INTERVAL=7"]
-    pair = start(cleanup, tmp_path, "mooncake", [ON, "--prefill-max-requests=1"], forced, judge)
+    pair = start(
+        cleanup, tmp_path, "mooncake", [ON, "--prefill-max-requests=1"], forced, real_model
+    )
 
     def ask(prompt):
         return Answer.of(*pair.replies(generate_body(prompt, True, 300)))

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.servers, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module", params=["nixl-mapped", "mooncake-mapped", "nixl", "mooncake"])
-def pair(request, judge, stock, tmp_path_factory):
+def pair(request, real_model, stock, tmp_path_factory):
     """It computes one request at a time, as stock did, however many are on their way."""
     folder = tmp_path_factory.mktemp(request.param)
     (spoil := folder / "spoil").touch()
@@ -23,7 +23,7 @@ def pair(request, judge, stock, tmp_path_factory):
     backend, _, is_mapped = request.param.partition("-")
     prefill += ["--dsv4-pools-disable=mapped"] * (not is_mapped)
     with ExitStack() as cleanup:
-        started = start(cleanup, folder, backend, prefill, decode, judge)
+        started = start(cleanup, folder, backend, prefill, decode, real_model)
         started.spoil, started.first_answers = spoil, ask_all(started)
         started.is_mapped = bool(is_mapped)
         yield started

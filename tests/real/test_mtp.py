@@ -23,16 +23,16 @@ def long_answers(pair):
 
 
 @pytest.fixture(scope="module")
-def stock(judge, tmp_path_factory):
+def stock(real_model, tmp_path_factory):
     def work(pair):
         return repeatable_answers(pair, PROMPTS), *long_answers(pair)
 
     with ExitStack() as cleanup:
-        yield with_stock(cleanup, tmp_path_factory.mktemp("stock"), judge, work, MTP, MTP)
+        yield with_stock(cleanup, tmp_path_factory.mktemp("stock"), real_model, work, MTP, MTP)
 
 
-def test_on_both_sides(cleanup, tmp_path, judge, stock):
-    pair = start(cleanup, tmp_path, "nixl", [ON, *MTP], [ON, *MTP], judge)
+def test_on_both_sides(cleanup, tmp_path, real_model, stock):
+    pair = start(cleanup, tmp_path, "nixl", [ON, *MTP], [ON, *MTP], real_model)
     usual, (long, accepted) = ask_all(pair), long_answers(pair)
     print(f"acceptance length, MTP on both sides: {accepted:.3f}")
     assert differing(usual + long, stock.result()[0] + stock.result()[1]) == []
@@ -40,8 +40,8 @@ def test_on_both_sides(cleanup, tmp_path, judge, stock):
 
 
 @pytest.mark.parametrize("backend", ["nixl", "mooncake"])
-def test_on_decode_alone(cleanup, tmp_path, judge, stock, backend):
-    long, accepted = long_answers(start(cleanup, tmp_path, backend, [ON], [ON, *MTP], judge))
+def test_on_decode_alone(cleanup, tmp_path, real_model, stock, backend):
+    long, accepted = long_answers(start(cleanup, tmp_path, backend, [ON], [ON, *MTP], real_model))
     print(f"acceptance length: {accepted:.3f} on decode alone, {stock.result()[2]:.3f} on both")
     assert differing(long, stock.result()[1]) == []
     assert accepted > 1.1

@@ -25,9 +25,9 @@ ASKED = [*SHORT, *PROMPTS[-3:]]
 LONGEST = random_tokens(131_072, random.Random(0))
 
 
-def singles(cleanup, folder, judge, asked, *sides):
+def singles(cleanup, folder, real_model, asked, *sides):
     servers = [
-        cleanup.enter_context(Server(f"single-{at}", folder, words, judge))
+        cleanup.enter_context(Server(f"single-{at}", folder, words, real_model))
         for at, words in enumerate(sides)
     ]
     wait_until_ready(*servers)
@@ -48,11 +48,11 @@ def assert_only_rounded(rounded, whole):
 
 
 @pytest.mark.parametrize(("backend", "words"), [("nixl", []), ("mooncake", MTP)], ids=["", "mtp"])
-def test_a_sharded_decode_changes_no_bit(cleanup, tmp_path, judge, backend, words):
+def test_a_sharded_decode_changes_no_bit(cleanup, tmp_path, real_model, backend, words):
     def answers(prefix, decode):
         prefill = [ON, *LONG, *words, "--prefill-max-requests=1"]
         decode = [*decode, "--max-running-requests=1"]  # a batch's size moves the last bits
-        pair = start(cleanup, tmp_path, backend, prefill, [*decode, *words], judge, prefix)
+        pair = start(cleanup, tmp_path, backend, prefill, [*decode, *words], real_model, prefix)
         assert "Capture target" in pair.decode.log
 
         def ask(prompt):
@@ -67,14 +67,14 @@ def test_a_sharded_decode_changes_no_bit(cleanup, tmp_path, judge, backend, word
         assert differing(*sides.map(answers, ("", "whole-"), (SHARDED, REPLICATED))) == []
 
 
-def test_a_sharded_single_server_changes_no_bit_and_its_options_few(cleanup, tmp_path, judge):
+def test_a_sharded_single_server_changes_no_bit_and_its_options_few(cleanup, tmp_path, real_model):
     sides = (
         REPLICATED,
         SHARDED,
         [*SHARDED, MOVING_QUERIES],
         [*SHARDED, STRIDE],
     )
-    whole, sharded, rounded, strided = singles(cleanup, tmp_path, judge, ASKED, *sides)
+    whole, sharded, rounded, strided = singles(cleanup, tmp_path, real_model, ASKED, *sides)
     assert differing(sharded, whole) == []
     assert_only_rounded(rounded, whole)
     # Where every key is selected, it cannot matter which layer selects.
@@ -82,15 +82,15 @@ def test_a_sharded_single_server_changes_no_bit_and_its_options_few(cleanup, tmp
     assert differing(strided, whole) != []
 
 
-def test_replicated_queries_verify_a_draft(cleanup, tmp_path, judge):
+def test_replicated_queries_verify_a_draft(cleanup, tmp_path, real_model):
     sides = [*REPLICATED, *MTP], [*SHARDED, *MTP, MOVING_QUERIES]
-    whole, rounded = singles(cleanup, tmp_path, judge, ASKED, *sides)
+    whole, rounded = singles(cleanup, tmp_path, real_model, ASKED, *sides)
     assert_only_rounded(rounded, whole)
 
 
-def test_a_sharded_prefill_changes_no_bit(cleanup, tmp_path, judge):
+def test_a_sharded_prefill_changes_no_bit(cleanup, tmp_path, real_model):
     def answers(prefix, prefill):
-        pair = start(cleanup, tmp_path, "mooncake", prefill, [ON, *LONG], judge, prefix)
+        pair = start(cleanup, tmp_path, "mooncake", prefill, [ON, *LONG], real_model, prefix)
         return ask_all(pair, ASKED)
 
     with ThreadPoolExecutor(2) as sides:

@@ -12,10 +12,10 @@ from sgl_dsv4_pools.testing.real.checkpoint import write_checkpoint
 pytestmark = [pytest.mark.gpu, pytest.mark.servers, pytest.mark.timeout(1800)]
 
 
-def test_another_checkpoint_is_refused_by_name(cleanup, tmp_path, judge):
+def test_another_checkpoint_is_refused_by_name(cleanup, tmp_path, real_model):
     write_checkpoint(other := tmp_path / "other", SMALL, seed=1)
     cleanup.callback(shutil.rmtree, other)
-    pair = start(cleanup, tmp_path, "nixl", [ON], [ON, f"--model-path={other}"], judge)
+    pair = start(cleanup, tmp_path, "nixl", [ON], [ON, f"--model-path={other}"], real_model)
     print(*re.findall("dsv4-pools weights: .*", pair.decode.log))
     with pytest.raises(RunFailed, match=f"disagree on the weights, in {len(SMALL.ratios)} of"):
         pair.ask(PROMPTS[3])

@@ -1,4 +1,4 @@
-"""Servers under the real judge."""
+"""Servers under the real test model."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,23 +13,23 @@ def ask_all(pair, asked=PROMPTS):
     return [pair.ask(prompt, logprobs=True) for prompt in asked]
 
 
-def with_stock(cleanup, folder, judge, work, prefill=(), decode=(), backend="mooncake"):
+def with_stock(cleanup, folder, real_model, work, prefill=(), decode=(), backend="mooncake"):
     """A future of `work(pair)` on a stock pair, which stops once that is done."""
 
     def run():
         with ExitStack() as stop:
-            return work(start(stop, folder, backend, prefill, decode, judge, "stock-"))
+            return work(start(stop, folder, backend, prefill, decode, real_model, "stock-"))
 
     return cleanup.enter_context(ThreadPoolExecutor(1)).submit(run)
 
 
-def stock_answers(cleanup, folder, judge, prefill=(), decode=()):
+def stock_answers(cleanup, folder, real_model, prefill=(), decode=()):
     """The answers to `PROMPTS`, and then to each of them again, now that all are cached."""
 
     def twice(pair):
         return repeatable_answers(pair, PROMPTS), ask_all(pair)
 
-    return with_stock(cleanup, folder, judge, twice, prefill, decode)
+    return with_stock(cleanup, folder, real_model, twice, prefill, decode)
 
 
 def differing(ours, stock):

@@ -1,1 +1,1 @@
-"""SGLang's own V4 class as the judge: real kernels, streams and graphs, on a GPU."""
+"""SGLang's own V4 class as a test model: real kernels, streams and graphs, on a GPU."""

@@ -1,4 +1,4 @@
-"""What the real judge changes in a server, with the plugin or without. No kernel is replaced."""
+"""What this test model changes in a server, with the plugin or without. No kernel is replaced."""
 
 import functools
 import os
@@ -86,7 +86,7 @@ def _let_ranks_share_gpus(scheduler: Any) -> None:
 
 
 def _spoil_before_each_step(model_runner: Any) -> None:
-    """Shows that the judge can fail. Clearing each byte's lowest bit makes no NaN."""
+    """Shows that the comparison can fail. Clearing each byte's lowest bit makes no NaN."""
     forward = model_runner.ModelRunner.forward
 
     @functools.wraps(forward)
