@@ -22,7 +22,7 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
-from sgl_dsv4_pools.testing.dynamo import DynamoPair, choose_sglang
+from sgl_dsv4_pools.testing.dynamo import DynamoPair
 from sgl_dsv4_pools.testing.pair import Answer, Pair, cold_answer, prompts
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.real.reference import real_prompts, repeatable_answers, stock_words
@@ -91,10 +91,7 @@ def run(args: argparse.Namespace) -> int:
             workspace([args.backend, args.launcher], args.device) as folder,
             ExitStack() as cleanup,
         ):
-            is_dynamo = args.launcher == "dynamo"
-            report["sglang"] = (
-                choose_sglang() if is_dynamo else importlib.metadata.version("sglang")
-            )
+            report["sglang"] = importlib.metadata.version("sglang")
             start = _start_real if args.real else _start_weightless
             _check_answers(*start(cleanup, folder, args, shape, words), report)
         report["ok"] = True

@@ -12,6 +12,7 @@ from sgl_dsv4_pools.verify.fleet import servers_behind
 EXAMPLES = """examples:
   dsv4-pools verify http://router:8000
   dsv4-pools verify http://gateway --server http://prefill:30000 --server http://decode:30001
+  DYN_SYSTEM_PORT=8081 dsv4-pools verify http://dynamo-frontend:8000
 
 exit status: 0 if every path of every server was proved, 1 if one differs or was not reached.
 """
@@ -20,7 +21,7 @@ exit status: 0 if every path of every server was proved, 1 if one differs or was
 def add_parser(commands: Commands) -> None:
     summary = "send canary prompts through a serving fleet, and compare digests of their cache"
     parser = add_command(commands, "verify", summary, EXAMPLES)
-    parser.add_argument("url", metavar="URL", help="the router")
+    parser.add_argument("url", metavar="URL", help="SGLang's router, or Dynamo's frontend")
     parser.add_argument(
         "--server", action="append", metavar="URL", help="repeatable (default: the router's list)"
     )

@@ -1,4 +1,4 @@
-"""Prefill's description, served beside SGLang's own bootstrap routes."""
+"""Prefill's description and its weights' digests, served beside SGLang's own bootstrap routes."""
 
 import json
 import logging
@@ -11,16 +11,20 @@ from sglang.srt.environ import envs
 
 from sgl_dsv4_pools.compat.connectors import CommonKVBootstrapServer
 from sgl_dsv4_pools.protocol.description import LIMIT_BYTES, Description, HandshakeError
+from sgl_dsv4_pools.protocol.messages import decode_weights
+from sgl_dsv4_pools.protocol.weights import WeightDigests
 
 logger = logging.getLogger(__name__)
 
 PATH = "/dsv4_pools"
+_WEIGHTS_PATH = f"{PATH}/weights"
 _TIMEOUT_S = 5
 
 
 def add_routes(_: None, server: CommonKVBootstrapServer) -> None:
     """Runs after the bootstrap server's `_setup_routes`."""
     published: list[Description] = []
+    weights: dict[str, int] = {}  # each pipeline stage adds its layers
 
     async def put(request: web.Request) -> web.Response:
         try:
@@ -37,8 +41,20 @@ def add_routes(_: None, server: CommonKVBootstrapServer) -> None:
             return web.Response(status=404)
         return web.Response(body=published[0].encode(), content_type="application/json")
 
+    async def put_weights(request: web.Request) -> web.Response:
+        try:
+            weights.update(decode_weights(await request.read()))
+        except HandshakeError as error:
+            return web.Response(status=400, text=str(error))
+        return web.Response(text="OK")
+
+    async def get_weights(_: web.Request) -> web.Response:
+        return web.json_response(weights)
+
     server.app.router.add_put(PATH, put)
     server.app.router.add_get(PATH, get)
+    server.app.router.add_put(_WEIGHTS_PATH, put_weights)
+    server.app.router.add_get(_WEIGHTS_PATH, get_weights)
 
 
 def publish(put: Callable[[str, object], None], route_url: str, description: Description) -> None:
@@ -49,6 +65,11 @@ def publish(put: Callable[[str, object], None], route_url: str, description: Des
         )
     else:
         put(route_url.removesuffix("/route") + PATH, json.loads(description.encode()))
+
+
+def publish_weights(route_url: str, weights: WeightDigests) -> None:
+    url = route_url.removesuffix("/route") + _WEIGHTS_PATH
+    requests.put(url, json=dict(weights), timeout=_TIMEOUT_S)
 
 
 def claim_room(route_url: str, room: int, dp_rank: int) -> None:
@@ -69,7 +90,15 @@ def answers(bootstrap_address: str) -> bool:
 
 def fetch_description(bootstrap_address: str) -> Description | None:
     """None for a prefill that has no plugin. Raises `requests.RequestException` to retry."""
-    url = f"http://{bootstrap_address}{PATH}"
+    body = _fetch(f"http://{bootstrap_address}{PATH}")
+    return None if body is None else Description.decode(body)
+
+
+def fetch_weights(bootstrap_address: str) -> WeightDigests:
+    return decode_weights(_fetch(f"http://{bootstrap_address}{_WEIGHTS_PATH}") or b"{}")
+
+
+def _fetch(url: str) -> bytes | None:
     with requests.get(url, timeout=_TIMEOUT_S, stream=True) as reply:
         if reply.status_code == 404:
             return None
@@ -79,4 +108,4 @@ def fetch_description(bootstrap_address: str) -> Description | None:
             body += chunk
             if len(body) > LIMIT_BYTES:
                 break
-    return Description.decode(body)
+    return body

@@ -39,7 +39,9 @@ class LayoutCheck(Feature):
     def _meet(self, stock: Stock, decode: Any, bootstrap_addr: str) -> bool:
         if self._prefills is None:
             self._prefills = prefills = PrefillPeers(decode, self._options, sends_hello=False)
-            watch([prefills.check], has_stopped=lambda: False, on_stop=lambda: None)
+            health = self._options.health
+            health.follow(prefills.peers, self._options.description)
+            watch([prefills.check, health.check], has_stopped=lambda: False, on_stop=lambda: None)
         return self._prefills.meet(bootstrap_addr, lambda address: stock(decode, address))
 
     def _open_room(self, stock: Stock, receiver: Any, prefill_dp_rank: int) -> None:

@@ -71,6 +71,7 @@ def add_description(context: Context, reply: Any, *_: object, **__: object) -> N
     state = reply.internal_state[STATE_KEY] = json.loads(options.description.encode())
     state |= {"weights": context.weights, "features": context.active}
     state["not_ready"] = options.health.why_not_ready()
+    state["peers"] = options.health.peers()._asdict()
 
 
 def describe(pool: TokenToKVPool, backend: str, sends_shards: bool = False) -> Description:

@@ -7,6 +7,7 @@ from sgl_dsv4_pools.compat.connectors import KVManager
 from sgl_dsv4_pools.config.features import PAIRING
 from sgl_dsv4_pools.pd.failure_detector import Probes, watch
 from sgl_dsv4_pools.pd.options import Options
+from sgl_dsv4_pools.protocol.readiness import Peers
 
 logger = logging.getLogger(__name__)
 
@@ -21,11 +22,15 @@ class Rank:
 
     def start(self) -> None:
         """Once its manager is built."""
+        self.health.follow(self.peers, self.options.description)
         checks = (*self.checks(), self.probes.close_unused, self.health.check)
         watch(checks, lambda: self.manager._stopped, self.probes.close)
 
     def checks(self) -> Iterable[Callable[[], None]]:
         """What the watch thread runs once a second."""
+        raise NotImplementedError
+
+    def peers(self) -> Peers:
         raise NotImplementedError
 
     def run_vital(self, thread: Callable[[], None]) -> None:

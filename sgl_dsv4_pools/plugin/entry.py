@@ -11,6 +11,7 @@ from typing import Any
 
 import sglang
 
+from sgl_dsv4_pools.compat import dynamo
 from sgl_dsv4_pools.compat.api_check import StartupError, apply_hook, path_of, require_api
 from sgl_dsv4_pools.compat.checksum import PDArgumentFunctions, allow_checksum
 from sgl_dsv4_pools.compat.decode import DataParallelController
@@ -42,6 +43,8 @@ def register() -> None:
             apply_hook(DataParallelController.constructor, "AFTER", _start_controller)
         if path_of(TokenizerManager).rpartition(".")[0] in sys.modules:
             _follow_tokenizers()
+        if enabled and dynamo.is_dynamo_worker():
+            _serve_under_dynamo()
     except StartupError as error:
         if enabled:
             raise SystemExit(str(error)) from error  # SGLang swallows any Exception here
@@ -79,6 +82,14 @@ def _serve_descriptions() -> None:
     apply_hook(CommonKVBootstrapServer._setup_routes, "AFTER", add_routes)
 
 
+def _serve_under_dynamo() -> None:
+    from sgl_dsv4_pools.pd.routes import worker_routes
+
+    require_api([dynamo.WORKER_ROUTES], sglang.__version__)
+    dynamo.bridge_if_needed(sglang.__version__)
+    dynamo.add_worker_routes(worker_routes)
+
+
 def _require_ready_route() -> None:
     try:
         require_api([READY_ROUTE], sglang.__version__)
@@ -112,10 +123,10 @@ def _keep_flags(server_args: ServerArgs, _: type, args: argparse.Namespace) -> N
     flags = given_flags(args)
     enabled = _launch_settings(flags).enabled
     if enabled and getattr(args, "disaggregation_mode", "null") != "null":
-        from sgl_dsv4_pools.pd.readiness import add_route
+        from sgl_dsv4_pools.pd.routes import add_ready_route
 
         _require_ready_route()
-        add_route()
+        add_ready_route()
     if not enabled:
         if flags:
             logger.warning("dsv4-pools: %s has no effect without --enable-dsv4-pools", min(flags))

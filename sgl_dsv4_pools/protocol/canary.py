@@ -1,14 +1,47 @@
 """The requests of `dsv4-pools verify`, and what a rank reports of each."""
 
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-PREFIX = "dsv4-pools-canary-"
 DIRECT, GATHERED, MAPPED, HOST, DELTA = "zero-copy", "gathered", "mapped", "host", "delta"
 MAX_TOKENS = 4096
 HOST_PROOF = "_dsv4_pools_host_proof"  # on a request: the entries that came back changed
 Digests = dict[str, int]  # by entry, as "c4/12"
 _PRIME = (1 << 61) - 1
+# A canary is known by the last tokens of its prompt, as Dynamo replaces a request's id: the
+# signature, one token for its path, and a random serial number.
+TOKEN_IDS = range(200, 1000)  # ordinary ones in any vocabulary
+_SIGNATURE = (913, 207, 588, 741, 366, 872, 459, 630)
+_PATH_TOKENS = dict(zip((DIRECT, GATHERED, MAPPED, DELTA), TOKEN_IDS, strict=False))
+_SERIAL_TOKENS = 7
+_MARK_TOKENS = len(_SIGNATURE) + 1 + _SERIAL_TOKENS
+
+
+class Canary(NamedTuple):
+    path: str
+    serial: tuple[int, ...]
+
+    @classmethod
+    def new(cls, path: str) -> "Canary":
+        return cls(path, tuple(random.SystemRandom().choices(TOKEN_IDS, k=_SERIAL_TOKENS)))
+
+    @classmethod
+    def of(cls, prompt: Sequence[int]) -> "Canary | None":
+        if not _MARK_TOKENS <= len(prompt) <= MAX_TOKENS:
+            return None
+        *signature, path_token = prompt[-_MARK_TOKENS:-_SERIAL_TOKENS]
+        paths = [path for path, token in _PATH_TOKENS.items() if token == path_token]
+        if tuple(signature) != _SIGNATURE or not paths:
+            return None
+        return cls(paths[0], tuple(prompt[-_SERIAL_TOKENS:]))
+
+    @property
+    def name(self) -> str:
+        return "-".join(map(str, ("dsv4-pools-canary", self.path, *self.serial)))
+
+    def marked(self, prompt: Sequence[int]) -> list[int]:
+        return [*prompt[:-_MARK_TOKENS], *_SIGNATURE, _PATH_TOKENS[self.path], *self.serial]
 
 
 class Record(NamedTuple):
@@ -17,10 +50,6 @@ class Record(NamedTuple):
     prefix_pages: int  # that decode had
     paths: list[str]  # on prefill: that its bytes took
     host_changed: list[str] | None  # None where they did not go through a host tier
-
-
-def is_canary(rid: str) -> bool:
-    return rid.startswith(PREFIX)
 
 
 def differing(ours: Digests, theirs: Digests) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -129,6 +130,12 @@ class Description:
         if 128 in ratios:
             fields["online_c128"] = options.online_c128
         return cls(fields)
+
+    @property
+    def layout_digest(self) -> str:
+        """Equal for servers that can pair. Speculation is left out, as decode may run it alone."""
+        compared = [self.fields.get(n) for n in MUST_MATCH if n not in _SPECULATION_FIELDS]
+        return f"{zlib.crc32(json.dumps(compared).encode()):08x}"
 
     def encode(self) -> bytes:
         return json.dumps({"version": VERSION, "fields": self.fields}, sort_keys=True).encode()

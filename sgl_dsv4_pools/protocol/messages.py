@@ -93,12 +93,15 @@ def decode(frames: Sequence[bytes]) -> Hello | Refusal | PromptLength:
     try:
         description, bounds = Description.decode(bodies[0]), parse_message(bodies[1])
         shard = _shard(bounds.get("shard", list(WHOLE)))
-        weights = parse_message(frames[5]) if len(frames) > 5 else {}
-        digests = {name: _count(digest) for name, digest in weights.items()}
+        digests = decode_weights(frames[5]) if len(frames) > 5 else {}
         offer = decode_offer(frames[6]) if len(frames) > 6 else None
         return Hello(sender, description, _bounds(bounds), digests, offer, shard)
     except HandshakeError as error:
         return Refusal(sender, None, f"prefill cannot pair with this decode: {error}.")
+
+
+def decode_weights(body: bytes) -> WeightDigests:
+    return {name: _count(digest) for name, digest in parse_message(body).items()}
 
 
 def _address_frame(address: Address) -> bytes:

@@ -1,8 +1,6 @@
 """A pair under Dynamo: its frontend and two workers, which find each other through files."""
 
-import importlib.metadata
 import json
-import os
 import re
 import sys
 import time
@@ -11,28 +9,35 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sgl_dsv4_pools.config.flags import OPTIONS
-from sgl_dsv4_pools.config.releases import gets_every_feature
-from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.testing.model import VOCAB_SIZE, ServedModel
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.pair import ANSWER_TOKENS, REQUEST_TIMEOUT_S, Answer
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server, WebProcess
 
-_MODEL, _DYNAMO, _SHIPPED = "dsv4", "1.6.1", "0.5.21"
+_MODEL = "dsv4"
 _ROUTING_S = 60
+_WORKER_HOSTS = {"prefill": "127.0.0.2", "decode": "127.0.0.3"}
 _HOSTS = ("SYSTEM", "TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE")
 
 
 class Worker(Server):
+    """As in a cluster, each worker has an address of its own, and all have one system port."""
+
     def __init__(
-        self, role: str, folder: Path, words: Sequence[str], judge: ServedModel, backend: str
+        self,
+        role: str,
+        folder: Path,
+        words: Sequence[str],
+        test_model: ServedModel,
+        backend: str,
+        system_port: int,
     ):
-        port, launcher = free_port(), (sys.executable, "-m", "dynamo.sglang")
-        settings = [f"{name}={text}" for name, text in _variables(folder).items()]
-        words = [*settings, f"DYN_SYSTEM_PORT={port}", *as_variables(words)]
-        super().__init__(role, folder, words, judge, backend, launcher)
-        self.port = port  # Dynamo serves the metrics, and SGLang no HTTP
+        host, launcher = _WORKER_HOSTS[role], (sys.executable, "-m", "dynamo.sglang")
+        settings = [f"{name}={text}" for name, text in _variables(folder, host).items()]
+        words = [*settings, f"DYN_SYSTEM_PORT={system_port}", *as_variables(words)]
+        super().__init__(role, folder, words, test_model, backend, launcher)
+        self.host, self.port = host, system_port  # Dynamo serves the metrics, and SGLang no HTTP
 
     def is_ready(self) -> bool:
         if not self.is_running:
@@ -48,32 +53,32 @@ class DynamoPair:
         backend: str,
         prefill_words: Sequence[str],
         decode_words: Sequence[str],
-        judge: ServedModel,
+        test_model: ServedModel,
         frontend_words: Sequence[str] = (),
     ) -> None:
         _write_tokenizer(folder / "model")
         flags = ["--served-model-name", _MODEL, "--enable-metrics"]
         flags += ["--disaggregation-transfer-backend", backend]
         flags += ["--disaggregation-bootstrap-port", str(free_port())]
-        self.prefill, self.decode = (
-            cleanup.enter_context(
-                Worker(
-                    role, folder, ["--disaggregation-mode", role, *flags, *words], judge, backend
-                )
-            )
-            for role, words in (("prefill", prefill_words), ("decode", decode_words))
-        )
+        system_port = free_port()
+
+        def start(role: str, words: Sequence[str]) -> Worker:
+            words = ["--disaggregation-mode", role, *flags, *words]
+            worker = Worker(role, folder, words, test_model, backend, system_port)
+            return cleanup.enter_context(worker)
+
+        self.prefill, self.decode = start("prefill", prefill_words), start("decode", decode_words)
         port = free_port()
         command = [sys.executable, "-m", "dynamo.frontend", *frontend_words]
         command += ["--http-host", "127.0.0.1", "--http-port", str(port)]
-        variables = judge.variables(None) | _variables(folder)
+        variables = test_model.variables(None) | _variables(folder, "127.0.0.1")
         self.frontend = cleanup.enter_context(
             WebProcess("frontend", command, variables, folder, port)
         )
         self._is_routing = False
 
     def ask(self, prompt: Sequence[int], logprobs: bool = False) -> Answer:
-        self._wait_for_routes()
+        self.wait_for_routes()
         body = {"model": _MODEL, "prompt": prompt, "max_tokens": ANSWER_TOKENS, "temperature": 0}
         text = json.dumps(body | {"ignore_eos": True})
         reply = json.loads(
@@ -83,7 +88,7 @@ class DynamoPair:
         cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return Answer(tokens, cached, [])
 
-    def _wait_for_routes(self) -> None:
+    def wait_for_routes(self) -> None:
         deadline = time.monotonic() + _ROUTING_S
         while not self._is_routing:
             with suppress(RunFailed):
@@ -91,20 +96,6 @@ class DynamoPair:
             if time.monotonic() > deadline or not self.frontend.is_running:
                 raise self.frontend.failure("did not find the workers")
             time.sleep(0.25)
-
-
-def choose_sglang() -> str:
-    """Dynamo 1.6.1 cannot import SGLang 1.0. `scripts/test.sh` keeps the one that it ships, too."""
-    installed = importlib.metadata.version("sglang")
-    if not gets_every_feature(installed) or importlib.metadata.version("ai-dynamo") != _DYNAMO:
-        return installed
-    if not (folder := Path(sys.prefix, "releases", _SHIPPED)).is_dir():
-        raise ConfigError(
-            f"Dynamo {_DYNAMO} cannot import SGLang {installed}. Run this in Dynamo's own image, "
-            f"or after: pip install --no-deps --target {folder} sglang=={_SHIPPED}"
-        )
-    os.environ["PYTHONPATH"] = os.pathsep.join((str(folder), os.environ.get("PYTHONPATH", "")))
-    return _SHIPPED
 
 
 def as_variables(words: Sequence[str]) -> list[str]:
@@ -120,13 +111,13 @@ def as_variables(words: Sequence[str]) -> list[str]:
     return result
 
 
-def _variables(folder: Path) -> dict[str, str]:
+def _variables(folder: Path, host: str) -> dict[str, str]:
     return {
         "DYN_DISCOVERY_BACKEND": "file",
         "DYN_FILE_KV": str(folder / "discovery"),
         "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
         "HOME": str(folder),  # Dynamo keeps a copy of the model's files there
-        **{f"DYN_{name}_HOST": "127.0.0.1" for name in _HOSTS},
+        **{f"DYN_{name}_HOST": host for name in _HOSTS},
     }
 
 

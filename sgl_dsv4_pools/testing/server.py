@@ -1,4 +1,4 @@
-"""A real `sglang.launch_server` under a judge, and a client for it."""
+"""A real `sglang.launch_server` under a test model, and a client for it."""
 
 import http.client
 import json
@@ -21,6 +21,8 @@ _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
 
 class WebProcess(Process):
+    host = "127.0.0.1"
+
     def __init__(
         self,
         name: str,
@@ -47,7 +49,7 @@ class WebProcess(Process):
     def request(
         self, method: str, path: str, body: str | None = None, timeout_s: float = 30
     ) -> str:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout_s)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=timeout_s)
         try:
             connection.request(method, path, body, self._headers)
             reply = connection.getresponse()
@@ -71,15 +73,15 @@ class Server(WebProcess):
         name: str,
         folder: Path,
         words: Sequence[str],
-        judge: ServedModel = ON_CPU,
+        test_model: ServedModel = ON_CPU,
         backend: str | None = None,
         launcher: Sequence[str] = LAUNCH_SERVER,
     ) -> None:
         port = free_port()
         variables = dict(word.split("=", 1) for word in words if _VARIABLE.match(word))
         flags = [word for word in words if not _VARIABLE.match(word)]
-        command = [*launcher, *judge.flags(folder), "--port", str(port), *flags]
-        super().__init__(name, command, judge.variables(backend) | variables, folder, port)
+        command = [*launcher, *test_model.flags(folder), "--port", str(port), *flags]
+        super().__init__(name, command, test_model.variables(backend) | variables, folder, port)
 
     def is_ready(self) -> bool:
         if "ready to roll" in self.log:

@@ -14,15 +14,7 @@ from sgl_dsv4_pools.device.collectives import GlooGroup
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, pages_before_window
 from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.pd.prefill.rank import prefill_rank
-from sgl_dsv4_pools.protocol.canary import (
-    DIRECT,
-    GATHERED,
-    HOST_PROOF,
-    MAPPED,
-    MAX_TOKENS,
-    Record,
-    is_canary,
-)
+from sgl_dsv4_pools.protocol.canary import DELTA, DIRECT, HOST_PROOF, Canary, Record
 from sgl_dsv4_pools.protocol.description import STATE_KEY
 from sgl_dsv4_pools.verify.digests import Items, digests, request_items
 from sgl_dsv4_pools.verify.host_round_trip import prove_canary
@@ -58,25 +50,26 @@ class Canaries(Feature):
         *_: object,
         **__: object,
     ) -> None:
-        if not (end_idx == len(req.origin_input_ids) and _is_wanted(req)):
+        if end_idx != len(req.origin_input_ids) or not (canary := Canary.of(req.origin_input_ids)):
             return
         rank, paths = prefill_rank(scheduler.disagg_prefill_bootstrap_queue.kv_manager), [DIRECT]
         if rank.sends:
-            wanted = next((path for path in (GATHERED, MAPPED) if path in req.rid), DIRECT)
+            wanted = DIRECT if canary.path == DELTA else canary.path
             paths = rank.sender.steer(req.bootstrap_room, wanted)
-        self._note(scheduler, req, req.disagg_decode_prefix_len, paths)
+        self._note(canary, req, req.disagg_decode_prefix_len, paths)
 
-    def _received(self, scheduler: VerifyScheduler, batch: Any) -> None:
+    def _received(self, _: VerifyScheduler, batch: Any) -> None:
         for req in batch.reqs:
-            if _is_wanted(req) and not req.retracted_stain:
-                self._note(scheduler, req, req.kv.cache_protected_len, [])
+            if (canary := Canary.of(req.origin_input_ids)) and not req.retracted_stain:
+                self._note(canary, req, req.kv.cache_protected_len, [])
 
-    def _note(self, scheduler: VerifyScheduler, req: Any, prefix: int, paths: list[str]) -> None:
+    def _note(self, canary: Canary, req: Any, prefix: int, paths: list[str]) -> None:
+        scheduler: VerifyScheduler = self.context.scheduler
         pool, tokens = scheduler.token_to_kv_pool_allocator.get_kvcache(), len(req.origin_input_ids)
         sent = digests(pool, items_of(scheduler, req, tokens, prefix))
         kept = {"kv": items_of(scheduler, req, tokens, 0)["kv"][: pages_before_window(tokens)]}
         record = Record(sent, digests(pool, kept), prefix // LOGICAL_PAGE_TOKENS, paths, None)
-        self._records[req.rid] = (time.monotonic(), record, req)
+        self._records[canary.name] = (time.monotonic(), record, req)
         while len(self._records) > _MOST_RECORDS:
             self._records.popitem(last=False)
 
@@ -85,13 +78,9 @@ class Canaries(Feature):
         group, since = get_parallel().attn_tp_group, time.monotonic() - _KEEP_S
         mine = {
             # The host tier may see a request only after it has been sent.
-            rid: record._replace(host_changed=getattr(req, HOST_PROOF, None))._asdict()
-            for rid, (at, record, req) in self._records.items()
+            name: record._replace(host_changed=getattr(req, HOST_PROOF, None))._asdict()
+            for name, (at, record, req) in self._records.items()
             if at > since
         }
         cpu_group = group.cpu_group if group.world_size > 1 else None
         reply.internal_state[STATE_KEY]["canaries"] = GlooGroup(cpu_group).all_gather_json(mine)
-
-
-def _is_wanted(req: Any) -> bool:
-    return is_canary(req.rid) and len(req.origin_input_ids) <= MAX_TOKENS

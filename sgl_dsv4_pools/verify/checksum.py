@@ -21,6 +21,7 @@ from sgl_dsv4_pools.compat.checksum import (
 from sgl_dsv4_pools.compat.feature import Context, Feature
 from sgl_dsv4_pools.pd.health import health_of
 from sgl_dsv4_pools.protocol.canary import Digests, locate, syndromes
+from sgl_dsv4_pools.protocol.causes import Cause
 from sgl_dsv4_pools.verify.canaries import items_of
 from sgl_dsv4_pools.verify.digests import digests
 
@@ -67,7 +68,7 @@ class Checksums(Feature):
                 if entry:
                     reason = f"KV checksum mismatch in {entry}"
                     logger.error("dsv4-pools: room %s: %s", req.bootstrap_room, reason)
-                    self._health.failed(req.bootstrap_room, reason)
+                    self._health.failed(req.bootstrap_room, Cause.CHECKSUM.reason(reason))
                     setattr(req, _DIFFERING, reason)
 
     def _digests(self, req: Any, tokens: int, prefix_tokens: int) -> Digests:

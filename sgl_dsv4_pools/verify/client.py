@@ -1,7 +1,6 @@
 """Canary prompts through a serving fleet, and the digests that its ranks took of them."""
 
 import random
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,18 +12,26 @@ from sgl_dsv4_pools.protocol.canary import (
     GATHERED,
     HOST,
     MAPPED,
-    PREFIX,
+    TOKEN_IDS,
+    Canary,
     Record,
     differing,
 )
 from sgl_dsv4_pools.protocol.description import shown
-from sgl_dsv4_pools.verify.fleet import HttpFailure, Info, ask, our_states, server_info
+from sgl_dsv4_pools.verify.fleet import (
+    HttpFailure,
+    Info,
+    ask,
+    dynamo_hosts,
+    our_states,
+    server_info,
+)
 
 PROVED, DIFFERS, NOT_REACHED = "proved", "differs", "not reached"
 RECEIVED = "received"
-_PROMPT_TOKENS, _TOKEN_IDS = 2400, range(200, 1000)
+_PROMPT_TOKENS = 2400
 _MOST_PROMPTS_A_ROUND = 8  # of four canaries each: a rank remembers 32
-_ANSWER_S = 120
+_ANSWER_TOKENS, _ANSWER_S = 2, 120
 _MOST_NAMED = 4  # of the entries that differ
 
 
@@ -60,13 +67,15 @@ class Verifier:
         self._results: dict[tuple[Group, str], Result] = {}
         self._unable: set[Group] = set()
         self._asked_to_map: dict[Group, set[Group]] = {}  # the decodes, by prefill
-        for url, info in self._infos().items():
+        infos = self._infos()
+        for url, info in infos.items():
             self._expect(url, info)
+        self._dynamo_model = _dynamo_model(infos) if dynamo_hosts(router) is not None else None
         for role in ("prefill", "decode"):
             if not any(group.role == role for group, _ in self._results):
                 raise ConfigError(
-                    f"no {role} server is behind {router}. Give the address of SGLang's router, "
-                    "or name each server with --server."
+                    f"no {role} server is behind {router}. Give the address of SGLang's router "
+                    "or Dynamo's frontend, or name each server with --server."
                 )
 
     @property
@@ -89,8 +98,8 @@ class Verifier:
                 self._send_prompt() for _ in range(min(len(groups) // 2, _MOST_PROMPTS_A_ROUND))
             ]
             infos = self._infos()
-            for rids in sent:
-                self._judge({path: list(_seen(infos, rid)) for path, rid in rids.items()})
+            for names in sent:
+                self._judge({path: list(_seen(infos, name)) for path, name in names.items()})
         for prefill in self._asked_to_map:
             self._excuse_from_mapping(prefill)
 
@@ -119,20 +128,32 @@ class Verifier:
 
     def _send_prompt(self) -> dict[str, str]:
         """A new prompt for each way of sending, and the gathered one again for decode's cache."""
-        rids, wanted = {}, {DIRECT, GATHERED, *(path for _, path in self._results)}
+        names, wanted = {}, {DIRECT, GATHERED, *(path for _, path in self._results)}
         for path in (path for path in (DIRECT, MAPPED, GATHERED, DELTA) if path in wanted):
             if path != DELTA:
-                prompt = random.SystemRandom().choices(_TOKEN_IDS, k=_PROMPT_TOKENS)
-            rids[path] = f"{PREFIX}{path}-{secrets.token_hex(8)}"
-            sampling = {"max_new_tokens": 2, "temperature": 0}
-            body = {"rid": rids[path], "input_ids": prompt, "sampling_params": sampling}
+                prompt = random.SystemRandom().choices(TOKEN_IDS, k=_PROMPT_TOKENS)
+            canary = Canary.new(path)
+            names[path] = canary.name
             self.num_canaries += 1
             try:
-                ask(self._router, "/generate", self._key, body, _ANSWER_S)
+                self._generate(canary.name, canary.marked(prompt))
             except HttpFailure as error:
                 self.errors.append(f"a canary failed: {error}")
                 break
-        return rids
+        return names
+
+    def _generate(self, name: str, prompt: list[int]) -> None:
+        body: dict[str, object]
+        if self._dynamo_model is None:
+            sampling = {"max_new_tokens": _ANSWER_TOKENS, "temperature": 0}
+            path, body = (
+                "/generate",
+                {"rid": name, "input_ids": prompt, "sampling_params": sampling},
+            )
+        else:
+            path, body = "/v1/completions", {"model": self._dynamo_model, "prompt": prompt}
+            body |= {"max_tokens": _ANSWER_TOKENS, "temperature": 0}
+        ask(self._router, path, self._key, body, _ANSWER_S)
 
     def _judge(self, canaries: Mapping[str, list[_Seen]]) -> None:
         for path, seen in canaries.items():
@@ -186,15 +207,26 @@ class Verifier:
             )
 
 
-def _seen(infos: Mapping[str, Info], rid: str) -> Iterator[_Seen]:
+def _dynamo_model(infos: Mapping[str, Info]) -> str:
+    """A frontend chooses the workers by the model that a request names."""
+    models = sorted({shown(info.get("served_model_name")) for info in infos.values()})
+    if len(models) != 1:
+        raise ConfigError(
+            f"these workers serve {len(models)} models: {', '.join(models)}. "
+            "Name the workers of one with --server."
+        )
+    return models[0]
+
+
+def _seen(infos: Mapping[str, Info], name: str) -> Iterator[_Seen]:
     for url, info in infos.items():
         for dp_rank, state in enumerate(our_states(info)):
             ranks: list[dict[str, Any]] = state.get("canaries") or []
             try:
                 by_rank = {
-                    at: Record(*(kept[rid][field] for field in Record._fields))
+                    at: Record(*(kept[name][field] for field in Record._fields))
                     for at, kept in enumerate(ranks)
-                    if rid in kept
+                    if name in kept
                 }
             except (KeyError, TypeError):
                 raise ConfigError(

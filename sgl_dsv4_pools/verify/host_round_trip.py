@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.unified_cache.components import ComponentType
 
 from sgl_dsv4_pools.compat.sglang_0_5 import IS_OLDER
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.protocol.canary import HOST_PROOF, MAX_TOKENS, differing, is_canary
+from sgl_dsv4_pools.protocol.canary import HOST_PROOF, MAX_TOKENS, Canary, differing
 from sgl_dsv4_pools.verify.digests import digests
 
 _PAGE = LOGICAL_PAGE_TOKENS
@@ -17,7 +17,7 @@ _PAGE = LOGICAL_PAGE_TOKENS
 def prove_canary(cache: Any, req: Any) -> None:
     """Once its whole prompt is in the tree."""
     num_pages = req.kv.cache_protected_len // _PAGE
-    if num_pages and is_canary(req.rid) and not hasattr(req, HOST_PROOF):
+    if num_pages and Canary.of(req.origin_input_ids) and not hasattr(req, HOST_PROOF):
         setattr(req, HOST_PROOF, round_trip(cache, req, num_pages))
 
 

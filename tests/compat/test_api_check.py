@@ -45,6 +45,7 @@ from sgl_dsv4_pools.compat.api_check import (
     attribute_names,
     members,
 )
+from sgl_dsv4_pools.compat.dynamo import BRIDGE, WORKER_ROUTES
 from sgl_dsv4_pools.compat.model import MODEL_RUNNER
 from sgl_dsv4_pools.compat.server import READY_ROUTE
 from sgl_dsv4_pools.config.features import FEATURES
@@ -59,7 +60,7 @@ def files_of(packages):
 
 
 SERVING = files_of("device pools pd routing hicache indexer sharding verify plugin")
-USERS = [*SERVING, PACKAGE / "compat" / "sglang_0_5.py"]
+USERS = [*SERVING, PACKAGE / "compat" / "sglang_0_5.py", PACKAGE / "compat" / "dynamo.py"]
 DECLARED_PATHS = {
     ".".join(parts[:count])
     for declared in DECLARATIONS
@@ -198,7 +199,9 @@ def test_every_name_that_a_subclass_takes_over_is_declared():
 
 
 def test_every_feature_finds_the_names_that_it_uses():
-    api_check.require_api([*FEATURES, MODEL_RUNNER, READY_ROUTE], sglang.__version__)
+    api_check.require_api(
+        [*FEATURES, MODEL_RUNNER, READY_ROUTE, BRIDGE, WORKER_ROUTES], sglang.__version__
+    )
 
 
 def test_every_declared_name_is_used():

@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sgl_dsv4_pools.pd.health import cause_of
-from sgl_dsv4_pools.protocol.canary import locate, syndromes
+from sgl_dsv4_pools.compat.failures import sglang_cause
+from sgl_dsv4_pools.protocol.canary import Canary, locate, syndromes
+from sgl_dsv4_pools.protocol.causes import Cause, stated_cause
+from sgl_dsv4_pools.protocol.readiness import Peers, why_not_ready
 from sgl_dsv4_pools.routing.prefix_router import PrefixRouter
 
 NAMES = [f"c4/{layer}" for layer in range(150)]
@@ -26,18 +28,45 @@ def test_syndromes_name_the_one_entry_that_differs(sent, data, bit):
 @pytest.mark.parametrize(
     ("reason", "cause"),
     [
-        ("prefill and decode disagree on the state dtype: bfloat16 on prefill", "layout"),
-        ("prefill and decode disagree on the weights, in 6 of 6 layers", "weights"),
-        ("KV checksum mismatch in c4/2", "checksum"),
-        ("decode rank 10.0.0.1:4000 has exited", "peer_down"),
+        ("Lost connection with prefill instance", "peer_down"),
+        ("follow_bootstrap_room mismatch: they disagree on the weights", "other"),
         ("Request 7 timed out after 300.0s in KVPoll.WaitingForInput", "timeout"),
         ("Aborted by AbortReq.", "aborted"),
         ("Failed to send kv chunk of 7 to 10.0.0.1:4000", "transport"),
         ("?", "other"),
     ],
 )
-def test_a_reason_has_a_cause(reason, cause):
-    assert cause_of(reason) == cause
+def test_sglangs_own_reasons_are_sorted_by_their_words(reason, cause):
+    assert (stated_cause(reason), sglang_cause(reason).value) == (None, cause)
+
+
+@given(st.sampled_from(Cause), st.sampled_from(Cause), st.text())
+def test_the_text_of_a_reason_cannot_change_its_cause(cause, quoted, text):
+    assert stated_cause(cause.reason(quoted.reason(text))) is cause
+    assert stated_cause(f"Transfer worker failed: {cause.reason(text)}") is cause
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        ([Peers()], None),
+        ([Peers(0, ["dtype"])], "dtype"),
+        ([Peers(1, ["dtype"])], None),
+        ([Peers(), Peers(0, ["dtype"])], "dtype"),
+        ([Peers(1), Peers(0, ["dtype"])], None),
+    ],
+)
+def test_a_server_is_unready_only_if_no_rank_matches_a_peer(ranks, expected):
+    states = [{"not_ready": rank.why_not_ready(), "peers": rank._asdict()} for rank in ranks]
+    assert why_not_ready(states) == expected
+
+
+@given(st.lists(st.integers(0, 1023), min_size=16, max_size=40))
+def test_a_canary_is_known_by_its_prompt(prompt):
+    canary = Canary.new("gathered")
+    assert Canary.of(prompt) is None
+    assert Canary.of(canary.marked(prompt)) == canary
+    assert len(canary.marked(prompt)) == len(prompt)
 
 
 def prefixes(talk, steps, shared=2):

@@ -1,10 +1,14 @@
 """Pairing through real servers."""
 
+import re
+
 import pytest
-from support.servers import ON, TWO_RANKS, assert_answers_as_cold, check_live, start
+from support.connectors import eventually
+from support.servers import ON, TWO_RANKS, assert_answers_as_cold, check_live, is_ready, start
 
 from sgl_dsv4_pools.testing.pair import generate_body
 from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.server import wait_until_ready
 
 pytestmark = pytest.mark.servers
 
@@ -33,6 +37,28 @@ def test_a_mismatch_is_an_error_twice_in_a_row(cleanup, folder, backend, setting
             server.request("GET", "/dsv4_pools/ready")
     assert pair.decode.metric("sglang:dsv4_pools_refused_peers_total", 'cause="layout"') == 1
     assert all(word in server.log.partition("refus")[2] for server in (pair.prefill, pair.decode))
+    # Decode is ready once it has another prefill, and the odd prefill once that decode is gone.
+    matching = pair.with_prefill("matching", [ON])
+    wait_until_ready(matching.prefill)
+    matching.ask([5] * 300)
+    assert [is_ready(server) for server in (pair.prefill, pair.decode)] == [False, True]
+    layouts = [layout_of(server) for server in (pair.prefill, matching.prefill, pair.decode)]
+    assert layouts[0] != layouts[1] == layouts[2]
+    pair.decode.stop()
+    assert eventually(lambda: is_ready(pair.prefill))
+
+
+def layout_of(server):
+    return re.search(r'dsv4_pools_peers{.*layout="(\w+)"', server.request("GET", "/metrics"))[1]
+
+
+@pytest.mark.slow
+def test_a_mismatch_stays_unready_without_traffic(cleanup, folder):
+    pair = start(cleanup, folder, "mooncake", [ON, "SGLANG_DSV4_COMPRESS_STATE_DTYPE=bf16"], [ON])
+    assert all(reply.exception() for reply in pair.submit(generate_body([5] * 300)))
+    assert not eventually(lambda: is_ready(pair.prefill) or is_ready(pair.decode), 70)
+    pair.prefill.stop()
+    assert eventually(lambda: is_ready(pair.decode))
 
 
 @pytest.mark.slow

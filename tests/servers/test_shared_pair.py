@@ -3,11 +3,13 @@
 from contextlib import ExitStack
 
 import pytest
+from support.connectors import eventually
 from support.servers import (
     TWO_RANKS,
     assert_answers_as_cold,
     check_live,
     checkpoint,
+    is_ready,
     serving,
     start,
     update_weights,
@@ -53,7 +55,10 @@ def test_a_half_finished_rollout_is_refused_by_name(pair, cold, tmp_path):
                 reply.result()
         (error,) = check_live(pair).findings("error")
         assert "disagree on the weights" in error["message"]
+        assert not eventually(lambda: is_ready(pair.prefill) or is_ready(pair.decode), 2.5)
         update_weights(getattr(pair, second), other)
+        # With no request, as a probe would have taken the traffic away.
+        assert eventually(lambda: is_ready(pair.prefill) and is_ready(pair.decode))
         assert pair.ask(prompt).tokens == answer
         assert check_live(pair).json["findings"] == []
 

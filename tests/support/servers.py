@@ -98,6 +98,14 @@ def weights_of(server):
     return info["internal_states"][0]["dsv4_pools"]["weights"]
 
 
+def is_ready(server):
+    try:
+        return server.request("GET", "/dsv4_pools/ready") == "ready"
+    except RunFailed as error:
+        assert "HTTP 503" in str(error)
+        return False
+
+
 def holds_no_page(server):
     """SGLang flushes only when idle, and when idle it dies if any page is unaccounted for."""
     try:

@@ -15,7 +15,9 @@ from sglang.srt.disaggregation.common import conn
 
 from sgl_dsv4_pools.compat.connectors import CommonKVReceiver, KVManager, PrefillServerInfo, RankRow
 from sgl_dsv4_pools.pd.bootstrap import answers, fetch_description
+from sgl_dsv4_pools.pd.decode.refusing_prefills import RefusingPrefills
 from sgl_dsv4_pools.pd.options import Options, bounds_of
+from sgl_dsv4_pools.protocol.causes import Cause
 from sgl_dsv4_pools.protocol.description import (
     CHECKS_LENGTHS,
     NO_SHARDS_SENT,
@@ -36,6 +38,7 @@ from sgl_dsv4_pools.protocol.messages import (
 )
 from sgl_dsv4_pools.protocol.offers import Offer
 from sgl_dsv4_pools.protocol.ranks import Topology
+from sgl_dsv4_pools.protocol.readiness import Peers
 from sgl_dsv4_pools.protocol.weights import WeightDigests
 
 logger = logging.getLogger(__name__)
@@ -50,7 +53,7 @@ _QUERY_WAIT_S = 0.1  # for which the scheduler waits to hear which DP rank has a
 _UNREADABLE = (requests.RequestException, AttributeError, TypeError, ValueError)
 # A stock prefill ignores an abort for a request that has not reached it yet.
 _ABORT_REPEATS = 5
-_KEEP_REFUSAL_S = 60.0  # after the last request for that prefill
+_FORGET_SILENT_S = 60.0  # a refused prefill that does not answer
 
 
 class PrefillPeer(NamedTuple):
@@ -117,7 +120,7 @@ class Receivers:
 class _Refused:
     info: PrefillServerInfo
     verdict: PrefillPeer  # our own, before SGLang's checks
-    wanted_at: float
+    answered_at: float
     is_being_asked: bool = False
 
 
@@ -136,6 +139,14 @@ class PrefillPeers:
         )  # a frozen peer keeps one 5 s
         self._pings: dict[str, Future[bool]] = {}
         self.is_paused = False
+        self.refusing = RefusingPrefills(manager, self._restate_weights, self._background)
+
+    def peers(self) -> Peers:
+        mismatches = self.refusing.reasons()
+        for address, refused in list(self._refused.items()):
+            mismatches[address] = getattr(refused.info, _PEER).refusal
+        matching = set(self._manager.prefill_info_table.copy()) - set(mismatches)
+        return Peers(len(matching), list(mismatches.values()))
 
     def may_ask(self, address: str, rank_queries: dict[str, Any]) -> bool:
         """SGLang would wait 5 s for a frozen prefill, again and again, and all requests with it."""
@@ -212,6 +223,10 @@ class PrefillPeers:
         if any(row.get(_WEIGHTS, weights) != weights for row in receiver.bootstrap_infos or ()):
             self.send_hello(receiver)
 
+    def _restate_weights(self, receiver: CommonKVReceiver) -> WeightDigests:
+        self.send_hello_if_weights_changed(receiver)
+        return self._weights()
+
     def announce_length(self, receiver: CommonKVReceiver) -> None:
         tokens = getattr(receiver, _TOKENS, None)
         if tokens and receiver.bootstrap_infos and peer_of(receiver).states(CHECKS_LENGTHS):
@@ -223,13 +238,14 @@ class PrefillPeers:
         return {} if self.is_paused else self._options.weights()
 
     def check(self) -> None:
+        self.refusing.check()
         for receiver, left in list(self._aborts_to_repeat.items()):
             self._background.submit(receiver._send_abort_notification)
             self._aborts_to_repeat[receiver] = left - 1
             if left == 1:
                 del self._aborts_to_repeat[receiver]
         for address, refused in list(self._refused.items()):
-            if time.monotonic() > refused.wanted_at + _KEEP_REFUSAL_S:
+            if time.monotonic() > refused.answered_at + _FORGET_SILENT_S:
                 self._forget_refusal(address)
             elif not refused.is_being_asked:
                 refused.is_being_asked = True
@@ -240,6 +256,7 @@ class PrefillPeers:
         try:
             info = _fetch_info(address)
             is_same = self._check_peer(address, info) == refused.verdict and info == refused.info
+            refused.answered_at = time.monotonic()
         except _UNREADABLE as error:
             is_same = isinstance(error, requests.Timeout)
         refused.is_being_asked = False
@@ -280,11 +297,9 @@ class PrefillPeers:
         return PrefillPeer(refusal=mismatch(stated, ours))
 
     def _refuse(self, receiver: CommonKVReceiver, reason: str, prefill_dp_rank: int) -> None:
-        if refused := self._refused.get(receiver.bootstrap_addr):
-            refused.wanted_at = time.monotonic()
         receiver.abort_notified = True
         self._background.submit(self._tell_of_refusal, copy.copy(receiver), reason, prefill_dp_rank)
-        self._manager.record_failure(receiver.bootstrap_room, reason)
+        self._manager.record_failure(receiver.bootstrap_room, Cause.LAYOUT.reason(reason))
         self._manager.update_status(receiver.bootstrap_room, KVPoll.Failed)
         receiver.conclude_state = KVPoll.Failed
 

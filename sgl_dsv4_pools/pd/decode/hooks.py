@@ -138,9 +138,14 @@ def name_pages(
 
 @replaces(CommonKVManager.apply_prefill_status)
 def hear_refusal(stock: Stock, decode: KVManager, *, bootstrap_room: int, **status: object) -> None:
-    receiver = decode_rank(decode).receivers.get(bootstrap_room)
-    if receiver and status.get("failure_reason") == UNKNOWN_DECODE:
-        receiver.invalidate_cached_bootstrap_infos()  # so that the next request registers again
+    rank, reason = decode_rank(decode), status.get("failure_reason")
+    if receiver := rank.receivers.get(bootstrap_room):
+        if reason == UNKNOWN_DECODE:
+            receiver.invalidate_cached_bootstrap_infos()  # so that the next request registers again
+        elif reason:
+            rank.prefills.refusing.note_failure(receiver, str(reason))
+        elif status.get("status") == KVPoll.Success:
+            rank.prefills.refusing.note_success(receiver)
     stock(bootstrap_room=bootstrap_room, **status)
 
 

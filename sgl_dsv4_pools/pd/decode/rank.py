@@ -15,7 +15,9 @@ from sgl_dsv4_pools.pd.mtp import DraftSWAPages
 from sgl_dsv4_pools.pd.options import Options, device_of, reachable_memory, regions_of
 from sgl_dsv4_pools.pd.rank import Rank, rank_of
 from sgl_dsv4_pools.pd.transfer.p2p import offer_pools
+from sgl_dsv4_pools.protocol.causes import Cause
 from sgl_dsv4_pools.protocol.messages import Address
+from sgl_dsv4_pools.protocol.readiness import Peers
 
 
 class DecodeRank(Rank):
@@ -39,6 +41,9 @@ class DecodeRank(Rank):
     def checks(self) -> Iterator[Callable[[], None]]:
         yield from (self.prefills.check, self._fail_rooms_of_exited, self.held_pages.check)
 
+    def peers(self) -> Peers:
+        return self.prefills.peers()
+
     def set_paused(self, is_paused: bool) -> None:
         """Prefill compares the weights of requests that it has yet to start."""
         self.prefills.is_paused = is_paused
@@ -61,7 +66,8 @@ class DecodeRank(Rank):
     def _fail(self, receiver: CommonKVReceiver, rank: int, address: Address) -> None:
         decode, room = self.manager, receiver.bootstrap_room
         if rank not in decode.prefill_response_tracker.get(room, ()) and is_open(decode, room):
-            reason = "prefill rank {}:{} of {} has exited".format(*address, receiver.bootstrap_addr)
+            text = "prefill rank {}:{} of {} has exited".format(*address, receiver.bootstrap_addr)
+            reason = Cause.PEER_DOWN.reason(text)
             decode.apply_prefill_status(
                 bootstrap_room=room, status=KVPoll.Failed, prefill_rank=rank, failure_reason=reason
             )

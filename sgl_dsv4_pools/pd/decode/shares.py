@@ -23,6 +23,7 @@ from sgl_dsv4_pools.compat.connectors import (
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, pages_before_window
 from sgl_dsv4_pools.pd.deferred_release import release_timeout_s
 from sgl_dsv4_pools.pd.health import Health
+from sgl_dsv4_pools.protocol.causes import Cause
 from sgl_dsv4_pools.protocol.shares import SHARE, Claim, Load, Verdict, total, verdicts
 
 _STANDING = "dsv4_pools_standing"  # on a receiver
@@ -91,7 +92,8 @@ class Shares:
             is_stuck = verdict is Verdict.STUCK
             standing.stuck_since = min(standing.stuck_since, now) if is_stuck else math.inf
             if is_stuck and now > standing.stuck_since + _PATIENCE * release_timeout_s():
-                reason = f"timed out waiting for memory that failed requests hold. {_WAY_OUT}"
+                text = f"timed out waiting for memory that failed requests hold. {_WAY_OUT}"
+                reason = Cause.TIMEOUT.reason(text)
                 self._decode.record_failure(request.kv_receiver.bootstrap_room, reason)
                 request.kv_receiver.abort()
             elif standing.is_kept_back and not standing.has_answer:

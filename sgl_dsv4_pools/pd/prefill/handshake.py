@@ -27,6 +27,7 @@ from sgl_dsv4_pools.pd.fence import stop_retransmitting
 from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.pd.prefill.request_checks import RequestChecks
 from sgl_dsv4_pools.protocol import messages
+from sgl_dsv4_pools.protocol.causes import Cause
 from sgl_dsv4_pools.protocol.checks import items_held, out_of_bounds, size_mismatch
 from sgl_dsv4_pools.protocol.description import (
     CHECKS_LENGTHS,
@@ -45,6 +46,7 @@ from sgl_dsv4_pools.protocol.messages import (
     Refusal,
 )
 from sgl_dsv4_pools.protocol.offers import Offer
+from sgl_dsv4_pools.protocol.readiness import Peers
 from sgl_dsv4_pools.protocol.weights import WeightDigests, weights_mismatch
 
 logger = logging.getLogger(__name__)
@@ -76,7 +78,23 @@ class DecodePeers:
         # Whether each decode rank's latest rooms came with their pages, or as an abort first.
         self._recent: OrderedDict[tuple[Address, int], bool] = OrderedDict()
         self._has_warned = False
-        self.requests = RequestChecks(manager, self._weights_differ, self._refuse_room)
+        self._refused_by: dict[Address, str] = {}  # such a decode never registers
+        self._had_other_weights: set[Address] = set()  # at their last request
+        self._unreachable: set[Address] = set()  # of those that do not match
+        self._route_url: str | None = None
+        self._published_weights: WeightDigests = {}
+        self.requests = RequestChecks(manager, self._check_weights, self._refuse_room)
+
+    def peers(self) -> Peers:
+        mismatches = self._mismatches()
+        present = [why for address, why in mismatches.items() if address not in self._unreachable]
+        return Peers(len(self._peers.copy().keys() - mismatches.keys()), present)
+
+    def _mismatches(self) -> dict[Address, str]:
+        # A decode states new weights with its next request, so only a refusal shows a mismatch.
+        reasons = {at: self._weights_differ(at) for at in self._had_other_weights.copy()}
+        reasons |= {at: peer.refusal for at, peer in self._peers.copy().items() if peer.refusal}
+        return {at: reason for at, reason in reasons.items() if reason} | self._refused_by
 
     def publish(self, put: Callable[[str, object], None], route_url: str, proves: bool) -> None:
         self._route_url = route_url
@@ -88,7 +106,8 @@ class DecodePeers:
         self.requests.reject(room, why)
         ranks, manager = get_parallel(), self._manager
         if (
-            ranks.num_dp_ranks > 1
+            self._route_url
+            and ranks.num_dp_ranks > 1
             and manager.prefill_dp_rank == manager._prefill_unique_rank() == 0
         ):
             bootstrap.claim_room(self._route_url, room, manager.prefill_dp_rank)
@@ -98,7 +117,9 @@ class DecodePeers:
 
     def handle(self, stock: Callable[[object], None], body: Any) -> None:
         if isinstance(body, Refusal) and body.room is not None:
-            self._refuse_room(body.room, body.reason)
+            self.note_present(body.sender)
+            self._refused_by[body.sender] = body.reason
+            self._refuse_room(body.room, Cause.LAYOUT.reason(body.reason))
         elif isinstance(body, Hello | Refusal):
             self._take_hello(body)
         elif isinstance(body, PromptLength):
@@ -136,6 +157,7 @@ class DecodePeers:
         self, room: int, pages: PageIds, state: StateIds | None, aux: int | None
     ) -> None:
         if reason := out_of_bounds("prefill", self._own_bounds, pages, state or (), aux):
+            reason = Cause.BAD_PAGES.reason(reason)
             self._manager.conclude_failure(bootstrap_room=room, failure_reason=reason)
 
     def check(self) -> None:
@@ -150,6 +172,12 @@ class DecodePeers:
         if now >= self._next_probe:
             self._next_probe = now + _PROBE_EVERY_S
             self._probe_all(now)
+        states = self._probes.look(self._mismatches())
+        self._unreachable = {at for at, state in states.items() if state is not PeerState.ALIVE}
+        weights = self._options.weights()
+        if self._route_url and self._had_other_weights and weights != self._published_weights:
+            bootstrap.publish_weights(self._route_url, weights)  # for the refused to compare
+            self._published_weights = weights
 
     def _probe_all(self, now: float) -> None:
         observations = {
@@ -164,6 +192,8 @@ class DecodePeers:
             lambda at, _: observations[states.get(at, PeerState.ALIVE)], now
         ):
             self._hellos.pop(address, None)
+            self._refused_by.pop(address, None)
+            self._had_other_weights.discard(address)
             # SGLang would serve one that returns, so the verdict stays with its own record.
             for info in self._registrations_of(address)[-1:]:
                 setattr(info, _VERDICT, self._peers.get(address))
@@ -208,6 +238,7 @@ class DecodePeers:
     def _register(self, stock: Callable[[object], None], info: KVArgsRegisterInfo) -> None:
         address = (info.endpoint, info.dst_port)
         self.note_present(address)
+        self._refused_by.pop(address, None)
         try:
             peer = self._peers[address] = self._check_peer(info, self._hellos.pop(address, None))
             if peer.refusal is None:
@@ -289,14 +320,25 @@ class DecodePeers:
     def _objection(self, info: TransferInfo) -> str | None:
         address = (info.endpoint, info.dst_port)
         if not self._came_with_pages(address, info.room, True):
-            return "decode gave this request up before its pages were named"
-        peer = self._recall(address) or DecodePeer(UNKNOWN_DECODE)
-        if peer.refusal or info.is_dummy:
-            return peer.refusal
+            return Cause.ABORTED.reason("decode gave this request up before its pages were named")
+        if not (peer := self._recall(address)):
+            return UNKNOWN_DECODE
+        if peer.refusal:
+            return Cause.LAYOUT.reason(peer.refusal)
+        if info.is_dummy:
+            return None
         bounds, state = peer.bounds, info.dst_state_indices or ()
         if getattr(info, "dst_device_kv_indices", None) is not None:  # HiSparse's host pages
             bounds = bounds._replace(kv_pages=None)
-        return out_of_bounds("decode", bounds, info.dst_kv_indices, state, info.dst_aux_index)
+        reason = out_of_bounds("decode", bounds, info.dst_kv_indices, state, info.dst_aux_index)
+        return reason and Cause.BAD_PAGES.reason(reason)
+
+    def _check_weights(self, address: Address) -> str | None:
+        if reason := self._weights_differ(address):
+            self._had_other_weights.add(address)
+        else:
+            self._had_other_weights.discard(address)
+        return reason
 
     def _weights_differ(self, address: Address) -> str | None:
         theirs = self._peers.get(address, DecodePeer()).weights

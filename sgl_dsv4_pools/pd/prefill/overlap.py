@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_parallel
 from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.feature import Feature
 from sgl_dsv4_pools.compat.server import EarlySendScheduler, Req
-from sgl_dsv4_pools.protocol.canary import is_canary
+from sgl_dsv4_pools.protocol.canary import Canary
 
 
 class EarlySend(Feature):
@@ -107,7 +107,7 @@ def _may_send_first(scheduler: EarlySendScheduler, batch: Any) -> bool:
         return False
     if get_parallel().pp_size > 1 or cache.disable or not hasattr(cache, "tree_core"):
         return False
-    if req.session is not None or is_canary(req.rid):  # whose host proof uses spare pages
+    if req.session is not None or Canary.of(req.origin_input_ids):  # its check uses spare pages
         return False
     tokens, tree = req.full_untruncated_fill_ids[: req.extend_end], cache.tree_core
     key = RadixKey.from_req(req, tokens, is_bigram=tree.is_eagle)

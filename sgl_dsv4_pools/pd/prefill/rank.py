@@ -12,6 +12,8 @@ from sgl_dsv4_pools.pd.prefill.handshake import DecodePeers
 from sgl_dsv4_pools.pd.prefill.sender import KVSender
 from sgl_dsv4_pools.pd.rank import Rank, rank_of
 from sgl_dsv4_pools.pd.transfer.plan import CostModel
+from sgl_dsv4_pools.protocol.causes import Cause
+from sgl_dsv4_pools.protocol.readiness import Peers
 
 
 class PrefillRank(Rank):
@@ -37,6 +39,9 @@ class PrefillRank(Rank):
             yield from (self._fail_rooms_of_exited, self.decodes.requests.check)
         if self.sends:
             yield self.sender.check
+
+    def peers(self) -> Peers:
+        return self.decodes.peers()
 
     def note_chunk(
         self,
@@ -66,7 +71,7 @@ class PrefillRank(Rank):
         dead = self.probes.exited(address for targets in waiting.values() for address in targets)
         for room, targets in waiting.items():
             if gone := dead.intersection(targets):
-                reason = "decode rank {}:{} has exited".format(*gone.pop())
+                reason = Cause.PEER_DOWN.reason("decode rank {}:{} has exited".format(*gone.pop()))
                 living = [target for target in targets if target not in dead]
                 prefill.conclude_failure(bootstrap_room=room, failure_reason=reason, targets=living)
 

@@ -14,6 +14,7 @@ from typing import Any
 from sglang.srt.disaggregation.base.conn import KVPoll
 
 from sgl_dsv4_pools.compat.connectors import CommonKVSender, KVManager, TransferInfo
+from sgl_dsv4_pools.protocol.causes import Cause
 from sgl_dsv4_pools.protocol.checks import length_mismatch
 from sgl_dsv4_pools.protocol.description import shown
 from sgl_dsv4_pools.protocol.messages import Address, PromptLength
@@ -79,7 +80,8 @@ class RequestChecks:
 
     def reject(self, room: int, why: str) -> None:
         """This server has turned the request away, so nothing else would tell decode."""
-        prefill, reason = self._prefill, f"prefill rejected this request: {shown(why)}"
+        prefill = self._prefill
+        reason = Cause.OTHER.reason(f"prefill rejected this request: {shown(why)}")
         with self._lock:
             if self._sender_of(room):  # it was a duplicate of one that runs
                 return
@@ -104,8 +106,10 @@ class RequestChecks:
     def _differ(self, sender: CommonKVSender, info: TransferInfo) -> str | None:
         ours, theirs = getattr(sender, _TOKENS, None), self._decode_tokens.get(info.room)
         if reason := length_mismatch(ours, theirs):
-            return reason
-        return None if info.is_dummy else self._weights_differ((info.endpoint, info.dst_port))
+            return Cause.OTHER.reason(reason)
+        if not info.is_dummy and (reason := self._weights_differ((info.endpoint, info.dst_port))):
+            return Cause.WEIGHTS.reason(reason)
+        return None
 
     def _tell_soon(self, room: int) -> None:
         self._to_tell.setdefault(room, time.monotonic() + _RETRY_S)

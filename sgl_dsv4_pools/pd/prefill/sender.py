@@ -39,6 +39,7 @@ from sgl_dsv4_pools.pd.transfer.p2p import MappedPools
 from sgl_dsv4_pools.pd.transfer.pipeline import Link, PageGroup, Pipeline, TransferBatch
 from sgl_dsv4_pools.pd.transfer.plan import CostModel, Entries, PagePairs
 from sgl_dsv4_pools.pd.transfer.staging import Staging
+from sgl_dsv4_pools.protocol.causes import Cause
 from sgl_dsv4_pools.protocol.messages import Address
 
 _ANY_PAGE = 1 << 31
@@ -247,7 +248,8 @@ def checked_pages(
         ("decode", pages.target, target_pages or _ANY_PAGE),
     ):
         if ids and not (min(ids) >= 0 and max(ids) < held):
-            raise ValueError(f"{side} page ids {min(ids)} to {max(ids)} lie outside its pool")
+            text = f"{side} page ids {min(ids)} to {max(ids)} lie outside its pool"
+            raise ValueError(Cause.BAD_PAGES.reason(text))
     return pages
 
 
