@@ -1,4 +1,4 @@
-# A pair under Dynamo's operator. The image is Dynamo's SGLang runtime with this package installed.
+# A pair under Dynamo's operator. deploy/Dockerfile builds the image.
 # Dynamo parses the command line before any plugin loads, so our settings are variables.
 apiVersion: nvidia.com/v1alpha1
 kind: DynamoGraphDeployment
@@ -13,7 +13,7 @@ spec:
       replicas: 1
       extraPodSpec:
         mainContainer:
-          image: dynamo-sglang-dsv4-pools:1.6.1
+          image: dynamo-sglang-dsv4-pools:1.6.1-sglang1.0.1
     prefill:
       componentType: worker
       subComponentType: prefill
@@ -22,7 +22,10 @@ spec:
         limits: {gpu: "4"}
       extraPodSpec:
         mainContainer:
-          image: dynamo-sglang-dsv4-pools:1.6.1
+          image: dynamo-sglang-dsv4-pools:1.6.1-sglang1.0.1
+          readinessProbe:
+            httpGet: {path: /engine/dsv4_pools/ready, port: 9090}
+            timeoutSeconds: 10
           command: [python3, -m, dynamo.sglang]
           args:
             - --model-path=deepseek-ai/DeepSeek-V4-Flash
@@ -41,7 +44,10 @@ spec:
         limits: {gpu: "4"}
       extraPodSpec:
         mainContainer:
-          image: dynamo-sglang-dsv4-pools:1.6.1
+          image: dynamo-sglang-dsv4-pools:1.6.1-sglang1.0.1
+          readinessProbe:
+            httpGet: {path: /engine/dsv4_pools/ready, port: 9090}
+            timeoutSeconds: 10
           command: [python3, -m, dynamo.sglang]
           args:
             - --model-path=deepseek-ai/DeepSeek-V4-Flash

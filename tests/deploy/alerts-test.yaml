@@ -1,17 +1,49 @@
 # Each rule fires for the ill server, and not for the well one.
 rule_files: [../../deploy/alerts.yaml]
 tests:
+  # The only prefill has another layout, so neither decode matches any peer.
   - interval: 1m
     input_series:
-      - {series: 'sglang:dsv4_pools_ready{instance="ill"}', values: 0x30}
-      - {series: 'sglang:dsv4_pools_ready{instance="well"}', values: 1x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="ill",layout="b",state="matching"}', values: 0x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="ill",layout="b",state="mismatched"}', values: 2x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="well",layout="a",state="matching"}', values: 0x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="well",layout="a",state="mismatched"}', values: 1x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="also-well",layout="a",state="matching"}', values: 0x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="also-well",layout="a",state="mismatched"}', values: 1x30}
     alert_rule_test:
       - eval_time: 20m
         alertname: Dsv4CannotPair
         exp_alerts:
           - exp_labels: {instance: ill, severity: critical}
             exp_annotations:
-              summary: This server refuses every peer. Its log names the setting that differs.
+              summary: This server differs from its peers. Its log names the setting or the weights.
+  # One of two prefills has other weights.
+  - interval: 1m
+    input_series:
+      - {series: 'sglang:dsv4_pools_peers{instance="ill",layout="a",state="matching"}', values: 0x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="ill",layout="a",state="mismatched"}', values: 1x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="well",layout="a",state="matching"}', values: 1x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="well",layout="a",state="mismatched"}', values: 0x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="decode",layout="a",state="matching"}', values: 1x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="decode",layout="a",state="mismatched"}', values: 1x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: Dsv4CannotPair
+        exp_alerts:
+          - exp_labels: {instance: ill, severity: critical}
+            exp_annotations:
+              summary: This server differs from its peers. Its log names the setting or the weights.
+  # Two models are served, and nothing is wrong.
+  - interval: 1m
+    input_series:
+      - {series: 'sglang:dsv4_pools_peers{instance="well",layout="a",state="matching"}', values: 1x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="well",layout="a",state="mismatched"}', values: 0x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="other-model",layout="b",state="matching"}', values: 1x30}
+      - {series: 'sglang:dsv4_pools_peers{instance="other-model",layout="b",state="mismatched"}', values: 0x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: Dsv4CannotPair
+        exp_alerts: []
   - interval: 1m
     input_series:
       - {series: 'sglang:dsv4_pools_failed_handoffs_total{instance="ill",cause="checksum"}', values: 0x15 1x15}
@@ -25,15 +57,17 @@ tests:
               summary: KV arrived changed. Run dsv4-pools verify to find the server and the path.
   - interval: 1m
     input_series:
-      - {series: 'sglang:dsv4_pools_refused_peers_total{instance="ill"}', values: 0x15 1x15}
-      - {series: 'sglang:dsv4_pools_refused_peers_total{instance="well"}', values: 3x30}
+      - {series: 'sglang:dsv4_pools_feature_active{instance="ill",feature="host",dp_rank="0"}', values: 1x30}
+      - {series: 'sglang:dsv4_pools_feature_active{instance="ill",feature="host",dp_rank="1"}', values: 0x30}
+      - {series: 'sglang:dsv4_pools_feature_active{instance="well",feature="host",dp_rank="0"}', values: 0x30}
+      - {series: 'sglang:dsv4_pools_feature_active{instance="well",feature="host",dp_rank="1"}', values: 0x30}
     alert_rule_test:
       - eval_time: 20m
-        alertname: Dsv4PeerRefused
+        alertname: Dsv4FeatureOffOnSomeRanks
         exp_alerts:
-          - exp_labels: {instance: ill, severity: warning}
+          - exp_labels: {instance: ill, feature: host, severity: warning}
             exp_annotations:
-              summary: A peer has another cache layout. Run dsv4-pools check --live on the router.
+              summary: Only some ranks run this feature. The start-up line of the others says why not.
   - interval: 1m
     input_series:
       - {series: 'sglang:dsv4_pools_failed_handoffs_total{instance="ill",cause="timeout"}', values: 0+10x30}
@@ -44,7 +78,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: ill, cause: timeout, severity: warning}
             exp_annotations:
-              summary: Handoffs keep failing, for the cause in this alert's label.
+              summary: KV transfers keep failing, for the cause in this alert's label.
   - interval: 1m
     input_series:
       - {series: 'sglang:dsv4_pools_held_pages{instance="ill"}', values: 5x30}

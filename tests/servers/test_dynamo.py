@@ -1,4 +1,4 @@
-"""Under Dynamo, on the SGLang release that it ships."""
+"""Under Dynamo, on the SGLang releases that it ships, and what it cannot do on a later one."""
 
 import json
 import os
@@ -8,7 +8,8 @@ from support import release_folder
 from support.connectors import eventually
 from support.servers import ON, assert_answers_as_cold
 
-from sgl_dsv4_pools.testing.dynamo import DynamoPair, as_variables
+from sgl_dsv4_pools.compat.dynamo import needs_bridge
+from sgl_dsv4_pools.testing.dynamo import DynamoPair, Worker, as_variables
 from sgl_dsv4_pools.testing.network import free_port
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import ON_CPU, wait_until_ready
@@ -18,7 +19,9 @@ HOST_TIER = ["--enable-hierarchical-cache", "--hicache-size=1", "--max-total-tok
 HOST_TIER += ["--swa-full-tokens-ratio=0.9"]
 
 
-@pytest.fixture(params=["0.5.21", pytest.param("0.5.23", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=["0.5.21", *(pytest.param(r, marks=pytest.mark.slow) for r in ("0.5.22", "0.5.23"))]
+)
 def release(request, monkeypatch):
     paths = [str(release_folder(request.param)), os.environ.get("PYTHONPATH", "")]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
@@ -58,3 +61,22 @@ def test_dynamo_is_told_of_a_mismatch_by_name(cleanup, folder, release):
             pair.ask([5] * 300)
     assert "disagree on the state dtype: bfloat16 on prefill, float32 on decode" in pair.decode.log
     assert pair.decode.metric("sglang:dsv4_pools_refused_peers_total", 'cause="layout"') == 1
+    with pytest.raises(RunFailed, match=r"HTTP 500.*state dtype"):
+        pair.decode.request("GET", "/engine/dsv4_pools/ready")
+
+
+@pytest.mark.parametrize(
+    ("pin", "release", "expected"),
+    [("0.5.21", "1.0.1", True), ("0.5.22", "0.5.22", False), ("1.0.1", "1.0.1", False)],
+)
+def test_only_a_dynamo_for_an_older_sglang_is_bridged(pin, release, expected):
+    requirements = ["sglang-kernel==0.3.1", f"sglang[diffusion]=={pin}; extra == 'sglang'"]
+    assert needs_bridge(requirements, release) is expected
+
+
+def test_gateway_workers_are_refused_before_the_model_loads(cleanup, folder):
+    words = [ON, "--gateway-workers=2"]
+    worker = cleanup.enter_context(Worker("prefill", folder, words, ON_CPU, "nixl", free_port()))
+    with pytest.raises(RunFailed, match="Drop --gateway-workers"):
+        wait_until_ready(worker)
+    assert "Load weight" not in worker.log

@@ -1,15 +1,14 @@
 """A pair behind SGLang's router: `verify`, the running check, and what the dashboards query."""
 
 import json
-import re
 import threading
 from contextlib import ExitStack
 
 import pytest
-import yaml
-from support import ROOT, SMALL
+from support import SMALL
 from support.commands import run
 from support.connectors import eventually
+from support.dashboards import unserved_selectors
 from support.servers import ON, routed, start, start_router
 from support.surface import RELEASED, keys_of, missing_metrics
 
@@ -105,15 +104,5 @@ def test_the_released_metrics_and_server_info_are_served(fleet, role):
 
 def test_every_metric_that_a_panel_or_alert_queries_is_served(fleet):
     routed(fleet.router, [9] * 600)
-    folder = ROOT / "deploy"
-    panels = json.loads((folder / "grafana.json").read_text())["panels"]
-    (group,) = yaml.safe_load((folder / "alerts.yaml").read_text())["groups"]
-    queries = [t["expr"] for p in panels for t in p["targets"]] + [
-        r["expr"] for r in group["rules"]
-    ]
     text = "".join(server.request("GET", "/metrics") for server in (fleet.prefill, fleet.decode))
-    for query in queries:
-        selectors = re.findall(r"(sglang:\w+)(?:{(\w+=\"\w+\")})?", query)
-        assert selectors, query
-        for name, label in selectors:
-            assert re.search(rf"^{name}{{.*{label}", text, re.M), query
+    assert unserved_selectors(text) == []

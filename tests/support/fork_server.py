@@ -31,11 +31,19 @@ _MESSAGE_BYTES, _MOST_FDS = 1 << 17, 64
 _HIGH_FD = 512  # above any that a command is given
 _SCHEDULER_NAP_S = 0.01
 _NIXL_NAP_US = 10_000
-# Settings that SGLang reads at import, and the module constant that holds each.
+# Settings that SGLang reads at import, and the constants below `sglang.srt` that hold each.
 _CONSTANTS = {
-    "SGLANG_TEST_RETRACT": "sglang.srt.managers.scheduler:TEST_RETRACT",
-    "SGLANG_TEST_RETRACT_INTERVAL": "sglang.srt.managers.scheduler:TEST_RETRACT_INTERVAL",
-    "SGLANG_OPT_USE_ONLINE_COMPRESS": "sglang.srt.mem_cache.deepseek_v4_memory_pool:ONLINE_C128",
+    "SGLANG_TEST_RETRACT": ["managers.scheduler:TEST_RETRACT"],
+    "SGLANG_TEST_RETRACT_INTERVAL": ["managers.scheduler:TEST_RETRACT_INTERVAL"],
+    "SGLANG_OPT_USE_ONLINE_COMPRESS": ["mem_cache.deepseek_v4_memory_pool:ONLINE_C128"],
+    "SGLANG_LOG_FORWARD_ITERS": [
+        "managers.scheduler_components.metrics_reporter:LOG_FORWARD_ITERS"
+    ],
+    "SGLANG_REQUEST_STATE_WAIT_TIMEOUT": ["managers.tokenizer_manager:_REQUEST_STATE_WAIT_TIMEOUT"],
+    "SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": [
+        "disaggregation.decode:CLIP_MAX_NEW_TOKEN",
+        "managers.scheduler_components.prefill_admission:CLIP_MAX_NEW_TOKENS",
+    ],
 }
 
 
@@ -138,7 +146,8 @@ def _serve(connection, fixed_settings):
         if not message:
             os._exit(0)
         command = Command(*pickle.loads(message))
-        if any(command.environment.get(name) != value for name, value in fixed_settings.items()):
+        if differing := [n for n, v in fixed_settings.items() if command.environment.get(n) != v]:
+            print(f"not forking, as SGLang reads {differing} at import", file=sys.stderr)
             connection.send(pickle.dumps(None))
         elif _fork_orphan():
             if command.new_session:
@@ -194,8 +203,8 @@ def _set_environment(environment):
     os.environ.clear()
     os.environ.update(environment)
     for name in _CONSTANTS.keys() & environment.keys():
-        module, _, constant = _CONSTANTS[name].partition(":")
-        setattr(sys.modules[module], constant, getattr(envs, name).get())
+        for module, constant in (path.split(":") for path in _CONSTANTS[name]):
+            setattr(sys.modules[f"sglang.srt.{module}"], constant, getattr(envs, name).get())
     if any(name.startswith("DSV4_WEIGHTLESS_") for name in environment):
         from sgl_dsv4_pools.testing.weightless.adaptations import requested_patches
 

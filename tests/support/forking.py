@@ -13,7 +13,11 @@ from sgl_dsv4_pools.testing.server import LAUNCH_SERVER
 from sgl_dsv4_pools.testing.weightless.setup import environment
 from support import ROOT, fork_server
 
-_FORKED = (LAUNCH_SERVER, (sys.executable, "-m", process_object.__name__))
+_FORKED = (
+    LAUNCH_SERVER,
+    (sys.executable, "-m", "dynamo.sglang"),
+    (sys.executable, "-m", process_object.__name__),
+)
 _TESTS = str(ROOT / "tests")
 # None of these may import prometheus_client, which reads a launcher's settings at import.
 _PRELOADED = (
