@@ -65,7 +65,7 @@ def is_dynamo_worker() -> bool:
 
 def needs_bridge(dynamo_requirements: list[str], sglang_release: str) -> bool:
     """Whether Dynamo's package asks for an SGLang before 1.0, and has been given a later one."""
-    pins = (re.match(r"sglang\b[^=;]*==([\d.]+)", each) for each in dynamo_requirements)
+    pins = (re.match(r"sglang(?:\[.*\])?==([\d.]+)", each) for each in dynamo_requirements)
     is_for_older = any(pin and not gets_every_feature(pin[1]) for pin in pins)
     return is_for_older and gets_every_feature(sglang_release)
 
@@ -76,7 +76,7 @@ def bridge_if_needed(release: str) -> None:
     require_api([BRIDGE], release)
     from sglang.srt.managers import req_types, schedule_batch
 
-    schedule_batch.MultimodalProcessorOutput = req_types.MultimodalProcessorOutput
+    vars(schedule_batch)["MultimodalProcessorOutput"] = req_types.MultimodalProcessorOutput
     apply_hook(BridgedTokenizerManager.constructor, "AFTER", _add_context_len)
     apply_hook(BridgedEngine.async_generate, "AROUND", _rename_dp_rank)
     apply_hook(BridgedEngine._launch_subprocesses, "BEFORE", _refuse_gateways)
