@@ -63,5 +63,5 @@ def bypassed(what: str, found: type) -> StartupError:
 
 
 def stop_server() -> None:
-    """As SGLang's watchdog does. Every launcher, `CopyEngine` too, shuts down on this signal."""
+    """As SGLang's watchdog does. Every launcher, `Engine` too, shuts down on this signal."""
     os.kill(os.getppid(), signal.SIGQUIT)

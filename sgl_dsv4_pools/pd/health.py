@@ -1,5 +1,7 @@
 """Refused peers and failed transfers by cause, and whether this rank can pair at all."""
 
+import math
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import cache
@@ -8,7 +10,9 @@ from sgl_dsv4_pools.compat.failures import sglang_cause
 from sgl_dsv4_pools.protocol.causes import Cause, stated_cause
 from sgl_dsv4_pools.protocol.description import NO_SHARDS_SENT, NO_SHARDS_TAKEN, Description
 from sgl_dsv4_pools.protocol.readiness import Peers
+from sgl_dsv4_pools.protocol.weights import WeightDigests
 
+RECENT_REFUSAL_S = 60.0
 _RECENT_ROOMS = 1024
 _PREFIX = "sglang:dsv4_pools_"
 
@@ -37,13 +41,28 @@ class Health:
         self._labels, self._layout = labels, ""
         self._counted: deque[int] = deque(maxlen=_RECENT_ROOMS)
         self._starved: str | None = None
-        self.peers: Callable[[], Peers] = Peers
+        self._peers: Callable[[], Peers] = Peers
+        self._weights: Callable[[], WeightDigests] = dict
+        self._served_with: WeightDigests | None = None
+        self._refused_at = -math.inf
         self.check()
 
-    def follow(self, peers: Callable[[], Peers], description: Description) -> None:
+    def follow(
+        self,
+        peers: Callable[[], Peers],
+        description: Description,
+        weights: Callable[[], WeightDigests],
+    ) -> None:
         """Any thread may call `peers`."""
-        self.peers, self._layout = peers, description.layout_digest
+        self._peers, self._layout, self._weights = peers, description.layout_digest, weights
         self.check()
+
+    def peers(self) -> Peers:
+        is_quiet = time.monotonic() > self._refused_at + RECENT_REFUSAL_S
+        return self._peers()._replace(is_trusted=is_quiet and self._served_with == self._weights())
+
+    def served(self) -> None:
+        self._served_with = self._weights()
 
     def refused_peer(self, reason: str) -> None:
         lacks_plugin = reason in (NO_SHARDS_SENT, NO_SHARDS_TAKEN)
@@ -56,6 +75,7 @@ class Health:
         cause = stated_cause(reason) or sglang_cause(reason)
         self._failed[cause].inc()
         if cause in (Cause.LAYOUT, Cause.WEIGHTS):
+            self._refused_at = time.monotonic()
             self.check()
 
     def starved(self, why: str | None) -> None:

@@ -55,7 +55,9 @@ def count_failure(
 
 @replaces(CommonKVManager.update_status)
 def count_outcome(stock: Stock, manager: KVManager, bootstrap_room: int, status: int) -> None:
-    if status == KVPoll.Failed and (reason := manager.failure_records.get(bootstrap_room)):
+    if status == KVPoll.Success:
+        rank_of(manager).health.served()
+    elif status == KVPoll.Failed and (reason := manager.failure_records.get(bootstrap_room)):
         # Prefill concludes a room without `record_failure`.
         rank_of(manager).health.failed(bootstrap_room, reason)
     stock(bootstrap_room, status)

@@ -40,7 +40,7 @@ class LayoutCheck(Feature):
         if self._prefills is None:
             self._prefills = prefills = PrefillPeers(decode, self._options, sends_hello=False)
             health = self._options.health
-            health.follow(prefills.peers, self._options.description)
+            health.follow(prefills.peers, self._options.description, self._options.weights)
             watch([prefills.check, health.check], has_stopped=lambda: False, on_stop=lambda: None)
         return self._prefills.meet(bootstrap_addr, lambda address: stock(decode, address))
 

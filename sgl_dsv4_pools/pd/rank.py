@@ -22,7 +22,7 @@ class Rank:
 
     def start(self) -> None:
         """Once its manager is built."""
-        self.health.follow(self.peers, self.options.description)
+        self.health.follow(self.peers, self.options.description, self.options.weights)
         checks = (*self.checks(), self.probes.close_unused, self.health.check)
         watch(checks, lambda: self.manager._stopped, self.probes.close)
 

@@ -38,6 +38,7 @@ def worker_routes(manager: WorkerTokenizerManager) -> Mapping[str, Route]:
         names = (flag[2:].replace("-", "_") for flag in SETTINGS if flag.startswith("--"))
         return {
             **{name: values[name] for name in names if name in values},
+            "launcher": "dynamo",
             "version": sglang.__version__,
             "internal_states": [
                 {STATE_KEY: state} for state in await _our_states(manager) if state

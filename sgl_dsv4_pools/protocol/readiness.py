@@ -12,9 +12,13 @@ class Peers(NamedTuple):
 
     num_matching: int = 0
     mismatches: Sequence[str] = ()  # one reason for each of the others
+    # It has served with these weights, and not been refused lately. Its matching peers may just be
+    # restarting, and an unready server would get no request by which to meet them again.
+    is_trusted: bool = False
 
     def why_not_ready(self) -> str | None:
-        return self.mismatches[0] if self.mismatches and not self.num_matching else None
+        is_odd = self.mismatches and not self.num_matching and not self.is_trusted
+        return self.mismatches[0] if is_odd else None
 
 
 def why_not_ready(states: Sequence[Mapping[str, Any]]) -> str | None:
@@ -25,4 +29,5 @@ def why_not_ready(states: Sequence[Mapping[str, Any]]) -> str | None:
     # All ranks have one layout, so those that have met no peer yet would fare no better.
     peers = [Peers(**state.get("peers", {})) for state in states]
     mismatches = [reason for each in peers for reason in each.mismatches]
-    return Peers(sum(each.num_matching for each in peers), mismatches).why_not_ready()
+    num_matching = sum(each.num_matching for each in peers)
+    return Peers(num_matching, mismatches, any(each.is_trusted for each in peers)).why_not_ready()

@@ -22,7 +22,6 @@ from sgl_dsv4_pools.verify.fleet import (
     HttpFailure,
     Info,
     ask,
-    dynamo_hosts,
     our_states,
     server_info,
 )
@@ -70,7 +69,7 @@ class Verifier:
         infos = self._infos()
         for url, info in infos.items():
             self._expect(url, info)
-        self._dynamo_model = _dynamo_model(infos) if dynamo_hosts(router) is not None else None
+        self._dynamo_model = _dynamo_model(infos)
         for role in ("prefill", "decode"):
             if not any(group.role == role for group, _ in self._results):
                 raise ConfigError(
@@ -207,15 +206,16 @@ class Verifier:
             )
 
 
-def _dynamo_model(infos: Mapping[str, Info]) -> str:
-    """A frontend chooses the workers by the model that a request names."""
-    models = sorted({shown(info.get("served_model_name")) for info in infos.values()})
-    if len(models) != 1:
+def _dynamo_model(infos: Mapping[str, Info]) -> str | None:
+    """By which Dynamo's frontend chooses these workers, or None if they are not Dynamo's."""
+    workers = [info for info in infos.values() if info.get("launcher") == "dynamo"]
+    models = sorted({shown(info.get("served_model_name")) for info in workers})
+    if len(models) > 1:
         raise ConfigError(
             f"these workers serve {len(models)} models: {', '.join(models)}. "
             "Name the workers of one with --server."
         )
-    return models[0]
+    return next(iter(models), None)
 
 
 def _seen(infos: Mapping[str, Info], name: str) -> Iterator[_Seen]:

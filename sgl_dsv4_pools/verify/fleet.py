@@ -90,24 +90,24 @@ def our_states(info: Info) -> list[dict[str, Any]]:
     return [state for state in ours if isinstance(state, dict)]
 
 
-def dynamo_hosts(url: str) -> list[str] | None:
-    """The host of each worker behind a Dynamo frontend, or None if `url` is not one."""
+def _dynamo_hosts(url: str) -> list[str] | None:
+    """The host of each worker that a Dynamo frontend lists, or None if `url` is not one."""
     try:
-        instances = ask(url, "/health", None)["instances"]
-        transports = {
-            each["instance_id"]: each["transport"]
-            for each in instances
-            if each["endpoint"] == "generate"
+        health = ask(url, "/health", None)
+        if health["status"] != "healthy":  # a worker says "ready"
+            return None
+        addresses = {
+            instance["instance_id"]: instance["transport"].get("tcp")
+            for instance in health.get("instances", ())  # Dynamo 1.7 lists none
+            if instance["endpoint"] == "generate"
         }
-        return [
-            shown(each["tcp"]).rpartition(":")[0] for each in transports.values() if "tcp" in each
-        ]
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, AttributeError):
         return None
+    return [shown(address).rpartition(":")[0] for address in addresses.values() if address]
 
 
 def _dynamo_workers(url: str) -> list[str]:
-    if (hosts := dynamo_hosts(url)) is None:
+    if (hosts := _dynamo_hosts(url)) is None:
         return []
     if not hosts or len(set(hosts)) < len(hosts):
         problem = "several workers on one host" if hosts else "no worker's address"

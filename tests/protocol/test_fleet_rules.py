@@ -54,6 +54,7 @@ def test_the_text_of_a_reason_cannot_change_its_cause(cause, quoted, text):
         ([Peers(1, ["dtype"])], None),
         ([Peers(), Peers(0, ["dtype"])], "dtype"),
         ([Peers(1), Peers(0, ["dtype"])], None),
+        ([Peers(0, ["dtype"], is_trusted=True)], None),
     ],
 )
 def test_a_server_is_unready_only_if_no_rank_matches_a_peer(ranks, expected):

@@ -75,7 +75,15 @@ def fleet(request, tmp_path_factory):
         pair.wait_for_routes()
         patch.setenv("DYN_SYSTEM_PORT", str(pair.prefill.port))
         pair.url, pair.flip = f"http://127.0.0.1:{pair.frontend.port}", folder / "flip"
+        # Dynamo 1.7's frontend does not list its workers.
+        workers = (pair.prefill, pair.decode) if request.param == "1.7" else ()
+        pair.workers = [f"{worker.host}:{worker.port}" for worker in workers]
         yield pair
+
+
+def verify(fleet):
+    servers = [f"--server={address}" for address in fleet.workers]
+    return run("verify", "--json", "--rounds=30", fleet.url, *servers)
 
 
 def test_answers_host_hits_and_features(fleet, cold):
@@ -96,7 +104,7 @@ def test_answers_host_hits_and_features(fleet, cold):
 
 
 def test_verify_finds_the_workers_and_proves_every_path(fleet):
-    result = run("verify", "--json", "--rounds=30", fleet.url)
+    result = verify(fleet)
     assert [row for row in result.json["paths"] if row["outcome"] != "proved"] == []
     assert (result.status, result.json["errors"]) == (0, [])
     assert len(result.json["paths"]) == 2 * 5
@@ -105,7 +113,7 @@ def test_verify_finds_the_workers_and_proves_every_path(fleet):
 def test_verify_names_a_flipped_entry(fleet):
     fleet.flip.write_text("arrived:c4/2")
     try:
-        result = run("verify", "--json", fleet.url)
+        result = verify(fleet)
     finally:
         fleet.flip.write_text("")
     differing = {row["detail"] for row in result.json["paths"] if row["outcome"] == "differs"}
@@ -113,7 +121,9 @@ def test_verify_names_a_flipped_entry(fleet):
 
 
 def test_check_takes_the_frontend(fleet):
-    result = run("check", "--json", "--live", fleet.url)
+    if fleet.workers:
+        run("check", "--live", fleet.url).assert_refused("Name each worker as HOST:PORT")
+    result = run("check", "--json", "--live", *fleet.workers or [fleet.url])
     assert (result.status, result.json["findings"]) == (0, [])
 
 

@@ -62,6 +62,20 @@ def test_a_mismatch_stays_unready_without_traffic(cleanup, folder):
 
 
 @pytest.mark.slow
+def test_a_decode_stays_ready_while_its_only_matching_prefill_restarts(cleanup, folder):
+    pair = start(cleanup, folder, "mooncake", [ON], [ON])
+    odd = pair.with_prefill("odd", [ON, "SGLANG_DSV4_COMPRESS_STATE_DTYPE=bf16"])
+    wait_until_ready(odd.prefill)
+    pair.ask([5] * 300)
+    assert all(reply.exception() for reply in odd.submit(generate_body([5] * 300)))
+    assert not eventually(lambda: is_ready(odd.prefill) or not is_ready(pair.decode), 62)
+    pair.prefill.stop()
+    matching = "sglang:dsv4_pools_peers", 'state="matching"'
+    assert eventually(lambda: pair.decode.metric(*matching) == 0, 30)
+    assert (is_ready(odd.prefill), is_ready(pair.decode)) == (False, True)
+
+
+@pytest.mark.slow
 def test_cp_shards_send_pages_just_loaded_from_hicache(cleanup, folder, cold):
     sharded = ["SGLANG_DISAGGREGATION_ALL_CP_RANKS_TRANSFER=1", "--tp-size=2", "--attn-cp-size=2"]
     hicache = [

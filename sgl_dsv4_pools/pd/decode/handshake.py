@@ -214,9 +214,11 @@ class PrefillPeers:
         hello = Hello(
             self._address, options.description, bounds, weights, self.offer, options.shard
         )
+        if not tell_prefill(receiver, encode_hello(hello)):
+            return False
         for row in receiver.bootstrap_infos:
             row[_WEIGHTS] = weights
-        return tell_prefill(receiver, encode_hello(hello))
+        return True
 
     def send_hello_if_weights_changed(self, receiver: CommonKVReceiver) -> None:
         weights = self._weights()
@@ -224,7 +226,7 @@ class PrefillPeers:
             self.send_hello(receiver)
 
     def _restate_weights(self, receiver: CommonKVReceiver) -> WeightDigests:
-        self.send_hello_if_weights_changed(receiver)
+        self.send_hello(receiver)
         return self._weights()
 
     def announce_length(self, receiver: CommonKVReceiver) -> None:

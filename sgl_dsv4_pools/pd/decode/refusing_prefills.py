@@ -22,7 +22,8 @@ class _Refusal:
 class RefusingPrefills:
     """A refusal stands until that prefill serves a request or has gone.
 
-    Either side can load other weights while it gets no traffic, so those are compared anew.
+    Either side can load other weights while it gets no traffic, so each round states
+    ours to that prefill again, and compares them with its own.
     """
 
     def __init__(

@@ -24,6 +24,7 @@ from sgl_dsv4_pools.pd import bootstrap
 from sgl_dsv4_pools.pd.deferred_release import ALIVE, ENDED, Holds, retransmission_limit_s, silent
 from sgl_dsv4_pools.pd.failure_detector import PeerState, Probes
 from sgl_dsv4_pools.pd.fence import stop_retransmitting
+from sgl_dsv4_pools.pd.health import RECENT_REFUSAL_S
 from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.pd.prefill.request_checks import RequestChecks
 from sgl_dsv4_pools.protocol import messages
@@ -79,7 +80,8 @@ class DecodePeers:
         self._recent: OrderedDict[tuple[Address, int], bool] = OrderedDict()
         self._has_warned = False
         self._refused_by: dict[Address, str] = {}  # such a decode never registers
-        self._had_other_weights: set[Address] = set()  # at their last request
+        # Those refused for their weights, with when each last stated them.
+        self._had_other_weights: dict[Address, float] = {}
         self._unreachable: set[Address] = set()  # of those that do not match
         self._route_url: str | None = None
         self._published_weights: WeightDigests = {}
@@ -92,7 +94,10 @@ class DecodePeers:
 
     def _mismatches(self) -> dict[Address, str]:
         # A decode states new weights with its next request, so only a refusal shows a mismatch.
-        reasons = {at: self._weights_differ(at) for at in self._had_other_weights.copy()}
+        # A refused decode goes on stating them. If it stops, we no longer know.
+        since = time.monotonic() - RECENT_REFUSAL_S
+        stating = [at for at, when in self._had_other_weights.copy().items() if when > since]
+        reasons = {at: self._weights_differ(at) for at in stating}
         reasons |= {at: peer.refusal for at, peer in self._peers.copy().items() if peer.refusal}
         return {at: reason for at, reason in reasons.items() if reason} | self._refused_by
 
@@ -193,7 +198,7 @@ class DecodePeers:
         ):
             self._hellos.pop(address, None)
             self._refused_by.pop(address, None)
-            self._had_other_weights.discard(address)
+            self._had_other_weights.pop(address, None)
             # SGLang would serve one that returns, so the verdict stays with its own record.
             for info in self._registrations_of(address)[-1:]:
                 setattr(info, _VERDICT, self._peers.get(address))
@@ -220,6 +225,8 @@ class DecodePeers:
         self._hellos[hello.sender] = hello
         if isinstance(hello, Hello) and (peer := self._recall(hello.sender)):
             self._peers[hello.sender] = peer._replace(weights=hello.weights)
+            if hello.sender in self._had_other_weights:
+                self._had_other_weights[hello.sender] = time.monotonic()
 
     def _came_with_pages(self, address: Address, room: int, has_pages: bool) -> bool:
         """Whether a room's first message did. An abort can overtake it on a new connection, and
@@ -335,9 +342,9 @@ class DecodePeers:
 
     def _check_weights(self, address: Address) -> str | None:
         if reason := self._weights_differ(address):
-            self._had_other_weights.add(address)
+            self._had_other_weights[address] = time.monotonic()
         else:
-            self._had_other_weights.discard(address)
+            self._had_other_weights.pop(address, None)
         return reason
 
     def _weights_differ(self, address: Address) -> str | None:
