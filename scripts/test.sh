@@ -8,7 +8,7 @@ export PATH=$PWD/.venv/bin:$PATH
 
 pip install --quiet --no-warn-conflicts -r scripts/requirements-dev.txt
 # Tests of an older release put its folder first on PYTHONPATH.
-for release in 0.5.21 0.5.23; do
+for release in 0.5.21 0.5.22 0.5.23; do
   [[ -d .venv/releases/$release/sglang-$release.dist-info ]] ||
     pip install --quiet --no-deps --target ".venv/releases/$release" "sglang==$release"
 done

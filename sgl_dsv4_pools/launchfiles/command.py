@@ -26,11 +26,22 @@ class Word(NamedTuple):
         return f"{name}:{int(line) + row}" if name and line.isdecimal() else self.place
 
 
+class Software(NamedTuple):
+    """What the input says is installed where a command runs."""
+
+    image: Word | None = None
+    sglang: Word | None = None  # a version that is installed on top of the image
+    dynamo: Word | None = None
+
+
+UNKNOWN_SOFTWARE = Software()
+
+
 @dataclass(frozen=True)
 class Reading:
     """What the readers of one run share."""
 
-    release: str
+    release: str | None = None  # by --sglang
     supplied: Mapping[str, str] = field(default_factory=dict)  # by --env
     used: set[Path] = field(default_factory=set)  # files that are part of some command
     remarks: list[Finding] = field(default_factory=list)  # on no command in particular
@@ -47,6 +58,7 @@ class Command:
     typed: tuple[Typed, ...]  # variables, then flags in the order that the parser gets them
     place: str
     launcher: str = SGLANG
+    software: Software = UNKNOWN_SOFTWARE
     stated_role: str | None = None  # by the input around it, as against by its flags
     remarks: tuple[Finding, ...] = ()
     is_whole: bool = True  # False where another program adds the model's path

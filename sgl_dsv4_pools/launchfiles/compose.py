@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sgl_dsv4_pools.launchfiles.command import Command, Reading, Word
+from sgl_dsv4_pools.launchfiles.command import Command, Reading, Software, Word
 from sgl_dsv4_pools.launchfiles.compose_files import Project, laid_over
 from sgl_dsv4_pools.launchfiles.documents import Node, read_document
 from sgl_dsv4_pools.launchfiles.findings import Finding
@@ -107,7 +107,8 @@ def _variables(service: Node, reading: Reading, remarks: list[Finding]) -> dict[
 
 
 def _mounts(service: Node, document: Node, host: Mounts) -> Mounts:
-    mounts = Mounts(host.reading, service.get("working_dir").text or "/")
+    folder, image = service.get("working_dir").text or "/", service.get("image")
+    mounts = Mounts(host.reading, folder, software=Software(image.word if image.text else None))
     for volume in service.get("volumes").listed():
         source, target = (volume.get(key).text for key in ("source", "target"))
         if source and target and (path := host.on_host(source)):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command, Word
 from sgl_dsv4_pools.launchfiles.documents import Node, read_document
@@ -11,6 +12,7 @@ from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import ROLES, Typed, setting_for
 from sgl_dsv4_pools.launchfiles.mounts import Mounts
 from sgl_dsv4_pools.launchfiles.parsers import dynamo_parser, sglang_parser
+from sgl_dsv4_pools.launchfiles.runtime import runtime_of
 from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, is_known, shown
 
 CONFIG, SECTIONS, SECTION = "--config", "--disagg-config", "--disagg-config-key"
@@ -26,11 +28,12 @@ def has_sections(document: Node) -> bool:
     return all(isinstance(s.value, dict) for s in sections) and any(map(is_config, sections))
 
 
-def read_config(document: Node, release: str) -> Command:
-    return Command(tuple(_flags(document, release)), document.place, is_whole=False)
+def read_config(document: Node, release: str | None) -> Command:
+    flags = _flags(document, release or FULL_RELEASE)
+    return Command(tuple(flags), document.place, is_whole=False)
 
 
-def read_sections(document: Node, release: str) -> Iterator[Command]:
+def read_sections(document: Node, release: str | None) -> Iterator[Command]:
     for key, section in document.items().items():
         command = replace(read_config(section, release), launcher=DYNAMO, name=key)
         named = next((role for role in ROLES if role in key.lower()), None)
@@ -66,7 +69,8 @@ def with_config(command: Command, mounts: Mounts) -> Command:
             f"{key.place}: {name.text} has no section {key.text[:40]!r}. "
             f"Choose from {', '.join(document.items())[:200]}."
         )
-    flags = _flags(document.get(key.text) if key else document, mounts.reading.release)
+    release = runtime_of(command, mounts.reading.release).release
+    flags = _flags(document.get(key.text) if key else document, release)
     return replace(command, typed=(*flags, *command.typed))
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.launchfiles.command import Command, Reading, Word
+from sgl_dsv4_pools.launchfiles.command import Command, Reading, Software, Word
 from sgl_dsv4_pools.launchfiles.documents import Node
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.mounts import Mounts
@@ -83,7 +83,9 @@ class Cluster:
                 variables[name] = word
         nodes = [*container.get("command").listed(), *container.get("args").listed()]
         words = [self._expanded(node, variables) for node in nodes]
-        mounts = Mounts(self._reading, container.get("workingDir").text or "/")
+        folder, image = container.get("workingDir").text or "/", container.get("image")
+        software = Software(image.word if image.text else None)
+        mounts = Mounts(self._reading, folder, software=software)
         for mount in container.get("volumeMounts").listed():
             mounts.texts.update(self._mounted(mount, pod.spec, workload))
         for command in read_container(words, variables, mounts):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.launchfiles.command import Reading, Word
+from sgl_dsv4_pools.launchfiles.command import UNKNOWN_SOFTWARE, Reading, Software, Word
 from sgl_dsv4_pools.launchfiles.documents import read_text
 from sgl_dsv4_pools.launchfiles.unknown import MARK
 
@@ -23,6 +23,7 @@ class Mounts:
     bound: dict[str, Path] = field(default_factory=dict)  # this machine's files, by mount point
     texts: dict[str, Word] = field(default_factory=dict)  # from ConfigMaps and here-documents
     beside: Path | None = None  # a script's own folder, from which it may be meant to run
+    software: Software = UNKNOWN_SOFTWARE
 
     @classmethod
     def of_host(cls, reading: Reading, beside: Path | None = None) -> "Mounts":

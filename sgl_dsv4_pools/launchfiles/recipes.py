@@ -10,6 +10,7 @@ from sgl_dsv4_pools.launchfiles.command import (
     SGLANG,
     Command,
     Reading,
+    Software,
     Word,
     typed_flags,
 )
@@ -95,12 +96,24 @@ def _servers(variant: str, recipe: Node) -> list[Command]:
         replace(
             server,
             launcher=DYNAMO if frontend.value in (None, DYNAMO) else SGLANG,
+            software=_software(recipe),
             model=model.word if isinstance(model.value, str) else None,
             gpu=setting_text(recipe.get("resources", "gpu_type")).lower(),
         )
         for server in (prefill, decode, alone)
         if server
     ]
+
+
+def _software(recipe: Node) -> Software:
+    def first(*nodes: Node) -> Word | None:
+        return next((node.word for node in nodes if isinstance(node.value, str)), None)
+
+    model, dynamo = recipe.get("model"), recipe.get("dynamo")
+    image = first(model.get("container")) if isinstance(model.value, dict) else None
+    if not isinstance(dynamo.value, dict) or dynamo.get("install").data is False:
+        return Software(image)
+    return Software(image, dynamo=first(dynamo.get("version"), dynamo.get("wheel")))
 
 
 def _server(recipe: Node, role: str) -> Command | None:

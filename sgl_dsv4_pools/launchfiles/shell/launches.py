@@ -101,6 +101,7 @@ class Launches:
             typed,
             launch.place,
             launch.launcher or SGLANG,
+            launch.mounts.software,
             remarks=tuple(launch.remarks),
             is_whole=launch.launcher is not None,
         )

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from sgl_dsv4_pools.launchfiles.command import DYNAMO, SGLANG, Word
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, SGLANG, Software, Word
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import setting_for
 from sgl_dsv4_pools.launchfiles.mounts import Mounts, read_variables
@@ -40,6 +40,8 @@ _WRAPPERS = {
     *("numactl", "taskset", "tini", "ssh", "srun", "sbatch", "mpirun", "enroot", "apptainer"),
 }
 _OTHER_ENGINES = re.compile(r"vllm|trtllm|mocker")
+_IMAGE = re.compile(r"(docker://)?[^=/-][^=]*:\w[^/:=]*(:\w+)?")  # with a tag, or a digest too
+_PIN = re.compile(r"(sglang|ai[-_]dynamo)(?:\[.*\])?==(.+)")
 _SERVE_ONLY = ("--model-type", "--dry-run")
 
 
@@ -83,7 +85,7 @@ def find_hidden_launcher(words: list[Word]) -> Launcher | None:
         return Launcher(SGLANG, [], words)
     image = next((at for at, word in enumerate(words) if "sglang" in word.text), len(words))
     if program(words[0]) in _CONTAINERS and "".join(w.text for w in words[image + 1 :])[:2] == "--":
-        return Launcher(SGLANG, words[:image], words[image + 1 :])
+        return Launcher(SGLANG, words[: image + 1], words[image + 1 :])
     return None
 
 
@@ -170,7 +172,24 @@ def through(
                     mounts.texts[mounts.absolute(target + name.removeprefix(start))] = content
         elif current in _CONTAINERS and option in ("-w", "--workdir"):
             mounts = replace(mounts, folder=mounts.absolute(value))
+        elif current == "srun" and option == "--container-image":
+            mounts = replace(mounts, software=Software(Word(value, word.place)))
+        elif current in _CONTAINERS and "sglang" in word.text and _IMAGE.fullmatch(word.text):
+            mounts = replace(mounts, software=Software(word))
     return variables, mounts
+
+
+def after_install(words: list[Word], mounts: Mounts) -> Mounts:
+    """With the versions of SGLang and Dynamo that `words` pin, if they run `pip install`."""
+    names, software = set(map(program, words)), mounts.software
+    if "install" not in names or not names & {"pip", "pip3"} or program(words[0]) == "echo":
+        return mounts
+    for word in words:
+        if (pin := _PIN.fullmatch(word.text)) and pin[1] == "sglang":
+            software = software._replace(sglang=Word(pin[2], word.place))
+        elif pin:
+            software = software._replace(dynamo=Word(pin[2], word.place))
+    return replace(mounts, software=software)
 
 
 def unseen_variables(place: str, source: str) -> Finding:

@@ -84,7 +84,7 @@ def _explore(
         except RecursionError:
             raise ConfigError(f"{script.place}: the script nests too deeply") from None
         for command in launches.commands():
-            commands.setdefault((command.typed, command.place), command)
+            commands.setdefault((command.typed, command.place, command.software), command)
         remarks |= dict.fromkeys(run.remarks)
         asked, runs, steps = run.asked | asked, runs + 1, steps + run.steps
         for assumed in (run.assumed.intersection(run.asked) | {new} for new in run.asked):

@@ -83,6 +83,7 @@ class Shell:
         self.printed.append(builtins.output(words, self.unread, self.scope))
         if names[0] == "tee" and self.unread and words[1:]:
             self.scope.mounts.texts[self.scope.mounts.absolute(words[-1].text)] = self.unread
+        self.scope.mounts = programs.after_install(words, self.scope.mounts)
         if names[0] not in programs.BYSTANDERS:
             self._external(words, self.scope.environment() | own)
         return None
