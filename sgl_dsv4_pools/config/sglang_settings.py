@@ -118,11 +118,11 @@ class Change(NamedTuple):
 
 def _retired(fix: str) -> list[Change]:
     removed = "has removed it, and will not start with it"
-    return [Change("deprecates it", fix, "0.5.23", "1.0"), Change(removed, fix, "1.0")]
+    return [Change("deprecates it", fix, "0.5.22", "1.0"), Change(removed, fix, "1.0")]
 
 
 def _added(fix: str) -> list[Change]:
-    return [Change("does not have it yet", fix, until="0.5.23")]
+    return [Change("does not have it yet", fix, until="0.5.22")]
 
 
 _NOT_READ = Change("no longer reads it", "Remove it.")

@@ -6,6 +6,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from sgl_dsv4_pools.config.flags import OPTIONS
+from sgl_dsv4_pools.config.releases import DYNAMO_RELEASES, nearest
 
 
 class Flag(NamedTuple):
@@ -42,8 +43,10 @@ def sglang_parser(release: str, has_plugin: bool = True) -> Parser:
 
 
 @cache
-def dynamo_parser() -> Parser:
-    return _table("dynamo")
+def dynamo_parser(version: str | None = None) -> Parser:
+    """The newest, if the version is not known."""
+    known = tuple(DYNAMO_RELEASES)
+    return _table(f"dynamo-{nearest(version, known) if version else known[-1]}")
 
 
 def _table(name: str) -> Parser:

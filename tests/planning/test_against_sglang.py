@@ -354,7 +354,7 @@ print(json.dumps({n: [[n], None] for n in vars(type(envs)) if n.isupper()} | fla
 
 @pytest.mark.parametrize(
     "release",
-    [*(pytest.param(old, marks=pytest.mark.slow) for old in ("0.5.21", "0.5.23")), "1.0.1"],
+    [*(pytest.param(old, marks=pytest.mark.slow) for old in TESTED_RELEASES[:-1]), "1.0.1"],
 )
 def test_the_table_of_settings_fits_each_release(release):
     variables = environment("cpu")

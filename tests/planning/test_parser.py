@@ -15,7 +15,7 @@ from support import release_folder
 from support.commands import run
 
 from sgl_dsv4_pools import launchfiles
-from sgl_dsv4_pools.config.releases import TESTED_RELEASES
+from sgl_dsv4_pools.config.releases import DYNAMO_RELEASES, TESTED_RELEASES
 from sgl_dsv4_pools.launchfiles.command import Reading
 from sgl_dsv4_pools.launchfiles.files import read_files
 from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
@@ -25,6 +25,10 @@ from sgl_dsv4_pools.planning.rules.parser import DEPRECATED, refusals
 from sgl_dsv4_pools.testing.weightless.setup import environment
 
 SERVE = "python -m sglang.launch_server --model-path flash"
+RELEASES = [
+    pytest.param(release, marks=pytest.mark.slow) if release == "0.5.22" else release
+    for release in TESTED_RELEASES
+]
 # Answers a JSON line with whether those words parse, as launch_server or Dynamo would have it.
 REAL_PARSER = """
 import argparse, contextlib, io, json, runpy, sys
@@ -62,15 +66,21 @@ class RealParser:
         return json.loads(next(line for line in self._process.stdout if line[:2] == "= ")[2:])
 
 
-@pytest.fixture(scope="module", params=TESTED_RELEASES)
+@pytest.fixture(scope="module", params=RELEASES)
 def real(request):
     variables, older = environment("cpu"), [request.param] * (request.param != TESTED_RELEASES[-1])
     for name in older:
         variables["PYTHONPATH"] += os.pathsep + str(release_folder(name))
+    if dynamo_beside(request.param) != "1.6":
+        variables["PYTHONPATH"] += os.pathsep + str(release_folder("dynamo-1.7"))
     script = Path(__file__).parents[2] / "scripts" / "parser_table.py"
     command, pipes = [sys.executable, "-c", REAL_PARSER, script], subprocess.PIPE
     with subprocess.Popen(command, env=variables, stdin=pipes, stdout=pipes, text=True) as process:
         yield RealParser(request.param, process)
+
+
+def dynamo_beside(release):
+    return {sglang: dynamo for dynamo, sglang in DYNAMO_RELEASES.items()}.get(release, "1.6")
 
 
 def is_taken(command, release):
@@ -94,9 +104,8 @@ def with_fixes(words, findings):
 
 def test_the_tables_are_the_parsers(real):
     folder = Path(launchfiles.__file__).with_name("tables")
-    stored = [
-        json.loads((folder / f"{n}.json").read_text()) for n in (f"sglang-{real.release}", "dynamo")
-    ]
+    names = f"sglang-{real.release}", f"dynamo-{dynamo_beside(real.release)}"
+    stored = [json.loads((folder / f"{name}.json").read_text()) for name in names]
     assert stored == real.tables
 
 

@@ -6,7 +6,9 @@ import pytest
 from support import ROOT, release_folder
 
 
-@pytest.mark.parametrize("release", ["0.5.21", "0.5.23"])
+@pytest.mark.parametrize(
+    "release", ["0.5.21", pytest.param("0.5.22", marks=pytest.mark.slow), "0.5.23"]
+)
 def test_the_pool_tests_pass_on(release):
     environment = os.environ | {"PYTHONPATH": str(release_folder(release))}
     command = [sys.executable, "-m", "pytest", "-q", "tests/pools/test_token_pool.py"]
