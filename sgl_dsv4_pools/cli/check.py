@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from sgl_dsv4_pools.cli.output import Commands, add_command, one_line, progress
-from sgl_dsv4_pools.config.releases import TESTED_RELEASES
+from sgl_dsv4_pools.config.releases import DYNAMO_RELEASES, FULL_RELEASE, TESTED_RELEASES, number
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS, TEXT
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.launchfiles.command import Command, Reading, supplied_by
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command, Reading, supplied_by
 from sgl_dsv4_pools.launchfiles.files import read_files
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import ROLES, setting_for
+from sgl_dsv4_pools.launchfiles.runtime import Runtime
 from sgl_dsv4_pools.launchfiles.shell.scripts import read_pasted
 from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, shown
 from sgl_dsv4_pools.planning.check import Checker, CheckReport
@@ -31,8 +32,8 @@ EXAMPLES = """examples:
                    --decode "sglang serve --tp 8"
   dsv4-pools check --live http://prefill:30000 http://decode:30001
 
-exit status: 1 for an error, 2 for input that cannot be read, else 0. A flag that the
-release's parser refuses is a warning, and with --strict an error.
+exit status: 1 for an error, 2 for input that cannot be read, else 0. A flag or variable that
+the release refuses is a warning, and with --strict an error.
 """
 _SEVERITIES = ("note", "warning", "error")  # the worst last, where a long list ends
 
@@ -62,13 +63,13 @@ def add_parser(commands: Commands) -> None:
         metavar="NAME=VALUE",
         help="a variable that the input uses and does not set; @ for a script's arguments",
     )
-    add("--strict", action="store_true", help="fail on all that the release's parser refuses")
+    add("--strict", action="store_true", help="fail on all that the release refuses")
     add(
         "--sglang",
         choices=TESTED_RELEASES,
         type=lambda text: text.removeprefix("v"),
-        default=TESTED_RELEASES[-1],
-        help="the release that will run it (default: %(default)s)",
+        help="the release that will run it (default: that of the input's image or Dynamo "
+        f"version, or else {FULL_RELEASE})",
     )
     parser.set_defaults(run=run)
 
@@ -82,12 +83,19 @@ def run(args: argparse.Namespace) -> int:
     tally = Counter[str](finding.severity for finding in findings)
     status = 2 if report.unread else int(tally["error"] > 0)
     if args.json:
-        fields = {"ok": not status, "sglang": args.sglang, "deployments": report.deployments}
-        listed = [finding._asdict() for finding in findings]
-        unread = list(map(shown, report.unread))
-        print(json.dumps(fields | {"unread": unread, "findings": listed}, indent=2))
+        releases = [runtime.release for runtime in report.runtimes]
+        fields = {
+            "ok": not status,
+            "sglang": min(releases, key=number, default=args.sglang or FULL_RELEASE),
+            "runtimes": [runtime._asdict() for runtime in dict.fromkeys(report.runtimes)],
+            "deployments": report.deployments,
+            "unread": list(map(shown, report.unread)),
+            "findings": [finding._asdict() for finding in findings],
+        }
+        print(json.dumps(fields, indent=2))
     elif report.deployments:
-        print(*map(_line, findings), _summary(report.deployments, tally), sep="\n")
+        inferred = dict.fromkeys(_runtime_line(r) for r in report.runtimes if r.source != "option")
+        print(*map(_line, findings), *inferred, _summary(report.deployments, tally), sep="\n")
     return status
 
 
@@ -105,7 +113,7 @@ def _report(args: argparse.Namespace) -> CheckReport:
     checker = Checker(args.sglang, model, args.strict)
     if args.files:
         commands, unread = read_files(args.files, reading)
-        report = checker.check(commands)
+        report = checker.check(commands, reading.frontends)
         report.unread[:0] = unread
     else:
         commands = [
@@ -115,7 +123,7 @@ def _report(args: argparse.Namespace) -> CheckReport:
         ]
         if not args.strict:
             _require_values(commands)
-        report = checker.check(commands)
+        report = checker.check(commands, reading.frontends)
         if report.unread:
             raise ConfigError(report.unread[0])
     report.findings += reading.remarks
@@ -135,6 +143,16 @@ def _require_values(pasted: list[Command]) -> None:
 def _line(finding: Finding) -> str:
     variants = f" [{', '.join(finding.variants)}]" if finding.variants else ""
     return one_line(f"{finding.place}: {finding.severity}: {finding.message}{variants}")
+
+
+def _runtime_line(runtime: Runtime) -> str:
+    line = f"{runtime}."
+    if runtime.launcher == DYNAMO and runtime.source == "default":
+        shipped = " and ".join(f"{own} ships {sglang}" for own, sglang in DYNAMO_RELEASES.items())
+        line += f" Dynamo {shipped}, and they start on {FULL_RELEASE} only with the plugin on."
+    if runtime.is_assumed:
+        line += " --sglang names another."
+    return one_line(line)
 
 
 def _summary(deployments: int, tally: Counter[str]) -> str:

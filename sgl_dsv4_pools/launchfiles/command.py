@@ -12,6 +12,7 @@ from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import Typed, setting_for
 
 SGLANG, DYNAMO = "sglang", "dynamo"
+CHAT_PROCESSOR = ("--dyn-chat-processor", "DYN_CHAT_PROCESSOR")  # of Dynamo's frontend
 _BOOLEAN = re.compile(r"true|false|yes|no|on|off|y|n|0|1", re.I)
 
 
@@ -45,6 +46,7 @@ class Reading:
     supplied: Mapping[str, str] = field(default_factory=dict)  # by --env
     used: set[Path] = field(default_factory=set)  # files that are part of some command
     remarks: list[Finding] = field(default_factory=list)  # on no command in particular
+    frontends: list["Command"] = field(default_factory=list)  # Dynamo's, which are no servers
 
     def supplied_words(self) -> dict[str, Word]:
         return {name: Word(text, "--env") for name, text in self.supplied.items() if name != "@"}

@@ -45,7 +45,7 @@ def with_config(command: Command, mounts: Mounts) -> Command:
     """With the file that it names in front of its own flags, which therefore win."""
     name, key = None, None
     if command.launcher == DYNAMO:
-        name, key = (_dynamo_option(command, flag) for flag in (SECTIONS, SECTION))
+        name, key = (dynamo_option(command, flag) for flag in (SECTIONS, SECTION))
         if (name is None) != (key is None):
             raise ConfigError(f"{command.place}: {SECTIONS} and {SECTION} go together. Give both.")
     named = [item for item in command.typed if item.words[:1] == (CONFIG,) and item.text]
@@ -117,10 +117,11 @@ def _flags(mapping: Node, release: str) -> Iterator[Typed]:
         yield Typed(name, text, node.place, words, is_from_config=True)
 
 
-def _dynamo_option(command: Command, flag: str) -> Word | None:
+def dynamo_option(command: Command, flag: str) -> Word | None:
     variable = f"DYN_SGL_{flag[2:].upper().replace('-', '_')}"
     for item in reversed(command.typed):
-        is_flag = item.name.startswith("--") and dynamo_parser().matches(item.name) == [flag]
+        name = item.name.replace("_", "-")
+        is_flag = name.startswith("--") and dynamo_parser().matches(name) == [flag]
         if item.text and (is_flag or item.name == variable):
             return Word(item.text, item.place)
     return None

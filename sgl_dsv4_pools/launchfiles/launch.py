@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 from sgl_dsv4_pools.config import sglang_settings
 from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
 from sgl_dsv4_pools.config.flags import OPTIONS, Settings, read_settings
+from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.device_budget import DEFAULT_SWA_RATIO, DeviceRank, stage_layers
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
+from sgl_dsv4_pools.geometry.files import TRUE_WORDS, boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.layout import CacheOptions, Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.sharding import ExchangeSizes
+from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
+from sgl_dsv4_pools.launchfiles.unknown import is_known
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION, Description
 
 ROLES = ("prefill", "decode")
@@ -53,6 +56,14 @@ def setting_for(name: str) -> str | None:
     return completions.pop() if len(completions) == 1 else None
 
 
+@cache
+def _in_full(name: str) -> str:
+    if not name.startswith("--"):
+        return name
+    matches = sglang_parser(FULL_RELEASE).matches(name.replace("_", "-"))
+    return matches[0] if len(matches) == 1 else name
+
+
 class Launch:
     """Index it by a setting's name for its value, or SGLang's default."""
 
@@ -79,8 +90,26 @@ class Launch:
 
     __getitem__ = value
 
+    def lookup(self, name: str) -> Any:
+        """Also of a flag that is no cache setting, as text, or of a variable, as a switch."""
+        if name in NAMES:
+            return self[name]
+        item = self._last(name)
+        if item is None or not is_known(item.text or ""):
+            return None
+        flag = sglang_parser(FULL_RELEASE).flags.get(name)
+        if flag and flag.nargs != 0:
+            return item.text
+        return item.text is None or item.text.strip().lower() in TRUE_WORDS
+
     def place_of(self, *keys: str) -> str:
-        return next((self.given[key][-1][0].place for key in keys if key in self.given), self.place)
+        return next((item.place for item in map(self._last, keys) if item), self.place)
+
+    def _last(self, name: str) -> Typed | None:
+        if name in NAMES:
+            return self.given[name][-1][0] if name in self.given else None
+        named = (item for item in reversed(self.typed) if name == _in_full(item.name))
+        return next(named, None)
 
     @property
     def backend(self) -> str:

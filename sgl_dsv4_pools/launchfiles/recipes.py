@@ -34,6 +34,7 @@ def read_recipe(document: Node, reading: Reading) -> list[Command]:
     if len(variants) > MAX_VARIANTS:
         raise ConfigError(f"{document.place}: over the limit of {MAX_VARIANTS:,} variants")
     supplied = reading.supplied_variables()
+    reading.frontends.extend(each for _, recipe in variants for each in _frontends(recipe))
     return [
         replace(c, typed=(*supplied, *c.typed), variant=name, group=f"{document.place} {name}")
         for name, recipe in variants
@@ -103,6 +104,13 @@ def _servers(variant: str, recipe: Node) -> list[Command]:
         for server in (prefill, decode, alone)
         if server
     ]
+
+
+def _frontends(recipe: Node) -> Iterator[Command]:
+    frontend = recipe.get("frontend")
+    if isinstance(frontend.value, dict) and frontend.get("type").value in (None, DYNAMO):
+        typed = (*_variables(frontend.get("env")), *_flags(frontend.get("args")))
+        yield Command(typed, frontend.place, DYNAMO, _software(recipe))
 
 
 def _software(recipe: Node) -> Software:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from sgl_dsv4_pools.config.releases import number
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
-from sgl_dsv4_pools.launchfiles.command import Command, Word
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command, Word
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import ROLES, Launch
+from sgl_dsv4_pools.launchfiles.runtime import Runtime, runtime_of
 from sgl_dsv4_pools.launchfiles.unknown import shown
 from sgl_dsv4_pools.planning.deployments import Deployment, deployments
 from sgl_dsv4_pools.planning.gpus import generation_of
 from sgl_dsv4_pools.planning.models import is_another_model, named_shape
+from sgl_dsv4_pools.planning.rules import dynamo
 from sgl_dsv4_pools.planning.rules.fixes import parser_findings
 from sgl_dsv4_pools.planning.rules.pair import pair_findings
 from sgl_dsv4_pools.planning.rules.parser import VALUE, refusals
@@ -33,15 +36,16 @@ class CheckReport:
     findings: list[Finding] = field(default_factory=list)
     deployments: int = 0
     unread: list[str] = field(default_factory=list)
+    runtimes: list[Runtime] = field(default_factory=list)  # one for each server
 
 
 @dataclass(frozen=True)
 class Checker:
-    release: str
+    release: str | None = None  # in place of the one that each command's input names
     model: ModelShape | None = None  # in place of the one that the commands name
     is_strict: bool = False
 
-    def check(self, commands: Sequence[Command]) -> CheckReport:
+    def check(self, commands: Sequence[Command], frontends: Sequence[Command] = ()) -> CheckReport:
         """A deployment that cannot be read does not stop the others."""
         report = CheckReport()
         commands, report.findings = (commands, []) if self.model else of_v4(commands)
@@ -57,13 +61,18 @@ class Checker:
             report.deployments += 1
         for checked in by_file.values():
             report.findings += _with_variants(_with_conditions(checked))
+        for frontend in frontends:
+            runtime = runtime_of(frontend, self.release)
+            report.findings += dynamo.frontend_findings(frontend, runtime, self.is_strict)
+        report.runtimes = [runtime_of(command, self.release) for command in commands]
         return report
 
     def _findings(self, deployment: Deployment) -> Iterator[Finding]:
         for command in deployment:
             yield from command.remarks
-            yield from unresolved_findings(command, self.release, self.is_strict)
-            yield from parser_findings(command, self.release, self.is_strict)
+            release = runtime_of(command, self.release).release
+            yield from unresolved_findings(command, release, self.is_strict)
+            yield from parser_findings(command, release, self.is_strict)
         if len(deployment) == 1 and (alone := deployment[0]).role in ROLES and alone.file:
             message = f"this {alone.role} server has no peer here, so it was checked alone."
             yield Finding("note", alone.place, f"{message} Give both files together.")
@@ -77,19 +86,26 @@ class Checker:
             if is_partial and finding.severity == "error":
                 message = f"unless the unread config file says otherwise, {finding.message}"
                 finding = Finding("warning", finding.place, message)
-            yield finding
+            yield dynamo.with_variable(finding) if deployment[0].launcher == DYNAMO else finding
 
     def _by_rules(self, deployment: Deployment, trial: int) -> Iterator[Finding]:
         servers = [Launch(tried(c, trial), c.place, c.stated_role) for c in deployment]
         named, gpu = deployment[0].model, generation_of(deployment[0].gpu)
         shapes = [self.model] * len(servers) if self.model else shapes_of(servers, named)
-        for launch, shape in zip(servers, shapes, strict=True):
-            yield from server_findings(launch, shape, self.release, gpu)
+        runtimes = [runtime_of(command, self.release) for command in deployment]
+        for command, launch, shape, runtime in zip(
+            deployment, servers, shapes, runtimes, strict=True
+        ):
+            yield from server_findings(launch, shape, runtime.release, gpu)
+            if runtime.launcher == DYNAMO:
+                yield from dynamo.worker_findings(command, launch, runtime, self.is_strict)
         if len(servers) == 2:
-            yield from pair_findings(servers, shapes, self.release, gpu)
+            oldest = min((runtime.release for runtime in runtimes), key=number)
+            yield from pair_findings(servers, shapes, oldest, gpu)
 
     def _without_refused_values(self, command: Command) -> Command:
-        refused = [r.item for r in refusals(command, self.release) if r.kind == VALUE]
+        release = runtime_of(command, self.release).release
+        refused = [r.item for r in refusals(command, release) if r.kind == VALUE]
         return replace(command, typed=tuple(t for t in command.typed if t not in refused))
 
 

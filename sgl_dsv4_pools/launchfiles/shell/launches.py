@@ -41,6 +41,8 @@ class Launches:
         first, place = words[0]
         if first.startswith(("--", "\u2013", "\u2014")):
             return self._add_flags(words, variables, scope)
+        if any(word.text.removeprefix("-m") == programs.FRONTEND for word in words):
+            return self._add_frontend(words, variables, scope)
         launcher = programs.find_launcher(words) or programs.find_hidden_launcher(words)
         if launcher is None:
             flags = [at for at, word in enumerate(words) if word.text.startswith("--")]
@@ -82,6 +84,13 @@ class Launches:
                 "End the line before it with a backslash, and nothing after that."
             )
             self.run.remarks.append(Finding("warning", place, message))
+        return True
+
+    def _add_frontend(self, words: list[Word], variables: dict[str, Word], scope: Scope) -> bool:
+        at = next(at for at, word in enumerate(words) if word.text.endswith(programs.FRONTEND))
+        variables, mounts = programs.through(words[:at], variables, scope.mounts, [])
+        typed = (*typed_variables(variables), *typed_flags(words[at + 1 :]))
+        mounts.reading.frontends.append(Command(typed, words[0].place, DYNAMO, mounts.software))
         return True
 
     def _command(self, launch: _Launch) -> Command:

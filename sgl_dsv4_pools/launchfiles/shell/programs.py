@@ -12,6 +12,7 @@ from sgl_dsv4_pools.launchfiles.mounts import Mounts, read_variables
 from sgl_dsv4_pools.launchfiles.unknown import is_known, shown, unknown
 
 LAUNCH = re.compile(r"sglang[./]launch_server|dynamo\.sglang|sglang\s+serve")
+FRONTEND = "dynamo.frontend"
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 # They may name a server, and never start one.

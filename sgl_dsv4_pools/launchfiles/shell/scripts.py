@@ -6,11 +6,18 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.launchfiles.command import Command, Reading, Word, typed_variables
+from sgl_dsv4_pools.launchfiles.command import (
+    CHAT_PROCESSOR,
+    Command,
+    Reading,
+    Word,
+    typed_variables,
+)
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import setting_for
 from sgl_dsv4_pools.launchfiles.mounts import Mounts
 from sgl_dsv4_pools.launchfiles.shell.launches import Launches
+from sgl_dsv4_pools.launchfiles.shell.programs import FRONTEND
 from sgl_dsv4_pools.launchfiles.shell.state import Run, Scope
 from sgl_dsv4_pools.launchfiles.shell.statements import MAX_STEPS, Shell
 from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, shown, sources
@@ -27,13 +34,15 @@ def read_script(script: Word, mounts: Mounts) -> list[Command]:
 
 def read_container(words: list[Word], variables: dict[str, Word], mounts: Mounts) -> list[Command]:
     """`words` are run without a shell. Flags alone go to the image's entry point."""
-    if not words:
-        return []
-    if words[0].text.startswith("--"):
-        keys = {setting_for(word.text.partition("=")[0]) or word.text for word in words}
-        if not keys & {"--model-path", "--disaggregation-mode"}:
+    if not words or words[0].text.startswith("--"):
+        named = {word.text.partition("=")[0]: word for word in words} | variables
+        keys = {setting_for(word.text.partition("=")[0]) for word in words}
+        if keys & {"--model-path", "--disaggregation-mode"}:
+            words = [Word("sglang.launch_server", words[0].place), *words]
+        elif chosen := [named[name] for name in CHAT_PROCESSOR if name in named]:
+            words = [Word(FRONTEND, chosen[0].place), *words]
+        else:
             return []
-        words = [Word("sglang.launch_server", words[0].place), *words]
     elif words[0].text == "-c":
         words = [Word("sh", words[0].place), *words]
     scope = Scope.of(mounts, variables)

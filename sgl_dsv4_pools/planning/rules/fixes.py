@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from sgl_dsv4_pools.config.flags import OPTIONS
+from sgl_dsv4_pools.config.releases import TESTED_RELEASES, number
 from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command, Word, typed_flags
 from sgl_dsv4_pools.launchfiles.findings import Finding, Severity
 from sgl_dsv4_pools.launchfiles.launch import NAMES, Typed, setting_for
@@ -25,6 +26,7 @@ from sgl_dsv4_pools.planning.rules.parser import (
 )
 
 _LIKENESS = 0.85
+_VARIABLES = {option.flag: option.variable for option in OPTIONS.values()}
 _PREFILL_CP = "--enable-prefill-cp --cp-strategy interleave"
 # The flag's own values follow the replacement. An empty one drops them too.
 _FLAGS = {
@@ -72,7 +74,9 @@ def parser_findings(command: Command, release: str, is_strict: bool) -> Iterator
         severity: Severity = "error" if is_strict and kind != DEPRECATED else "warning"
         name = item.name or item.words[0]
         fix = fix_for(refusal, command, release) or _advice(refusal, command, release)
-        yield Finding(severity, item.place, f"{name[:80]}: SGLang {release} {effect}. {fix}")
+        is_dynamos = command.launcher == DYNAMO and name.replace("_", "-") in _VARIABLES
+        parser = "Dynamo" if is_dynamos else f"SGLang {release}"
+        yield Finding(severity, item.place, f"{name[:80]}: {parser} {effect}. {fix}")
 
 
 def fixed(command: Command, release: str) -> Command:
@@ -119,13 +123,16 @@ def _candidates(refusal: ParserRefusal, command: Command, release: str) -> Itera
 
 def _advice(refusal: ParserRefusal, command: Command, release: str) -> str:
     name = refusal.item.name.replace("_", "-")
-    variables = {option.flag: option.variable for option in OPTIONS.values()}
     if refusal.advice:
         return refusal.advice
-    if command.launcher == DYNAMO and name in variables:
-        return f"Under Dynamo, set {variables[name]}={refusal.item.text or 1} in its place."
+    if command.launcher == DYNAMO and name in _VARIABLES:
+        return f"Under Dynamo, set {_VARIABLES[name]}={refusal.item.text or 1} in its place."
     if refusal.item.name[2:] in NAMES:
         return "It is a variable. Set it in the environment."
+    later = (each for each in TESTED_RELEASES if number(each) > number(release))
+    first = next((each for each in later if name in sglang_parser(each).flags), None)
+    if refusal.kind == UNKNOWN and first:
+        return f"It came with SGLang {first}. Upgrade, or remove it."
     if refusal.kind == UNKNOWN and (meant := _nearest(name[:80].lower(), release)):
         return f"Did you mean {meant}?"
     return "Remove it, or look for its successor in the release's --help."

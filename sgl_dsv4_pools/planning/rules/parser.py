@@ -9,6 +9,7 @@ from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command
 from sgl_dsv4_pools.launchfiles.config_files import CONFIG
 from sgl_dsv4_pools.launchfiles.launch import Typed
 from sgl_dsv4_pools.launchfiles.parsers import Flag, Parser, dynamo_parser, sglang_parser
+from sgl_dsv4_pools.launchfiles.runtime import runtime_of
 from sgl_dsv4_pools.launchfiles.unknown import is_known, shown
 
 UNKNOWN, AMBIGUOUS, REMOVED, DEPRECATED, VALUE, FORM = range(6)
@@ -43,8 +44,9 @@ def parse(item: Typed, command: Command, release: str) -> Parsed:
     if not name.startswith("--"):
         return Parsed("", [], None, (), item.words)
     parser = parser_of(command, release)
-    if command.launcher == DYNAMO and not item.is_from_config and dynamo_parser().matches(name):
-        parser = dynamo_parser()
+    if command.launcher == DYNAMO and not item.is_from_config:
+        dynamos = dynamo_parser(runtime_of(command).dynamo)
+        parser = dynamos if dynamos.matches(name) else parser
     matches, rest = parser.matches(name), item.words[1:]
     flag = parser.flags[matches[0]] if len(matches) == 1 else None
     if equals:

@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 from sgl_dsv4_pools.config.availability import refuse_unavailable
 from sgl_dsv4_pools.config.features import (
@@ -23,12 +22,10 @@ from sgl_dsv4_pools.config.sharding import FLAG as SHARD_FLAG
 from sgl_dsv4_pools.config.sharding import shard_refusals
 from sgl_dsv4_pools.geometry.device_budget import swa_pages_to_serve, swa_shortfall
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.files import TRUE_WORDS
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import HOPPER, NAMES, SM100, Launch
-from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
 MAX_DRAFT_TOKENS = 10  # what a c4 ring of 16 rows keeps beside its two blocks
@@ -65,20 +62,10 @@ def server_findings(
 
 
 def refusals_to_shard(launch: Launch, shape: ModelShape) -> Iterator[str]:
-    def setting(name: str) -> Any:
-        if name in NAMES:
-            return launch[name]
-        matches = sglang_parser(FULL_RELEASE).matches
-        typed = [t for t in launch.typed if name == t.name or [name] == matches(t.name)]
-        text = typed[-1].text if typed else ""
-        if text is None or name.startswith("--"):
-            return text is None or text or None
-        return text.strip().lower() in TRUE_WORDS
-
     if launch.plugin.shard_kv:
         ranks = launch.attn_tp, launch.ranks_a_node
         yield from shard_refusals(
-            launch.plugin, shape, launch.role, launch.backend, *ranks, setting
+            launch.plugin, shape, launch.role, launch.backend, *ranks, launch.lookup
         )
 
 
