@@ -2,10 +2,13 @@
 
 Prints the flags of the installed release's parser, as `check` reads them from
 sgl_dsv4_pools/launchfiles/tables/. Each flag is [names, nargs, type, choices, state].
+For a release that checks its environment at start-up, it also prints each variable as
+[name, type], and each removed one as [name, the flags and variables that replace it].
 """
 
 import argparse
 import json
+import re
 import sys
 
 TYPES = {
@@ -18,6 +21,7 @@ TYPES = {
     "_parse_strict_thinking": "truth",
     "_paged_experts_num_resident": "auto-or-count",
 }
+VARIABLE_TYPES = {"EnvBool": "truth", "EnvInt": "int", "EnvFloat": "float"}
 
 
 def row(action):
@@ -43,6 +47,25 @@ def sglang():
         "config_refuses": sorted(merger.unsupported_actions),
         "graph_keys": sorted(
             f"{phase}.{key}" for phase, keys in ALLOWED_KEYS_PER_PHASE.items() for key in keys
+        ),
+        **variables(),
+    }
+
+
+def variables():
+    from sglang.srt import environ
+
+    if not hasattr(environ, "REMOVED_ENVS"):
+        return {}
+    return {
+        "variables": sorted(
+            [name, VARIABLE_TYPES.get(type(field).__name__.removesuffix("WithAlias"), "text")]
+            for name, field in vars(environ.Envs).items()
+            if isinstance(field, environ.EnvField)
+        ),
+        "removed_variables": sorted(
+            [name, re.findall(r"--[\w-]+|SGLANG_\w+", advice)]
+            for name, advice in environ.REMOVED_ENVS.items()
         ),
     }
 

@@ -94,8 +94,9 @@ def run(args: argparse.Namespace) -> int:
         }
         print(json.dumps(fields, indent=2))
     elif report.deployments:
-        inferred = dict.fromkeys(_runtime_line(r) for r in report.runtimes if r.source != "option")
-        print(*map(_line, findings), *inferred, _summary(report.deployments, tally), sep="\n")
+        for line in dict.fromkeys(_runtime_line(r) for r in report.runtimes if not args.sglang):
+            progress(line)  # stdout has only findings and their count, for programs to read
+        print(*map(_line, findings), _summary(report.deployments, tally), sep="\n")
     return status
 
 

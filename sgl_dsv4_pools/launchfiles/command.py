@@ -46,6 +46,7 @@ class Reading:
     supplied: Mapping[str, str] = field(default_factory=dict)  # by --env
     used: set[Path] = field(default_factory=set)  # files that are part of some command
     remarks: list[Finding] = field(default_factory=list)  # on no command in particular
+    unread: list[str] = field(default_factory=list)  # why a part of a file could not be read
     frontends: list["Command"] = field(default_factory=list)  # Dynamo's, which are no servers
 
     def supplied_words(self) -> dict[str, Word]:

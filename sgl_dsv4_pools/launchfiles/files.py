@@ -22,6 +22,7 @@ from sgl_dsv4_pools.launchfiles.shell.programs import LAUNCH, SCRIPT_SUFFIXES
 from sgl_dsv4_pools.launchfiles.shell.scripts import read_script, without_prompts
 
 MAX_FILES = 5000
+_CAUSES_SHOWN = 3
 _YAML_SUFFIXES = (".yaml", ".yml")
 
 
@@ -37,7 +38,8 @@ def read_files(paths: Sequence[Path], reading: Reading) -> tuple[list[Command], 
                 reading.used.discard(path.resolve())
     commands, unread = reader.finish()
     if not (commands or unread):
-        causes = "".join(f" {remark.place}: {remark.message}" for remark in reading.remarks[:1])
+        remarks = sorted(dict.fromkeys(reading.remarks), key=lambda each: each.severity == "note")
+        causes = "".join(f" {each.place}: {each.message}" for each in remarks[:_CAUSES_SHOWN])
         unread.append(
             f"no SGLang server is started in {', '.join(map(str, paths))}. Looked for "
             f"sglang serve, sglang.launch_server and dynamo.sglang.{causes}"
@@ -74,7 +76,9 @@ class _FileReader:
         try:
             yield
         except ConfigError as error:
-            self._unread.append((path, str(error)))
+            self._reading.unread.append(str(error))
+        self._unread += [(path, message) for message in self._reading.unread]
+        self._reading.unread.clear()
 
     def read(self, path: Path, is_named: bool) -> None:
         file = read_text(path)

@@ -12,7 +12,7 @@ from sgl_dsv4_pools.launchfiles.command import Command, Reading, Software, Word
 from sgl_dsv4_pools.launchfiles.documents import Node
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.mounts import Mounts
-from sgl_dsv4_pools.launchfiles.shell.programs import unseen_variables
+from sgl_dsv4_pools.launchfiles.shell.programs import LAUNCH, unseen_variables
 from sgl_dsv4_pools.launchfiles.shell.scripts import read_container
 from sgl_dsv4_pools.launchfiles.unknown import unknown
 
@@ -62,7 +62,14 @@ class Cluster:
             )
         if kind == "CustomResourceDefinition":
             return
-        for pod in _KINDS.get(kind, _pods)(workload if kind == "Pod" else spec):
+        pods = list(_KINDS.get(kind, _pods)(workload if kind == "Pod" else spec))
+        if not pods and (word := next((w for w in _texts(spec) if LAUNCH.search(w.text)), None)):
+            message = (
+                f"this {kind[:60]} names SGLang's launcher outside any container, so it is not "
+                "checked. Pass its command with --prefill, --decode or --server."
+            )
+            self._reading.remarks.append(Finding("warning", word.place, message))
+        for pod in pods:
             for container in pod.spec.get("containers").listed():
                 for command in self._container(container, pod, workload):
                     named = f"{name} {pod.name}"
@@ -181,14 +188,33 @@ def _pods(
     metadata: Node = _NO_METADATA,
 ) -> Iterator[_Pod]:
     """Wherever they are, so that a kind that is not named here is read too."""
-    if isinstance(node.value, dict) and "containers" in node.value:
-        yield _Pod(node, name, injected or {}, metadata)
-    elif isinstance(node.value, dict):
-        for child in node.value.values():
-            yield from _pods(child, name, injected, node.get("metadata"))
-    elif isinstance(node.value, list):
+    if isinstance(node.value, list):
         for child in node.value:
             yield from _pods(child, name, injected)
+    elif isinstance(node.value, dict):
+        # Some operators, such as OME and KServe, keep the main container in a field of its own.
+        lone = [child for child in node.value.values() if _is_container(child)]
+        if containers := [*node.get("containers").listed(), *lone]:
+            spec = Node(node.value | {"containers": Node(containers, node.place)}, node.place)
+            yield _Pod(spec, name, injected or {}, metadata)
+        for key, child in node.value.items():
+            if not (key.lower().endswith("containers") or _is_container(child)):
+                yield from _pods(child, name, injected, node.get("metadata"))
+
+
+def _is_container(node: Node) -> bool:
+    """As against a probe or a hook, which has a command and nothing else."""
+    if not isinstance(node.value, dict) or not node.value.keys() & {"image", "name", "env"}:
+        return False
+    return any(isinstance(node.get(key).value, list) for key in ("command", "args"))
+
+
+def _texts(node: Node) -> Iterator[Word]:
+    if isinstance(node.value, str):
+        yield node.word
+    elif node.value:
+        for child in node.value.values() if isinstance(node.value, dict) else node.value:
+            yield from _texts(child)
 
 
 def _leader_worker_set(spec: Node) -> Iterator[_Pod]:

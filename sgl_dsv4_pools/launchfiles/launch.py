@@ -29,7 +29,7 @@ NAMES = {
 }
 _SUFFIXES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
 DEFAULT_CHUNK_TOKENS = 8192  # SGLang's on an H100 or H200
-_DEFAULT_CONTEXT = 1 << 20
+DEFAULT_CONTEXT_TOKENS = 1 << 20
 # SGLang's defaults.
 _DEFAULT_REQUESTS, _DEFAULT_DRAFT_TOKENS, _DSPARK_BLOCK, _RETIRE_TOKENS = 256, 4, 7, 128
 _PREFIX_TAILS_A_REQUEST = 4
@@ -188,7 +188,7 @@ class Launch:
             self._requests,
             self.draft_tokens(shape),
             shape.index_topk,
-            self.context_tokens or _DEFAULT_CONTEXT,
+            self.context_tokens or DEFAULT_CONTEXT_TOKENS,
             None if self.role == "decode" else (chunk or DEFAULT_CHUNK_TOKENS) // self.attn_dp,
         )
         return sizes.size_bytes

@@ -1,9 +1,9 @@
-"""The flags that each release's parser has, from tables that scripts/parser_table.py prints."""
+"""The flags and variables of each release, from tables that scripts/parser_table.py prints."""
 
 import json
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import DYNAMO_RELEASES, nearest
@@ -30,6 +30,19 @@ class Parser(NamedTuple):
         return sorted(known for known in self.flags if known.startswith(name))
 
 
+class Variables(NamedTuple):
+    """Empty for a release that starts whatever its variables are."""
+
+    kinds: dict[str, str]
+    removed: dict[str, list[str]]  # each with the flags and variables that replace it
+
+
+@cache
+def sglang_variables(release: str) -> Variables:
+    table = _read(f"sglang-{release}")
+    return Variables(dict(table.get("variables", ())), dict(table.get("removed_variables", ())))
+
+
 @cache
 def sglang_parser(release: str, has_plugin: bool = True) -> Parser:
     parser = _table(f"sglang-{release}")
@@ -49,8 +62,13 @@ def dynamo_parser(version: str | None = None) -> Parser:
     return _table(f"dynamo-{nearest(version, known) if version else known[-1]}")
 
 
+@cache
+def _read(name: str) -> Any:
+    return json.loads((files(__package__) / "tables" / f"{name}.json").read_bytes())
+
+
 def _table(name: str) -> Parser:
-    table = json.loads((files(__package__) / "tables" / f"{name}.json").read_bytes())
+    table = _read(name)
     flags = [Flag(tuple(names), *rest) for names, *rest in table["flags"]]
     lists = (frozenset[str](table.get(key, ())) for key in Parser._fields[1:])
     return Parser({name: flag for flag in flags for name in flag.names}, *lists)

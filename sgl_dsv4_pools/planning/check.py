@@ -25,6 +25,7 @@ from sgl_dsv4_pools.planning.rules.unresolved import (
     unknown_settings,
     unresolved_findings,
 )
+from sgl_dsv4_pools.planning.rules.variables import variable_findings
 
 _ANY_V4 = replace(PRESETS["flash"], output_groups=0)
 
@@ -73,6 +74,7 @@ class Checker:
             release = runtime_of(command, self.release).release
             yield from unresolved_findings(command, release, self.is_strict)
             yield from parser_findings(command, release, self.is_strict)
+            yield from variable_findings(command, release, self.is_strict)
         if len(deployment) == 1 and (alone := deployment[0]).role in ROLES and alone.file:
             message = f"this {alone.role} server has no peer here, so it was checked alone."
             yield Finding("note", alone.place, f"{message} Give both files together.")

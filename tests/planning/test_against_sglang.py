@@ -36,7 +36,8 @@ from sgl_dsv4_pools.hicache import setup
 from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
 from sgl_dsv4_pools.launchfiles.launch import NAMES, setting_for
 from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
-from sgl_dsv4_pools.planning.rules.server import _near_miss
+from sgl_dsv4_pools.planning.rules import combinations
+from sgl_dsv4_pools.planning.rules.variables import _near_miss
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
@@ -338,6 +339,51 @@ def test_check_refuses_what_sglang_refuses(flags, tmp_path, monkeypatch):
         refusal = repr(error)
     result = run("check", "--decode" if "mode decode" in flags else "--prefill", flags)
     assert result.status == (refusal is not None), (refusal, result.out)
+
+
+_VALUES = {
+    "--hicache-storage-backend": "file",
+    "--radix-cache-backend": "x",
+    "--engram-config": "{}",
+    "--max-running-requests-cap": "8",
+    "--speculative-algorithm": "EAGLE --speculative-eagle-topk 1 --speculative-num-steps 3",
+    "--enable-hierarchical-cache": "--hicache-ratio 2",
+}
+_TRAITS = {
+    "V4": "",
+    "PD disaggregation": "--disaggregation-mode prefill",
+    "DP attention": "--tp 2 --attn-dp-size 2",
+    "--pp-size above 1": "--pp-size 2",
+    "expert parallelism": "--tp 2 --ep-size 2",
+}
+# Not what SGLang refuses only for V4.1, beside a GPU or once its pools are built.
+_ON_A_CPU = ("--enable-encoder-swa", "--enable-two-batch", "--enable-hisparse", "--disaggregation")
+_COMBINATIONS = [
+    *(
+        (one, other)
+        for one, others in combinations.EXCLUDES.items()
+        for other in others
+        if not one.startswith(_ON_A_CPU)
+    ),
+    *(
+        (one, other, "PD disaggregation")
+        for one, others in combinations.EXCLUDES_UNDER_PD.items()
+        for other in others
+    ),
+    *((one,) for one in combinations.NEEDS),
+    *((one, "--enable-hierarchical-cache") for one in combinations.NEEDS_UNDER_HICACHE),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", _COMBINATIONS, ids=" ".join)
+def test_sglang_refuses_each_combination_that_check_does(settings, tmp_path):
+    write_model(tmp_path, PRESETS["flash"])
+    flags = " ".join(_TRAITS.get(each, f"{each} {_VALUES.get(each, '')}") for each in settings)
+    word = settings[0].split()[0].removeprefix("--enable").strip("-").replace("-", ".")
+    with pytest.raises((ValueError, AssertionError, NotImplementedError), match=f"(?i){word}"):
+        resolved(f"--model-path {tmp_path} {flags}").check_server_args()
+    assert f"error: {settings[0]} " in run("check", "--server", flags).out
 
 
 _NAMES = """

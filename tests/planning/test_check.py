@@ -39,7 +39,8 @@ def test_the_shared_recipes(shared_data):
     (error,) = result.findings("error")
     assert error["place"].endswith("8k1k__disagg-gb200-1p4d-dep8-tp8-10-c64.yaml:57")
     assert "online c128" in error["message"]
-    assert all("both sides need the plugin" in note["message"] for note in result.findings("note"))
+    for note in (note["message"] for note in result.findings("note")):
+        assert "both sides need the plugin" in note or "the same --context-length" in note
     assert all(": SGLang " in warning["message"] for warning in result.findings("warning"))
     sources = {runtime["source"]: runtime["release"] for runtime in result.json["runtimes"]}
     assert sources == {"image": "0.5.21", "dynamo": "0.5.21", "default": "1.0.1"}

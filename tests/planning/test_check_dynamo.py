@@ -88,8 +88,8 @@ def test_a_recipes_frontend(tmp_path):
 
 def test_the_answer_says_which_release_it_is_for(graph):
     path = graph(NEXT, {})
-    assert "SGLang 0.5.22 under Dynamo 1.7.0, as Dynamo 1.7 ships it." in run("check", path).out
+    assert "SGLang 0.5.22 under Dynamo 1.7.0, as Dynamo 1.7 ships it." in run("check", path).err
     assert run("check", "--json", path).json["sglang"] == "0.5.22"
     result = run("check", "--json", "--strict", "--sglang", "1.0.1", path)
     assert (result.status, result.json["runtimes"][0]["source"]) == (1, "option")
-    assert "SGLang 1.0.1 under Dynamo is assumed" in run("check", graph("serving:1", {})).out
+    assert "SGLang 1.0.1 under Dynamo is assumed" in run("check", graph("serving:1", {})).err

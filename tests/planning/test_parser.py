@@ -175,7 +175,8 @@ def test_the_shared_recipes_and_their_fixes(real, shared_data):
             all_parse &= (parses := real.takes(words, is_dynamo))
             assert is_taken(command, real.release) == parses, command.place
             assert real.takes(with_fixes(words, findings), is_dynamo), command.place
-        errors = [f for f in findings if f["severity"] == "error" and ": SGLang " in f["message"]]
+        errors = [f["message"] for f in findings if f["severity"] == "error"]
+        errors = [message for message in errors if re.match(r"--\S+: SGLang ", message)]
         assert all_parse == (not errors)
         verdicts.add(all_parse)
     assert False in verdicts

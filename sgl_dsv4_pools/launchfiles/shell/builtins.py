@@ -36,7 +36,12 @@ def assign(node: "Node", expander: Expander) -> str:
         scope.values[name] = items
         return name
     key = expander.key(name, subscript[:-1], place) if subscript else "0"
+    run, read_before = expander.run, len(expander.run.blanks_read)
     word = expander.word(value) if value else Word("", place)
+    if not word.text and run.blanks_read[read_before:]:
+        run.blanks[name] = run.blanks_read[-1]
+    else:
+        run.blanks.pop(name, None)
     if appends and (old := (scope.items(name) or {}).get(key)):
         word = Word(old.text + word.text, word.place)
     # A value that only the launch knows goes by the name under which --env can supply it.

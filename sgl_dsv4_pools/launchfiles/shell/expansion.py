@@ -154,9 +154,15 @@ class Expander:
         else:
             name = self._joined(name, place) if prefix == "!" and not key else name
             words = self._lookup(name, key, place, lists_keys=prefix == "!")
+        if words is None and name in self.run.taken_as_set:
+            words = [self.run.resolved(Word(unknown(f"${name}"), place))]
         is_list = "@" in (name, key)
         joined = " ".join(word.text for word in words or ())
         is_set = bool(joined if operator.startswith(":") else words)
+        if words is None and operator.endswith(("-", "=")) and operand in ("", '""', "''"):
+            self.run.blanks[name] = name
+        if not joined and name in self.run.blanks:
+            self.run.blanks_read.append(self.run.blanks[name])
         if operator.endswith("+") and (words is None or MARK.fullmatch(joined)):
             is_set = not self.run.equals(joined or unknown(f"${name}"), "", place)
         if operator.endswith(("-", "=", "+")) and is_set == operator.endswith("+"):

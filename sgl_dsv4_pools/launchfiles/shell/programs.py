@@ -3,12 +3,15 @@
 import posixpath
 import re
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
+from sgl_dsv4_pools.config.releases import TESTED_RELEASES
 from sgl_dsv4_pools.launchfiles.command import DYNAMO, SGLANG, Software, Word
 from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import setting_for
 from sgl_dsv4_pools.launchfiles.mounts import Mounts, read_variables
+from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
 from sgl_dsv4_pools.launchfiles.unknown import is_known, shown, unknown
 
 LAUNCH = re.compile(r"sglang[./]launch_server|dynamo\.sglang|sglang\s+serve")
@@ -79,23 +82,57 @@ def find_launcher(words: list[Word]) -> Launcher | None:
 
 def find_hidden_launcher(words: list[Word]) -> Launcher | None:
     """An image's entry point or an unknown program, by the flags that follow it."""
-    keys = [setting_for(word.text.partition("=")[0]) for word in words]
-    if not {"--model-path", "--disaggregation-mode"} & set(keys):
-        return None
-    if not is_known(words[0].text):
-        return Launcher(SGLANG, [], words)
+    if _is_unknown_program(words):
+        return Launcher(SGLANG, [], words) if are_server_flags(words) else None
     image = next((at for at, word in enumerate(words) if "sglang" in word.text), len(words))
-    if program(words[0]) in _CONTAINERS and "".join(w.text for w in words[image + 1 :])[:2] == "--":
-        return Launcher(SGLANG, words[: image + 1], words[image + 1 :])
+    flags = words[image + 1 :]
+    is_run = program(words[0]) in _CONTAINERS and flags and flags[0].text.startswith("--")
+    if is_run and are_server_flags(flags):
+        return Launcher(SGLANG, words[: image + 1], flags)
     return None
 
 
+def are_server_flags(words: list[Word]) -> bool:
+    """As against a client's or another engine's, which take a model too."""
+    flags = [w.text.partition("=")[0] for w in words if w.text.startswith("--")]
+    keys = set(map(setting_for, flags))
+    if "--disaggregation-mode" in keys or "--model-path" not in keys:
+        return "--disaggregation-mode" in keys
+    foreign = [flag for flag in flags if is_known(flag) and not _is_sglangs(flag)]
+    # Many programs have a --model, so with nothing else of SGLang's every flag has to fit.
+    if "--model-path" in flags or keys - {None, "--model-path", "--served-model-name"}:
+        return 2 * len(foreign) <= len(flags)
+    return not foreign
+
+
+def is_other_engine(image: Word | None) -> bool:
+    return bool(image and _OTHER_ENGINES.search(image.text) and "sglang" not in image.text)
+
+
+def _is_sglangs(flag: str) -> bool:
+    return any(sglang_parser(release).matches(flag) for release in TESTED_RELEASES)
+
+
+def _is_unknown_program(words: list[Word]) -> bool:
+    """`$BIN/loadgen` and `$PYTHON bench.py` say what they run, and `$SERVE` does not."""
+    before = [program(word) for word in takewhile(lambda w: not w.text.startswith("--"), words)]
+    if not before or is_known(before[0]):
+        return False
+    is_named = any(name.endswith((".py", *SCRIPT_SUFFIXES)) for name in before)
+    return not (is_named or ("-m" in before and is_known(before[-1])))
+
+
 def unknown_launcher(words: list[Word]) -> Finding | None:
-    """A program that we cannot follow, and that is given a role in PD."""
+    """A program that we cannot follow, and that is given a model or a role in PD."""
     flags = [word.text.partition("=")[0] for word in words]
     first = next((at for at, flag in enumerate(flags) if flag.startswith("--")), 0)
     name = shown(" ".join(word.text for word in words[:first]))
-    if "--disaggregation-mode" not in flags or _OTHER_ENGINES.search(" ".join(flags)):
+    if _OTHER_ENGINES.search(" ".join(flags)):
+        return None
+    if _is_unknown_program(words) and "--model-path" in map(setting_for, flags):
+        message = f"`{name[:80]}` is given flags that SGLang lacks, so it is taken for a client."
+        return Finding("note", words[0].place, message)
+    if "--disaggregation-mode" not in flags:
         return None
     message = (
         f"`{name[:80]}` is given --disaggregation-mode, but is no launcher of SGLang's, so it is "

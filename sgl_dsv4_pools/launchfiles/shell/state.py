@@ -21,10 +21,16 @@ class Run:
     """One way through a script."""
 
     assumed: frozenset[str] = frozenset()  # the unknown conditions that hold; no other does
+    taken_as_set: frozenset[str] = frozenset()  # unknown variables that the script insists on
     asked: dict[str, str] = field(default_factory=dict)  # each with its place, in order
     bound: dict[str, str] = field(default_factory=dict)  # marks whose value follows from those
     remarks: list[Finding] = field(default_factory=list)
     steps: int = 0
+    # Variables that are empty only because one is unknown, as after `A=${B:-}`, with that one.
+    blanks: dict[str, str] = field(default_factory=dict)
+    blanks_read: list[str] = field(default_factory=list)  # the unknown ones, at each use
+    required: dict[str, str] = field(default_factory=dict)  # those that it exits for, with where
+    stop: Finding | None = None  # where it gives up for another cause
 
     def holds(self, condition: str, place: str) -> bool:
         self.asked.setdefault(condition, place)

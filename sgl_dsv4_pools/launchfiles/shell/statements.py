@@ -1,7 +1,8 @@
 """One way through a script, statement by statement."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING
@@ -20,7 +21,10 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_STEPS, MAX_DEPTH = 20_000, 16
+# A loop gets only a part of the steps, so that what follows it is read too.
+_LOOP_STEPS, _ENDLESS_LOOP_STEPS = 10_000, 2_000
 Status = bool | None  # whether it succeeded; None if only the real launch could tell
+_SUPPLY = "Supply its variables with --env NAME=VALUE, and its arguments with --env @=..."
 _JUMPS = ("exit", "return", "break", "continue")
 _READS = ("read", "mapfile", "readarray")
 _READER = re.compile(rf"\b({'|'.join(_READS)}|xargs)\b")
@@ -30,6 +34,7 @@ _CHANGES = {"variable_assignment", "declaration_command", "unset_command", "here
 class _Jump(Exception):
     def __init__(self, kind: str, status: Status) -> None:
         self.kind, self.status = kind, status
+        self.is_explained = False
 
 
 class Shell:
@@ -195,7 +200,8 @@ class Shell:
             case "redirected_statement":
                 return self._redirected(node)
             case "list":
-                return self._list(node, more)
+                with self._explaining_exit(node):
+                    return self._list(node, more)
             case "pipeline":
                 return self._pipeline(children)
             case "subshell":
@@ -212,14 +218,33 @@ class Shell:
                 words = list(conditions.test_words(node, self.expander))
                 return conditions.holds(words, self.expander, place, self.may_ask)
             case "if_statement":
-                return self._if(node)
+                with self._explaining_exit(node):
+                    return self._if(node)
             case "case_statement":
-                return self._case(children)
+                with self._explaining_exit(node):
+                    return self._case(children)
             case "for_statement" | "while_statement" | "c_style_for_statement":
                 self._loop(node, children[-1])
             case _:
                 return self._all(children)
         return True
+
+    @contextmanager
+    def _explaining_exit(self, branch: "Node") -> Iterator[None]:
+        """Notes why the script gives up, if it does so in `branch` without starting a server."""
+        run, read_before, started = self.run, len(self.run.blanks_read), len(self.launches.found)
+        try:
+            yield
+        except _Jump as jump:
+            if jump.kind == "exit" and not jump.is_explained:
+                jump.is_explained, place = True, self.expander.place(branch)
+                if len(self.launches.found) == started:
+                    run.required |= dict.fromkeys(run.blanks_read[read_before:], place)
+                    if jump.status is False or not started:
+                        line = shown(text(branch).partition("\n")[0])[:80]
+                        message = f"the script exits at `{line}`, so the rest is not checked."
+                        run.stop = Finding("warning", place, f"{message} {_SUPPLY}")
+            raise
 
     def _command(self, node: "Node", more: Sequence["Node"]) -> Status:
         children = [child for child in parts(node) if not child.type.endswith("_redirect")]
@@ -335,14 +360,19 @@ class Shell:
     def _case(self, children: list["Node"]) -> Status:
         subject, *items = children
         value, place = self.expander.word(subject)
+        may_have_matched = False
         for item in items:
             patterns = item.children_by_field_name("value")
             body = [child for child in parts(item) if child not in patterns]
             may_ask = not all(map(self._is_idle, body))
             for pattern in patterns:
                 wanted = self.expander.word(pattern).text
-                if conditions.matches(value, wanted, self.expander, place, may_ask):
+                is_match = conditions.matches(value, wanted, self.expander, place, may_ask)
+                if is_match and may_have_matched and not may_ask:
+                    return None  # it only refuses other values, and this one may be good
+                if is_match:
                     return self._all(body)
+                may_have_matched |= is_match is None
         return True
 
     def _loop(self, node: "Node", body: "Node") -> None:
@@ -350,7 +380,15 @@ class Shell:
         values = node.children_by_field_name("value")
         words = self.expander.words(values) if values else self.scope.arguments or []
         header = text(node).partition("((")[2].partition("))")[0].split(";")
+        is_endless = node.type == "while_statement" and text(parts(node)[0]) in ("true", ":")
+        last_step = self.run.steps + (_ENDLESS_LOOP_STEPS if is_endless else _LOOP_STEPS)
         for turn in range(MAX_ITEMS):
+            if self.run.steps > last_step:
+                message = "this loop takes too many steps, so only its first turns were checked."
+                self.run.remarks.append(
+                    Finding("note" if is_endless else "warning", place, message)
+                )
+                return
             before, is_last = dict(self.scope.values), False
             if node.type == "for_statement":
                 if turn == len(words):

@@ -9,8 +9,8 @@ from sgl_dsv4_pools.config.releases import (
     gets_every_feature,
 )
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.launchfiles.findings import Finding
-from sgl_dsv4_pools.launchfiles.launch import HOPPER, SM100, SM120, Launch
+from sgl_dsv4_pools.launchfiles.findings import Finding, Severity
+from sgl_dsv4_pools.launchfiles.launch import DEFAULT_CONTEXT_TOKENS, HOPPER, SM100, SM120, Launch
 from sgl_dsv4_pools.protocol.description import (
     NO_SHARDS_TAKEN,
     Description,
@@ -56,6 +56,7 @@ def pair_findings(
     if pair[0].shards > 1 and not has_pairing[1]:
         yield _mismatch(pair, "kv_shards", NO_SHARDS_TAKEN)
     yield from _topology(*pair)
+    yield from _context_lengths(pair)
     yield from _decode_only_speculation(pair, described, has_pairing, release)
     prefill, decode = pair
     if prefill.attn_cp > 1 and prefill[_CP_SHARDS] and not (all(has_pairing) or decode[_CP_SHARDS]):
@@ -83,6 +84,7 @@ def live_pair_findings(
 ) -> Iterator[Finding]:
     yield from (_mismatch(pair, *found) for found in mismatches(*described))
     yield from _topology(*pair)
+    yield from _context_lengths(pair)
     if not all(has_pairing):
         yield from _decode_only_speculation(pair, described, has_pairing, release)
         # Such a server does not say whether it has the plugin.
@@ -131,6 +133,20 @@ def _topology(prefill: Launch, decode: Launch) -> Iterator[Finding]:
             "some ranks have no partner. Make one a multiple of the other."
         )
         yield Finding("error", decode.place_of("--tp-size"), message)
+
+
+def _context_lengths(pair: Sequence[Launch]) -> Iterator[Finding]:
+    lengths = [side.context_tokens or DEFAULT_CONTEXT_TOKENS for side in pair]
+    if lengths[0] != lengths[1]:
+        shorter, longer = pair if lengths[0] < lengths[1] else pair[::-1]
+        message = (
+            f"the context length is {lengths[0]:,} on prefill and {lengths[1]:,} on decode, so "
+            f"{longer.role} accepts prompts that {shorter.role} refuses, and may wait for them. "
+            "Give both the same --context-length."
+        )
+        # Decode's refusal reaches the client at once, and prefill's may not.
+        severity: Severity = "warning" if shorter is pair[0] else "note"
+        yield Finding(severity, shorter.place_of("--context-length"), message)
 
 
 def _decode_only_speculation(

@@ -1,8 +1,6 @@
 """What one server would refuse, or not do as its settings say."""
 
-import difflib
 from collections.abc import Iterator
-from functools import cache
 
 from sgl_dsv4_pools.config.availability import refuse_unavailable
 from sgl_dsv4_pools.config.features import (
@@ -17,7 +15,6 @@ from sgl_dsv4_pools.config.features import (
 )
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
-from sgl_dsv4_pools.config.sglang_settings import CHANGES
 from sgl_dsv4_pools.config.sharding import FLAG as SHARD_FLAG
 from sgl_dsv4_pools.config.sharding import shard_refusals
 from sgl_dsv4_pools.geometry.device_budget import swa_pages_to_serve, swa_shortfall
@@ -25,11 +22,11 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.launchfiles.findings import Finding
-from sgl_dsv4_pools.launchfiles.launch import HOPPER, NAMES, SM100, Launch
+from sgl_dsv4_pools.launchfiles.launch import HOPPER, SM100, Launch
+from sgl_dsv4_pools.planning.rules.combinations import combination_findings
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
 MAX_DRAFT_TOKENS = 10  # what a c4 ring of 16 rows keeps beside its two blocks
-_LIKENESS = 0.88
 _HICACHE, _ALGORITHM = "--enable-hierarchical-cache", "--speculative-algorithm"
 _ONLINE, _ATTENTION = "SGLANG_OPT_USE_ONLINE_COMPRESS", "--dsv4-attn-backend"
 _LAYOUT, _COMPRESSED = "SGLANG_DSV4_KV_LAYOUT", "SGLANG_DSV4_COMPRESSED_KV_LAYOUT"
@@ -50,6 +47,7 @@ def server_findings(
         *((True, SHARD_FLAG, reason) for reason in refusals_to_shard(launch, shape)),
     )
     yield from (Finding("error", launch.place_of(key), text) for is_so, key, text in rules if is_so)
+    yield from combination_findings(launch, shape)
     try:
         if (tokens := launch["--max-total-tokens"]) and launch["--pp-size"] <= len(shape.ratios):
             require_swa_pages(launch, launch.stages(shape)[0].plan(tokens).swa_pages, release)
@@ -58,7 +56,6 @@ def server_findings(
     for is_so, key, text in _without_effect(launch):
         if is_so:
             yield Finding("warning", launch.place_of(key), text)
-    yield from _variables(launch, release)
 
 
 def refusals_to_shard(launch: Launch, shape: ModelShape) -> Iterator[str]:
@@ -327,22 +324,3 @@ def _without_effect(launch: Launch) -> Iterator[Rule]:
             key,
             f"{first.name} and {last.name} are one setting, and the second wins. Keep one.",
         )
-
-
-def _variables(launch: Launch, release: str) -> Iterator[Finding]:
-    for item in (item for item in launch.typed if item.name and not item.name.startswith("--")):
-        if item.name in launch.given:
-            for change in CHANGES.get(item.name, ()):
-                if change.holds_in(release):
-                    message = f"{item.name}: SGLang {release} {change.effect}. {change.fix}"
-                    yield Finding("warning", item.place, message)
-        elif item.name not in NAMES and (meant := _near_miss(item.name[:80].upper())):
-            message = f"SGLang has no {item.name}. Did you mean {meant}?"
-            yield Finding("warning", item.place, message)
-
-
-@cache
-def _near_miss(name: str) -> str | None:
-    if f"SGLANG_{name}" in NAMES:
-        return f"SGLANG_{name}"
-    return next(iter(difflib.get_close_matches(name, NAMES, 1, _LIKENESS)), None)

@@ -18,6 +18,7 @@ _TRIAL_VALUES: dict[object, tuple[str, ...]] = {
     kinds.RATIO: ("2",),
     kinds.SHARE: ("0.9",),
     "--speculative-algorithm": ("EAGLE", "DSPARK"),
+    "--context-length": ("4096", "1Mi"),
 }
 
 
