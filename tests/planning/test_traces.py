@@ -151,3 +151,25 @@ def test_each_file_of_a_folder_is_read_or_named(is_archive, tmp_path):
     skipped, shared = result.json["notes"]
     assert ("t.jsonl.zst" in skipped, ".hidden" in skipped) == (True, False)
     assert "2 Mooncake files share their hash_ids" in shared
+
+
+def session_line(name, tokens, first_id=None, **more):
+    line = {"session_id": name, "input_length": tokens, "output_length": 100} | more
+    count = -(-tokens // 512)
+    return line if first_id is None else line | {"hash_ids": [*range(first_id, first_id + count)]}
+
+
+@pytest.mark.parametrize("later_ids", [500, None])
+def test_a_sessions_lines_add_to_its_context(later_ids, tmp_path):
+    firsts = [session_line(name, 2048, 0, timestamp=0) for name in ("a", 7)]
+    seconds = [session_line(name, 1000, later_ids, delay=2500) for name in ("a", 7)]
+    one, other = read(tmp_path, lines(firsts + seconds))
+    assert [(turn.prompt_tokens, turn.time_s) for turn in one] == [(2048, 0), (3148, 2.5)]
+    # The two share their first prompt, and nothing after their different answers.
+    assert one[0].branch is one[1].branch is other[0].branch
+    assert (other[1].branch.start, other[1].pages) == (8, 12)
+
+
+def test_a_sessions_lines_may_hold_whole_prompts(tmp_path):
+    (turns,) = read(tmp_path, lines(session_line("a", tokens, 0) for tokens in (2048, 3072)))
+    assert [turn.prompt_tokens for turn in turns] == [2048, 3072]

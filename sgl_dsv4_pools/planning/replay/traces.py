@@ -16,12 +16,15 @@ from sgl_dsv4_pools.planning.replay.blocks import (
     block_tokens,
     page_keys,
 )
+from sgl_dsv4_pools.planning.replay.sessions import SESSION, Session, holds_new_tokens_only
 from sgl_dsv4_pools.planning.replay.trace_files import Records, trace_files
 
 MAX_TOKENS = 1 << 20
 _BLOCK_TOKENS, _MOONCAKE_BLOCK_TOKENS = 64, 512
 _START_SLACK_S = 0.5  # for rounding
+_LEAST_DELAY_S = 0.001  # so that sessions without delays take turns
 _SAMPLE = 1000  # the requests from which a block size is worked out
+_SESSION_SAMPLE = 20_000  # enough to hold later turns, where many sessions start together
 _NAMES_SHOWN = 10
 _FORMATS = (
     'a conversation is {"requests": [{"in": N, "out": N, "hash_ids": [...]}]}, and a Mooncake '
@@ -55,6 +58,10 @@ class Turn(NamedTuple):
         return steps[::-1]
 
 
+class Recording(list[Turn]):
+    """Many clients' requests in their recorded order, as against one conversation."""
+
+
 def read_conversations(
     path: Path, lengths_only: bool = False, notes: list[str] | None = None
 ) -> list[list[Turn]]:
@@ -65,20 +72,24 @@ def read_conversations(
     """
     conversations: list[tuple[str, list[Turn]]] = []
     shared_root, skipped, mooncake_files = Branch(None, 0), list[str](), 0
+    said: list[str] = []
     for name, records in trace_files(path, skipped):
         try:
             if (first := next(records, None)) is None:
                 continue
             records = chain([first], records)
-            is_mooncake = "input_length" in first[1]
-            if is_mooncake:
+            if "input_length" in first[1]:
                 mooncake_files += 1
-            for turns in _conversations(records, shared_root, is_mooncake, lengths_only):
-                if turns:
-                    conversations.append((name, sorted(turns, key=lambda turn: turn.time_s)))
+                found = _request_lines(records, shared_root, said)
+            else:
+                found = _conversations(records, shared_root, lengths_only)
+            for turns in filter(None, found):
+                turns.sort(key=lambda turn: turn.time_s)
+                conversations.append((name, turns))
         except (KeyError, TypeError, AttributeError, RecursionError):
             raise ConfigError(f"{name} is not a trace: {_FORMATS}") from None
-    said = [_skipped_note(skipped)] if skipped else []
+    if skipped:
+        said.append(_skipped_note(skipped))
     if not conversations:
         fix = "Give .json or .jsonl traces, or a folder or tar of them."
         raise ConfigError(" ".join([f"{path} holds no request.", *(said or [fix])]))
@@ -88,7 +99,7 @@ def read_conversations(
             "block in each. Replay files that were numbered separately one at a time."
         )
     if notes is not None:
-        notes += said
+        notes += dict.fromkeys(said)
     return [turns for _, turns in sorted(conversations, key=lambda named: named[0])]
 
 
@@ -114,31 +125,72 @@ def _skipped_note(names: list[str]) -> str:
 
 
 def _conversations(
-    records: Records, shared_root: Branch, is_mooncake: bool, lengths_only: bool
+    records: Records, shared_root: Branch, lengths_only: bool
 ) -> Iterator[list[Turn]]:
-    if is_mooncake:
-        yield list(_request_lines(records, shared_root))
-    elif lengths_only:
+    if lengths_only:
         for place, record in records:
             yield [Turn(*_lengths(place, r["in"], r["out"])) for r in _requests(record)]
     else:
         yield from (list(_turns(*each, shared_root)) for each in records)
 
 
-def _request_lines(records: Records, root: Branch) -> Iterator[Turn]:
-    def checked(place: str, request: Any) -> tuple[str, Any, tuple[int, int]]:
-        if not isinstance(request, dict) or not {"input_length", "hash_ids"} <= set(request):
+class _Line(NamedTuple):
+    place: str
+    request: dict[str, Any]
+    lengths: tuple[int, int]
+
+
+def _request_lines(records: Records, root: Branch, notes: list[str]) -> Iterator[list[Turn]]:
+    def checked(place: str, request: Any) -> _Line:
+        is_request = isinstance(request, dict) and "input_length" in request
+        if not (is_request and {"hash_ids", SESSION} & request.keys()):
             raise ConfigError(f"{place} is not a request: {_FORMATS}")
         lengths = _lengths(place, request["input_length"], request.get("output_length", 0))
-        return place, request, lengths
+        return _Line(place, request, lengths)
 
-    requests = (checked(*record) for record in records)
-    sample = list(islice(requests, _SAMPLE))
-    counts = [(lengths[0], len(request["hash_ids"] or ())) for _, request, lengths in sample]
+    lines = (checked(*record) for record in records)
+    sample = list(islice(lines, _SAMPLE))
+    with_ids = (line for line in sample if line.request.get("hash_ids") is not None)
+    counts = [(line.lengths[0], len(line.request["hash_ids"])) for line in with_ids]
     usual = block_tokens(counts, _MOONCAKE_BLOCK_TOKENS)
-    for number, (place, request, lengths) in enumerate(chain(sample, requests)):
+    if any(SESSION in line.request for line in sample):
+        sample += islice(lines, _SESSION_SAMPLE - _SAMPLE)
+    if holds_new_tokens_only(line.request for line in sample):
+        notes.append(
+            f"Each line with a {SESSION} is taken to hold only its turn's new tokens, which follow "
+            "the session's earlier prompts and answers."
+        )
+        yield from _sessions(chain(sample, lines), usual, root)
+        return
+    recording = Recording()
+    for number, (place, request, lengths) in enumerate(chain(sample, lines)):
         time_s = _time(request.get("timestamp", number), place) / 1000
-        yield _turn(place, lengths, time_s, request, _stated_block(request, place) or usual, root)
+        block = _stated_block(request, place) or usual
+        recording.append(_turn(place, lengths, time_s, request, block, root))
+    yield recording
+
+
+def _sessions(lines: Iterator[_Line], usual_block: int, root: Branch) -> Iterator[list[Turn]]:
+    sessions: dict[str, tuple[Session, list[Turn]]] = {}
+    for number, (place, request, (new, output)) in enumerate(lines):
+        name = f"line {number}" if request.get(SESSION) is None else f"id {request[SESSION]}"
+        if name not in sessions:
+            ids, block = request.get("hash_ids"), _stated_block(request, place) or usual_block
+            keys = page_keys(ids, new, output, block, place) if ids else b""
+            sessions[name] = Session(keys), []
+        session, turns = sessions[name]
+        prompt = whole_number(
+            session.context_tokens + new, f"{place}: the session's length", 0, MAX_TOKENS
+        )
+        if request.get("timestamp") is not None:
+            session.time_s = max(_time(request["timestamp"], place) / 1000, session.time_s)
+        else:
+            session.time_s += max(_time(request.get("delay") or 0, place) / 1000, _LEAST_DELAY_S)
+        session.context_tokens = prompt + output
+        session.grow(prompt)
+        pages = len(session.keys) // KEY_BYTES
+        turns.append(Turn(prompt, output, session.time_s, _place(root, session.keys), pages))
+    return (turns for _, turns in sessions.values())
 
 
 def _turns(place: str, conversation: Any, shared_root: Branch) -> Iterator[Turn]:
