@@ -1,52 +1,43 @@
-"""`dsv4-pools plan`: what a server would hold, and the flags that give it."""
+"""`dsv4-pools plan`: what the plugin gains for a deployment, and what a server would hold."""
 
 import argparse
 import json
-from functools import partial
+import shlex
+import time
+from collections.abc import Callable
 from typing import Any
 
 from sgl_dsv4_pools.cli.output import Commands, add_command, one_line, progress
-from sgl_dsv4_pools.cli.plan_options import EXAMPLES, PASSED_ON, add_options, require_companions
+from sgl_dsv4_pools.cli.plan_options import EXAMPLES, add_options, read_options, require_companions
 from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan
-from sgl_dsv4_pools.config.hicache import why_stock_path
-from sgl_dsv4_pools.config.quantities import parse_bytes, parse_tokens, show_bytes
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.files import fraction, whole_number
-from sgl_dsv4_pools.geometry.host_budget import DEFAULT_MEMORY_FRACTION, GB, HostRequest
+from sgl_dsv4_pools.geometry.files import whole_number
 from sgl_dsv4_pools.launchfiles.command import Reading, supplied_by
 from sgl_dsv4_pools.launchfiles.files import read_files
-from sgl_dsv4_pools.launchfiles.launch import HOPPER, Launch
 from sgl_dsv4_pools.launchfiles.unknown import shown
-from sgl_dsv4_pools.planning.capacity import Capacity
+from sgl_dsv4_pools.planning.advice import with_host_for
 from sgl_dsv4_pools.planning.check import of_v4
-from sgl_dsv4_pools.planning.gpus import GPUS, generation_of
-from sgl_dsv4_pools.planning.models import Model
-from sgl_dsv4_pools.planning.plan_settings import (
-    HICACHE,
-    PlanInputs,
-    choose_server,
-    completed,
-    is_cache_variable,
-    launch_of,
-)
-from sgl_dsv4_pools.planning.replay.curve import hit_curve
+from sgl_dsv4_pools.planning.decision.deployment import Deployment, plan_deployment
+from sgl_dsv4_pools.planning.decision.fleet import choose_server
+from sgl_dsv4_pools.planning.decision.report import decision_report, with_advised_decode
+from sgl_dsv4_pools.planning.decision.workload import made_up_traffic
+from sgl_dsv4_pools.planning.plan_options import PlanOptions
+from sgl_dsv4_pools.planning.plan_settings import PlanInputs
+from sgl_dsv4_pools.planning.replay.curve import Curve, Workers, hit_curve
 from sgl_dsv4_pools.planning.replay.decode import decode_saving
-from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
-from sgl_dsv4_pools.planning.report import (
-    device_report,
-    gpu_report,
-    host_report,
-    launch_report,
-    staging_report,
-)
-from sgl_dsv4_pools.planning.rules.server import require_swa_pages, server_findings
+from sgl_dsv4_pools.planning.replay.ranks import PrefillRanks
+from sgl_dsv4_pools.planning.replay.traces import read_conversations
+from sgl_dsv4_pools.planning.replay.traffic import AGENTIC, Traffic, recorded
+from sgl_dsv4_pools.planning.server_plan import NoRoom, ServerPlan, plan_server
 
-_DEFAULT_GPU, _DEFAULT_PROMPT, _DEFAULT_CONCURRENCY = "h200", "128k", 32
+_PROGRESS_EVERY_S = 2
 
 
 def add_parser(commands: Commands) -> None:
-    summary = "work out a server's GPU and host capacity, and its launch flags"
+    summary = (
+        "show what the plugin gains for a launch file, what to change, and what a server holds"
+    )
     parser = add_command(commands, "plan", summary, EXAMPLES)
     add_options(parser)
     parser.set_defaults(run=run)
@@ -54,8 +45,14 @@ def add_parser(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_companions(args)
-    report = _plan(args)
-    report |= {"ok": not report["problems"], "notes": list(map(shown, report["notes"]))}
+    options, notes = read_options(args), list[str]()
+    try:
+        report = (
+            _plan_file(args, options, notes) if args.file else _plan_typed(args, options, notes)
+        )
+    except NoRoom as error:
+        report = error.report
+    report |= {"ok": not report["problems"], "notes": list(map(shown, notes + report["notes"]))}
     if args.json:
         print(json.dumps(report, indent=2))
     else:
@@ -63,183 +60,117 @@ def run(args: argparse.Namespace) -> int:
     return int(not report["ok"])
 
 
-def _plan(args: argparse.Namespace) -> dict[str, Any]:
-    start = _start(args)
-    model, card = start.model(args.model), args.gpu or (start.command.gpu if start.command else "")
-    start.settings = completed(start.settings, model.shape, GPUS.get(card, GPUS[_DEFAULT_GPU]))
-    launch = launch_of(start.settings)
-    for finding in server_findings(launch, model.shape, FULL_RELEASE, generation_of(card)):
-        if finding.severity == "error":
-            raise ConfigError(finding.message)
-    problems: list[str] = []
-    report = {"problems": problems, "notes": start.notes}
-    report |= gpu_report(card, model, launch) if card in GPUS and args.gpu_kv_gb is None else {}
-    capacity = _capacity(args, launch, model, card, report)
-    if capacity is None:
-        return report
-    require_swa_pages(launch, capacity.device.swa_pages, FULL_RELEASE)
-    prompt = parse_tokens(args.prompt_tokens or _DEFAULT_PROMPT, "--prompt-tokens")
-    report |= device_report(capacity, prompt)
-    request = _add_host(args, capacity, report)
-    _add_staging(args, capacity, report)
-    report |= launch_report(model.path, start, capacity, request)
-    longest = _add_trace(args, capacity, report)
-    if args.prompt_tokens:
-        longest = max(longest, prompt)
-    if longest > capacity.device.tokens:
-        problems.append(
-            f"a prompt of {longest:,} tokens is larger than the pool of "
-            f"{capacity.device.tokens:,}. Give the cache more room, or its windows less."
+def _plan_typed(args: argparse.Namespace, options: PlanOptions, notes: list[str]) -> dict[str, Any]:
+    plan = plan_server(PlanInputs(args.sglang or FULL_RELEASE), options)
+    if not args.trace:
+        return _with_prompts(plan, None)
+    ranks = PrefillRanks(_read_trace(args, notes))
+    curve = _curve(plan, [(plan.capacity, 1)], ranks)
+    plan = _sized_for(plan, curve, notes)
+    return _with_prompts(plan, ranks.traffic) | _replay_report(
+        args, curve, [(plan.capacity, 1)], ranks
+    )
+
+
+def _plan_file(args: argparse.Namespace, options: PlanOptions, notes: list[str]) -> dict[str, Any]:
+    deployment, number = _read_deployment(args, options, notes)
+    plans = [member.plan for member in deployment.members]
+    if args.trace:
+        traffic = _read_trace(args, notes)
+    else:
+        traffic = made_up_traffic(deployment.command, deployment.outline, plans, _concurrency(args))
+    ranks, replayed = PrefillRanks(traffic), {}
+    prefills = [member.plan for member in deployment.in_role(is_decode=False)]
+    curve = None
+    if prefills and traffic.kind != AGENTIC:  # which is no ground for a size
+        curve = _curve(prefills[0], deployment.workers(is_decode=False), ranks)
+        deployment = deployment.with_plans(False, [_sized_for(p, curve, notes) for p in prefills])
+    deployment = with_advised_decode(deployment, traffic)
+    chosen = deployment.chosen
+    if args.trace:
+        workers = deployment.workers(is_decode=chosen.launch.role == "decode")
+        replayed = _replay_report(args, curve or _curve(chosen, workers, ranks), workers, ranks)
+    report = _with_prompts(chosen, traffic if args.trace else None) | replayed
+    decision = decision_report(deployment, ranks) | {"check_command": _check_command(args)}
+    return report | {"server": number, "place": deployment.command.place, "decision": decision}
+
+
+def _read_deployment(
+    args: argparse.Namespace, options: PlanOptions, notes: list[str]
+) -> tuple[Deployment, int]:
+    """Also the chosen server's number."""
+    reading = Reading(args.sglang, supplied_by(args.env))
+    commands, unread = read_files([args.file], reading)
+    if unread:
+        raise ConfigError(unread[0])
+    servers = of_v4(commands)[0]
+    number = None if args.server is None else whole_number(args.server, "--server", 1, 1 << 20)
+    chosen = choose_server(servers, number, options.settings.get("--disaggregation-mode"))
+    notes += [f"{remark.place}: {remark.message}" for remark in reading.remarks]
+    return plan_deployment(chosen, servers, options, args.sglang, notes), servers.index(chosen) + 1
+
+
+def _concurrency(args: argparse.Namespace) -> int | None:
+    text = args.concurrency
+    return None if text is None else whole_number(text, "--concurrency", 1, 1 << 20)
+
+
+def _read_trace(args: argparse.Namespace, notes: list[str]) -> Traffic:
+    concurrency = _concurrency(args)
+    progress(one_line(f"Reading {args.trace}"))
+    return recorded(read_conversations(args.trace, notes=notes), concurrency, notes)
+
+
+def _curve(plan: ServerPlan, workers: Workers, ranks: PrefillRanks) -> Curve:
+    return hit_curve(workers, ranks, int(plan.report["host_gb_per_rank"]), _now_and_then())
+
+
+def _now_and_then() -> Callable[[str], None]:
+    last_s = time.monotonic()
+
+    def say(message: str) -> None:
+        nonlocal last_s
+        if time.monotonic() - last_s >= _PROGRESS_EVERY_S:
+            last_s = time.monotonic()
+            progress(message)
+
+    return say
+
+
+def _sized_for(plan: ServerPlan, curve: Curve, notes: list[str]) -> ServerPlan:
+    sized = with_host_for(plan, curve.knee_gb)
+    before, after = (each.report["host_gb_per_rank"] for each in (plan, sized))
+    if after != before:
+        need = f"the host tier has {after:g} GB a rank" if after else "no host tier is planned"
+        notes.append(
+            f"To suit the traffic, {need}, in place of {before:g} GB a rank. --host-gb sets a size."
         )
-    if (context := launch.context_tokens) and longest > context:
-        problems.append(
-            f"a prompt of {longest:,} tokens is longer than the --context-length of "
-            f"{context:,}. Raise that, or plan for shorter prompts."
-        )
+    return sized
+
+
+def _replay_report(
+    args: argparse.Namespace, curve: Curve, workers: Workers, ranks: PrefillRanks
+) -> dict[str, Any]:
+    report = {"trace": curve._asdict() | {"curve": [row._asdict() for row in curve.curve]}}
+    if workers[0][0].launch.role == "decode":
+        report["decode_cache"] = decode_saving(workers, ranks.traffic)._asdict()
+    if args.plot:
+        draw_curve(curve, args.plot)
     return report
 
 
-def _start(args: argparse.Namespace) -> PlanInputs:
-    typed = {flag: text for flag in PASSED_ON if (text := getattr(args, flag)) is not None}
-    supplied, start = supplied_by(args.env), PlanInputs()
-    if args.file:
-        reading = Reading(FULL_RELEASE, supplied)
-        commands, unread = read_files([args.file], reading)
-        if unread:
-            raise ConfigError(unread[0])
-        number = None if args.server is None else whole_number(args.server, "--server", 1, 1 << 20)
-        start = choose_server(of_v4(commands)[0], number, typed.get("--disaggregation-mode"))
-        start.notes += [f"{remark.place}: {remark.message}" for remark in reading.remarks]
-        _give_way(start.settings, args, typed)
-    elif stray := [name for name in supplied if not is_cache_variable(name)]:
-        raise ConfigError(
-            f"--env takes NAME=value for a cache variable of SGLang {FULL_RELEASE}, "
-            f"got {stray[0][:60]!r}"
-        )
-    start.settings |= typed | {n: text for n, text in supplied.items() if is_cache_variable(n)}
-    return start
+def _with_prompts(plan: ServerPlan, trace: Traffic | None) -> dict[str, Any]:
+    lengths = [turn.prompt_tokens for turn in trace.turns] if trace else []
+    longest = max([*lengths, plan.options.prompt_tokens or 0])
+    return plan.report | {"problems": plan.report["problems"] + plan.prompt_problems(longest)}
 
 
-def _give_way(settings: dict[str, str], args: argparse.Namespace, typed: dict[str, str]) -> None:
-    """Drops a file's settings that have no effect, or that follow from one that is overridden."""
-    is_hosted, has_size = HICACHE in settings, launch_of(settings)["--hicache-size"] > 0
-    is_resized = args.host_gb is not None or "--hicache-ratio" in typed
-    before, after = launch_of(settings), launch_of(settings | typed)
-    dropped = {
-        "--hicache-size": not is_hosted or is_resized,
-        "--hicache-ratio": not is_hosted or bool(args.host_gb) or (has_size and not is_resized),
-        "--max-total-tokens": args.tokens is not None,
-        "--nnodes": any(before[size] != after[size] for size in ("--tp-size", "--pp-size")),
-        "--speculative-num-draft-tokens": "--speculative-num-steps" in typed,
-    }
-    for flag in (flag for flag, is_dropped in dropped.items() if is_dropped):
-        settings.pop(flag, None)
-
-
-def _capacity(
-    args: argparse.Namespace, launch: Launch, model: Model, card: str, report: dict[str, Any]
-) -> Capacity | None:
-    """None if the weights leave no room to plan with."""
-    tokens = None if args.tokens is None else parse_tokens(args.tokens, "--tokens")
-    budget = None if args.gpu_kv_gb is None else parse_bytes(args.gpu_kv_gb, "--gpu-kv-gb")
-    room, most = report.get("estimated_kv_bytes"), tokens or launch["--max-total-tokens"]
-    request, _ = _host_request(args, Capacity(launch, model.shape))
-    gpu = generation_of(card) or HOPPER
-    capacity = partial(Capacity, launch, model.shape, gpu=gpu, host_request=request)
-    if room is None:
-        if most is None and budget is None:
-            ways = "--gpu-kv-gb SIZE or --tokens TOKENS"
-            if card in GPUS:
-                cause = "this config.json does not give the weights' sizes"
-                raise ConfigError(f"{cause}, so say what a GPU holds: {ways}")
-            raise ConfigError(f"say what a GPU holds: --gpu GPU, {ways}")
-        return capacity(most, budget)
-    try:
-        fitting = capacity(most, room).device.tokens
-    except ConfigError:
-        fitting = 0
-    if fitting < (capacity(tokens).device.tokens if tokens else 1):
-        report["problems"].append(
-            f"by estimate, {show_bytes(report['estimated_weight_bytes'])} of weights on each "
-            f"{card} leave {show_bytes(room)}, which holds {fitting:,} tokens. Use more GPUs, "
-            "or give the room that a server has shown with --gpu-kv-gb."
-        )
-    if tokens:
-        return capacity(tokens)
-    return capacity(most, room) if fitting else None
-
-
-def _add_host(
-    args: argparse.Namespace, capacity: Capacity, report: dict[str, Any]
-) -> HostRequest | None:
-    request, node_bytes = _host_request(args, capacity)
-    try:
-        report |= host_report(capacity, request, node_bytes)
-    except ConfigError as error:
-        message = str(error).replace("--hicache-size", "--host-gb")
-        message = message.replace("--hicache-host-memory-fraction", "--dram-utilization")
-        report["problems"].append(message)
-        report |= host_report(capacity, None, None)
-    return request
-
-
-def _add_staging(args: argparse.Namespace, capacity: Capacity, report: dict[str, Any]) -> None:
-    headroom = parse_bytes(args.gpu_headroom, "--gpu-headroom", least=0)
-    report |= staging_report(capacity, report["gpu_pinning_bytes"], headroom)
-    budgeted = report["gpu_pinning_bytes"] + capacity.stages[0].exchange_bytes
-    if capacity.budget_bytes is not None and capacity.launch.role == "prefill":
-        budgeted += capacity.gather_bytes
-    if (beyond := report["gpu_staging_bytes"] - budgeted) > headroom:
-        report["problems"].append(
-            f"{show_bytes(beyond)} of GPU staging is over the headroom of "
-            f"{show_bytes(headroom)}. Leave more, or lower --dsv4-pools-staging-mb or the scratch."
-        )
-
-
-def _add_trace(args: argparse.Namespace, capacity: Capacity, report: dict[str, Any]) -> int:
-    """Gives the tokens of its longest prompt."""
-    if not args.trace:
-        return 0
-    concurrency = whole_number(
-        args.concurrency or _DEFAULT_CONCURRENCY, "--concurrency", 1, 1 << 20
-    )
-    progress(one_line(f"Replaying {args.trace}"))
-    conversations = read_conversations(args.trace, notes=report["notes"])
-    curve = hit_curve(capacity, conversations, concurrency, int(report["host_gb_per_rank"]))
-    report["trace"] = curve._asdict() | {"curve": [row._asdict() for row in curve.curve]}
-    if capacity.launch.role == "decode":
-        turns = interleave(conversations, concurrency)
-        report["decode_cache"] = decode_saving(capacity, turns)._asdict()
-    if args.plot:
-        draw_curve(curve, args.plot)
-    return max(turn.prompt_tokens for turns in conversations for turn in turns)
-
-
-def _host_request(
-    args: argparse.Namespace, capacity: Capacity
-) -> tuple[HostRequest | None, int | None]:
-    launch, node_bytes = capacity.launch, None
-    size_gb, ratio = launch["--hicache-size"], launch["--hicache-ratio"]
-    share = launch["--hicache-host-memory-fraction"]
-    if args.host_gb:
-        size_gb = parse_bytes(args.host_gb, "--host-gb") // GB
-        if not size_gb or ratio:
-            raise ConfigError("give --host-gb of 1 GB or more, or --hicache-ratio, but not both")
-    if args.node_dram is not None:
-        node_bytes = parse_bytes(args.node_dram, "--node-dram")
-        if args.dram_utilization is not None:
-            share = fraction(args.dram_utilization, "--dram-utilization")
-        share = share or DEFAULT_MEMORY_FRACTION
-        if not (size_gb or ratio):
-            ranks = capacity.launch.ranks_a_node * launch.replicas
-            size_gb = max(int(node_bytes * share) // ranks // GB, 1)
-    if not (size_gb or ratio or launch[HICACHE]):
-        return None, None
-    if launch.role == "decode" or "host" in launch.plugin.disabled:
-        raise ConfigError("this server would have no host tier of ours. Plan one for prefill.")
-    if size_gb and (cause := why_stock_path(launch.value)):
-        raise ConfigError(
-            f"with {cause} the host tier is SGLang's own, which takes no size in GB. "
-            "Give --hicache-ratio in its place."
-        )
-    return HostRequest(size_gb=size_gb, ratio=ratio, memory_fraction=share), node_bytes
+def _check_command(args: argparse.Namespace) -> str:
+    words = ["dsv4-pools", "check", "--strict", str(args.file)]
+    for option, values in (
+        ("--sglang", [args.sglang]),
+        ("--model", [args.model]),
+        ("--env", args.env),
+    ):
+        words += (word for value in values if value for word in (option, value))
+    return shlex.join(words)

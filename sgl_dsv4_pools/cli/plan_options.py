@@ -1,14 +1,21 @@
 """The options of `dsv4-pools plan`."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sgl_dsv4_pools.cli.plan_output import require_plottable
-from sgl_dsv4_pools.config.sglang_settings import SETTINGS, SWITCH
+from sgl_dsv4_pools.config.quantities import parse_bytes, parse_tokens
+from sgl_dsv4_pools.config.releases import FULL_RELEASE, TESTED_RELEASES
+from sgl_dsv4_pools.config.sglang_settings import SETTINGS, SWITCH, TEXT, Setting
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.files import fraction
+from sgl_dsv4_pools.geometry.host_budget import GB
+from sgl_dsv4_pools.launchfiles.command import supplied_by
 from sgl_dsv4_pools.planning.gpus import GPUS
-from sgl_dsv4_pools.planning.plan_settings import launch_of
+from sgl_dsv4_pools.planning.plan_options import PlanOptions
+from sgl_dsv4_pools.planning.plan_settings import ENABLE, is_cache_variable, launch_of
 
 EXAMPLES = """sizes: 160 (GB), 160GB, 1.83TiB
 tokens: 131072, 128k, 1M (powers of two; under --max-total-tokens, SGLang's powers of ten)
@@ -16,25 +23,24 @@ shares: 0.8, 80%
 
 examples:
   dsv4-pools plan deployment.yaml --gpu h200 --node-dram 2TB
+  dsv4-pools plan recipe.yaml --sglang 1.0.1 --trace traces/ --concurrency 256
   dsv4-pools plan --model pro --tp 8 --gpu-kv-gb 20 --node-dram 1.83TiB --dram-utilization 80%
   dsv4-pools plan --model ./config.json --tp 8 --attn-dp-size 8 --tokens 2M --host-gb 160
   dsv4-pools plan --model flash --tp 4 --tokens 1M --trace traces/ --concurrency 32 --plot hits.png
 
 exit status: 0 if it fits, 1 if it does not, 2 for bad input
 """
-PASSED_ON = (
-    *("--tp-size", "--pp-size", "--dp-size", "--attn-dp-size", "--attn-cp-size", "--nnodes"),
-    *("--ep-size", "--enable-prefill-cp", "--cp-strategy", "--disable-radix-cache"),
-    *("--enable-dp-attention", "--disaggregation-mode", "--disaggregation-decode-extra-slots"),
-    *("--max-running-requests", "--chunked-prefill-size", "--swa-full-tokens-ratio"),
-    *("--speculative-algorithm", "--speculative-num-steps", "--speculative-eagle-topk"),
-    *("--speculative-num-draft-tokens", "--enable-deepseek-v4-fp4-indexer", "--dsv4-attn-backend"),
-    *("--hicache-ratio", "--hicache-write-policy", "--hicache-io-backend", "--hicache-mem-layout"),
-    *("--hicache-storage-backend", "--dsv4-pools-host-window-fraction", "--dsv4-pools-disable"),
-    *("--dsv4-pools-staging-mb", "--dsv4-pools-indexer", "--dsv4-pools-indexer-scratch-mb"),
-    *("--speculative-dspark-block-size", "--swa-prefix-tails", "--mem-fraction-static"),
-    *("--hicache-storage-key-scheme", "--hicache-host-memory-mode", "--enable-memory-saver"),
+_Value = TypeVar("_Value")
+_OWN = ("--model-path", "--max-total-tokens", "--hicache-size")  # options of plan's own
+# These are no cache settings, but the estimate of the weights or a rule reads them.
+_OTHER_FLAGS = (
+    *("--engram-config", "--cpu-offload-gb", "--speculative-draft-model-path"),
+    *("--cuda-graph-backend-prefill", "--load-balance-method"),
 )
+_PASSED_ON = {
+    **{flag: known for flag, known in SETTINGS.items() if flag[0] == "-" and flag not in _OWN},
+    **dict.fromkeys(_OTHER_FLAGS, Setting(TEXT)),
+}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +56,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="any that check reads; options override it",
     )
     add("--server", metavar="N", help="which of the file's (default: the first that prefills)")
+    add(
+        "--sglang",
+        choices=TESTED_RELEASES,
+        type=lambda text: text.removeprefix("v"),
+        help="the release that will run it (default: that of the file's image or Dynamo version, "
+        f"or else {FULL_RELEASE})",
+    )
     add(
         "--model",
         "--model-path",
@@ -74,7 +87,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="GB",
         help="the same; 0 for no size",
     )
-    add("--node-dram", metavar="SIZE", help="a node's memory; alone, the largest tier that fits")
+    add(
+        "--node-dram",
+        metavar="SIZE",
+        help="a node's memory; alone, the largest tier that fits, or that --trace needs",
+    )
     add("--dram-utilization", metavar="SHARE", help="of --node-dram (default: 80%%)")
     add("--gpu-headroom", metavar="SIZE", default="1GB", help="for staging (default: %(default)s)")
     add(
@@ -83,11 +100,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="that must fit, and is sent to decode (default: 128k)",
     )
     add("--trace", type=Path, metavar="PATH", help="conversations to replay: a file, folder or tar")
-    add("--concurrency", metavar="N", help="conversations at a time (default: 32)")
+    add(
+        "--concurrency",
+        metavar="N",
+        help="conversations at a time (default: 32, or without --trace a recipe's)",
+    )
     add("--plot", type=Path, metavar="FILE", help="draw the hit rates, as .png, .svg or .pdf")
     server = parser.add_argument_group("server settings", "as for sglang.launch_server")
-    for flag in PASSED_ON:
-        known = SETTINGS[flag]
+    for flag, known in _PASSED_ON.items():
         form: Any = (
             {"action": "store_const", "const": "1"} if known.kind == SWITCH else {"metavar": "X"}
         )
@@ -118,11 +138,52 @@ def require_companions(args: argparse.Namespace) -> None:
         raise ConfigError("say which model: give a FILE, or --model. See --help.")
     for option, needed in (
         ("--plot", "--trace"),
-        ("--concurrency", "--trace"),
         ("--dram-utilization", "--node-dram"),
         ("--server", "FILE"),
     ):
         if _is_given(args, option) and not _is_given(args, needed):
             raise ConfigError(f"{option} needs {needed}")
+    if args.concurrency and not (args.trace or args.file):
+        raise ConfigError("--concurrency needs --trace or a FILE")
     if args.plot:
         require_plottable(args.plot)
+
+
+def read_options(args: argparse.Namespace) -> PlanOptions:
+    def parsed(parse: Callable[[str, str], _Value], option: str) -> _Value | None:
+        text = getattr(args, option[2:].replace("-", "_"))
+        return None if text is None else parse(text, option)
+
+    return PlanOptions(
+        model=args.model,
+        gpu=args.gpu,
+        tokens=parsed(parse_tokens, "--tokens"),
+        budget_bytes=parsed(parse_bytes, "--gpu-kv-gb"),
+        headroom_bytes=parse_bytes(args.gpu_headroom, "--gpu-headroom", least=0),
+        prompt_tokens=parsed(parse_tokens, "--prompt-tokens"),
+        host_gb=parsed(_whole_gb, "--host-gb"),
+        node_bytes=parsed(parse_bytes, "--node-dram"),
+        dram_share=parsed(fraction, "--dram-utilization"),
+        settings=_typed_settings(args),
+    )
+
+
+def _whole_gb(text: str, option: str) -> int:
+    if not text:  # from --hicache-size 0
+        return 0
+    if (size_gb := parse_bytes(text, option) // GB) == 0:
+        raise ConfigError(f"{option} must be 1 GB or more, got {text[:40]!r}")
+    return size_gb
+
+
+def _typed_settings(args: argparse.Namespace) -> dict[str, str]:
+    release, supplied = args.sglang or FULL_RELEASE, supplied_by(args.env)
+    variables = {name: text for name, text in supplied.items() if is_cache_variable(name, release)}
+    if not args.file and (stray := [name for name in supplied if name not in variables]):
+        raise ConfigError(
+            f"--env takes NAME=value for a cache variable of SGLang {release}, "
+            f"got {stray[0][:60]!r}"
+        )
+    flags = {flag: text for flag in _PASSED_ON if (text := getattr(args, flag)) is not None}
+    flags.pop(ENABLE, None)  # every plan has it
+    return flags | variables

@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from sgl_dsv4_pools.cli.output import one_line, table
+from sgl_dsv4_pools.cli.plan_decision import decision_sections
 from sgl_dsv4_pools.config.quantities import show_bytes
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, SGLANG
 from sgl_dsv4_pools.planning.replay.curve import KNEE_POINTS, Curve
 
+_LAUNCHERS = {SGLANG: "python -m sglang.launch_server", DYNAMO: "python -m dynamo.sglang"}
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def print_plan(plan: dict[str, Any]) -> None:
-    sections = [_pools(plan), _capacity(plan), _summary(plan)] if "pools" in plan else []
+    sections = decision_sections(plan) if "decision" in plan else []
+    if "pools" in plan:
+        sections += [_pools(plan), _capacity(plan), _summary(plan)]
     if "decode_cache" in plan:
         sections.append(_saving(plan["decode_cache"]))
     elif "trace" in plan:
@@ -25,10 +30,23 @@ def print_plan(plan: dict[str, Any]) -> None:
     if plan["problems"]:
         sections += [f"Does not fit: {problem}" for problem in plan["problems"]]
     else:
-        variables = [f"{name}={shlex.quote(text)}" for name, text in plan["environment"].items()]
-        command = [*variables, "python -m sglang.launch_server", plan["flags"]]
-        sections.append(" ".join(command))
+        sections.append(_command(plan))
     print("\n\n".join(sections))
+
+
+def _command(plan: dict[str, Any]) -> str:
+    variables = [f"{name}={shlex.quote(text)}" for name, text in plan["environment"].items()]
+    words, said = [*variables, _LAUNCHERS[plan["launcher"]], plan["flags"]], []
+    if "decision" in plan:
+        said.append("To start this one server by hand, and not from the file:")
+    flags = {word.partition("=")[0] for word in shlex.split(plan["flags"])}
+    if plan["nodes"] > 1 and not flags & {"--dist-init-addr", "--nccl-init-addr"}:
+        words.append('--dist-init-addr "${DIST_INIT_ADDR:?}"')
+        said.append("Set DIST_INIT_ADDR to the first node's HOST:PORT.")
+    if plan["nodes"] > 1 and "--node-rank" not in flags:
+        words.append('--node-rank "${NODE_RANK:?}"')
+        said.append(f"Run it on each node, with NODE_RANK from 0 to {plan['nodes'] - 1}.")
+    return "\n".join([*said, one_line(" ".join(words))])
 
 
 def _pools(plan: dict[str, Any]) -> str:
@@ -76,8 +94,11 @@ def _summary(plan: dict[str, Any]) -> str:
     if "gpu" in plan:
         lines.append(
             f"Estimate: weights take {show_bytes(plan['estimated_weight_bytes'])} of each "
-            f"{plan['gpu']}, and leave {show_bytes(plan['estimated_kv_bytes'])} for the cache."
+            f"{plan['gpu']}, and leave {show_bytes(plan['estimated_kv_bytes'])} for the cache. "
+            f"The experts count as {plan['expert_format']}."
         )
+    if size := plan.get("host_table_bytes"):
+        lines.append(f"The n-gram tables take {show_bytes(size)} of host memory, beside any tier.")
     if plan["host_tokens"]:
         copies = "a rank" if plan["host_sharers"] == 1 else f"for {plan['host_sharers']} ranks"
         lines.append(f"Host: {show_bytes(plan['host_bytes_per_node'])} a node, one copy {copies}.")

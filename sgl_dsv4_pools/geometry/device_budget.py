@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Entry, Layout
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, physical_page_count
+from sgl_dsv4_pools.geometry.request_windows import RequestWindows
 from sgl_dsv4_pools.geometry.sharding import MAP_BYTES_A_TOKEN, SHARDED_ENTRIES
 
 DEFAULT_SWA_RATIO = 0.1  # SGLang's for V4
@@ -31,10 +32,13 @@ class DeviceRank:
     swa_page_cap: int = 0  # a number of SWA pages that SGLang sets aside, in place of the ratio
     shards: int = 1  # of the c4 pages
     exchange_bytes: int = 0  # that those need
+    request_windows: RequestWindows | None = None  # in place of any SWA pages
 
     def plan(self, tokens: int) -> DevicePlan:
         pages = tokens // LOGICAL_PAGE_TOKENS
         swa_pages = int(pages * LOGICAL_PAGE_TOKENS * self.swa_ratio) // LOGICAL_PAGE_TOKENS
+        if self.request_windows and pages:
+            return DevicePlan(pages, 0)
         if self.swa_page_cap and pages:
             return DevicePlan(pages, self.swa_page_cap)
         if swa_pages < MIN_SWA_PAGES:
@@ -52,13 +56,16 @@ class DeviceRank:
         )
         priced = Layout(layout.model, options)
         swa_page_bytes = sum(e.page_bytes for e in priced.state_entries if e.component == "window")
-        ratio = 0 if self.swa_page_cap else self.swa_ratio
+        ratio = 0 if self.swa_page_cap or self.request_windows else self.swa_ratio
         page_bytes = sum(e.page_bytes / self._shards_of(e) for e in priced.kv_entries)
         token_bytes = (ratio * swa_page_bytes + page_bytes) / LOGICAL_PAGE_TOKENS
         if self.shards > 1:
             token_bytes += MAP_BYTES_A_TOKEN
         num_layers = len(layout.layers)
         with_draft = (num_layers + 1) / num_layers if options.draft_tokens else 1.0
+        if self.request_windows:
+            with_draft = 1.0
+            budget_bytes -= self.request_windows.budget_bytes(layout)
         token_bytes *= with_draft
         budget_bytes -= int(self.swa_page_cap * swa_page_bytes * with_draft) + self.exchange_bytes
         empty = DevicePlan(0, 0)
@@ -69,12 +76,14 @@ class DeviceRank:
 
     def allocated_bytes(self, plan: DevicePlan) -> int:
         entries = (*self.layout.kv_entries, *self.layout.state_entries)
-        return sum(self.entry_bytes(entry, plan) for entry in entries)
+        workspace = self.request_windows.workspace_bytes(self.layout) if self.request_windows else 0
+        return workspace + sum(self.entry_bytes(entry, plan) for entry in entries)
 
     def entry_bytes(self, entry: Entry, plan: DevicePlan) -> int:
         """With the reserved page and spare rows."""
         if entry.name.endswith("window"):
-            return (plan.swa_pages + 1) * entry.page_bytes
+            windows = self.request_windows
+            return (windows.pages(entry) if windows else plan.swa_pages + 1) * entry.page_bytes
         ratio, options = _ratio(entry), self.layout.options
         if entry.component == "kv":
             slots = LOGICAL_PAGE_TOKENS // ratio

@@ -31,6 +31,7 @@ class ModelShape:
     output_groups: int = field(default=0, compare=False)  # attention TP divides these; 0 if unknown
     dspark_block: int = field(default=0, compare=False)  # tokens drafted at once; 0 if unknown
     index_topk: int = field(default=512, compare=False)
+    dspark_stages: int = field(default=0, compare=False)  # 0 for as many as `draft_layers`
 
     def owners(self, ratio: int, layers: range) -> list[int]:
         """The layers among `layers` that store records of `ratio`."""
@@ -105,6 +106,7 @@ def _parse(config: Any) -> ModelShape:
         output_groups=number("o_groups", 0, 0),
         dspark_block=number("dspark_block_size", 0, 0),
         index_topk=whole_number(stated("index_topk", 512), "index_topk", 1, 1 << 16),
+        dspark_stages=len(numbers("dspark_target_layer_ids", MAX_LAYERS, ())),
     )
     _require_buildable(shape, num_layers)
     return shape

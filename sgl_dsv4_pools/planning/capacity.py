@@ -8,9 +8,11 @@ from typing import NamedTuple
 from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_EXCHANGE, HOST_SHARING
 from sgl_dsv4_pools.config.hicache import why_stock_path, why_stock_pools, why_unmappable
 from sgl_dsv4_pools.config.quantities import show_bytes
+from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.geometry.device_budget import DevicePlan, DeviceRank
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host_budget import (
+    DEFAULT_RATIO,
     HostPlan,
     HostRank,
     HostRequest,
@@ -19,8 +21,11 @@ from sgl_dsv4_pools.geometry.host_budget import (
 )
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.request_windows import RequestWindows
 from sgl_dsv4_pools.launchfiles.launch import HOPPER, Launch
+from sgl_dsv4_pools.planning.models import with_draft
 
+ENCODER_REPLAY = "--enable-encoder-swa-bounded-replay"
 MAX_RANKS = 1024
 HOST_COPY_BYTES = 1 << 20  # our copies keep only addresses and page ids on the GPU
 _STOCK_STAGING_PAGES = 64
@@ -45,14 +50,22 @@ class Capacity:
     budget_bytes: int | None = None
     gpu: str = HOPPER
     host_request: HostRequest | None = None  # pinning it comes out of the budget
+    release: str = FULL_RELEASE
 
     @cached_property
     def layout(self) -> Layout:
-        return self.launch.layout(self.shape, self.gpu)
+        return self.launch.layout(with_draft(self.shape, self.launch), self.gpu)
 
     @cached_property
     def stages(self) -> list[DeviceRank]:
-        return self.launch.stages(self.shape, self.gpu)
+        launch = self.launch
+        stages = launch.stages(with_draft(self.shape, launch), self.gpu)
+        if not launch[ENCODER_REPLAY]:
+            return stages
+        windows = RequestWindows(
+            stages[0].request_slots, launch["--chunked-prefill-size"] // launch.attn_dp
+        )
+        return [replace(stage, swa_page_cap=0, request_windows=windows) for stage in stages]
 
     @cached_property
     def device(self) -> DevicePlan:
@@ -66,7 +79,8 @@ class Capacity:
     @property
     def gather_bytes(self) -> int:
         plugin = self.launch.plugin
-        return 0 if {GATHER, HANDOFF} & plugin.disabled else plugin.staging_bytes
+        is_off = {GATHER, HANDOFF} & plugin.disabled or not gets_every_feature(self.release)
+        return 0 if is_off else plugin.staging_bytes
 
     def pools(self) -> list[Pool]:
         counts: Counter[tuple[str, int, str]] = Counter()
@@ -75,12 +89,13 @@ class Capacity:
             for entry in (*stage.layout.kv_entries, *stage.layout.state_entries):
                 counts[entry.name, entry.page_bytes, entry.component] += 1
                 sizes[entry.name] += stage.entry_bytes(entry, self.device)
-        swa_pages = (self.device.swa_pages + 1, "window")
+        requests = (self.stages[0].request_slots, "request")
+        swa_pages = (self.device.swa_pages + 1, "window") if self.device.swa_pages else requests
         held = {
             "kv": (self.device.pages + 1, "page"),
             "window": swa_pages,
             "draft": swa_pages,
-            "request": (self.stages[0].request_slots, "request"),
+            "request": requests,
         }
         rows = sorted(counts.items(), key=lambda item: list(held).index(item[0][2]))
         return [Pool(name, n, size, *held[part], sizes[name]) for (name, size, part), n in rows]
@@ -106,18 +121,38 @@ class Capacity:
             launch["--enable-session-radix-cache"]
             or launch["--radix-eviction-policy"].lower() != "lru"
         )
-        stock_pools = self._keeps_stock_pools or has_own_order
+        stock_pools = bool(self.why_stock_pools or has_own_order)
         request = replace(request, swa_fraction=share, stock_pools=stock_pools)
-        return plan_host(request, self.host_ranks(True, node_bytes))
+        return self._plan_host(request, self.host_ranks(True, node_bytes))
 
     def stock_host(self, size_gb: float) -> HostPlan:
         """What stock holds in as many bytes, with the ratio found by trial."""
         if not size_gb:
             return HostPlan(0, 0)
         try:
-            return plan_host(HostRequest(size_gb=size_gb, stock_pools=True), self.host_ranks(False))
+            return self._plan_host(
+                HostRequest(size_gb=size_gb, stock_pools=True), self.host_ranks(False)
+            )
         except ConfigError:
             return HostPlan(0, 0)
+
+    def stock_host_as_asked(self) -> HostPlan:
+        """By the same ratio, or in as many GB."""
+        request = self.host_request
+        if request is None or request.size_gb:
+            return self.stock_host(request.size_gb if request else 0)
+        ratio = request.ratio or DEFAULT_RATIO
+        return HostPlan(*(int(count * ratio) for count in self.stock_device))
+
+    def host_rank_bytes(self, plan: HostPlan, ours: bool) -> list[int]:
+        """Each rank's share of the memory behind `plan`."""
+        ranks = self.host_ranks(ours)
+        return [rank.region_bytes(plan) // rank.sharers if plan.pages else 0 for rank in ranks]
+
+    def host_node_bytes(self, plan: HostPlan, ours: bool) -> int:
+        each, count = self.host_rank_bytes(plan, ours), self.launch.ranks_a_node
+        by_node = (sum(each[at : at + count]) for at in range(0, len(each), count))
+        return max(by_node) * self.launch.replicas
 
     def stock_staging_bytes(self, plan: HostPlan) -> int:
         backend, layout = self.launch["--hicache-io-backend"], self.launch["--hicache-mem-layout"]
@@ -127,8 +162,16 @@ class Capacity:
         return max(rank.pool_bytes(staged) for rank in self.host_ranks(False))
 
     @property
-    def _keeps_stock_pools(self) -> bool:
-        return bool(why_stock_path(self.launch.value) or why_stock_pools(self.launch.value))
+    def why_stock_pools(self) -> str | None:
+        """Then each rank has SGLang's own host pools."""
+        setting = self.launch.value
+        if setting("--hicache-storage-backend") and not gets_every_feature(self.release):
+            return f"a storage backend before SGLang {FULL_RELEASE}"
+        return why_stock_path(setting) or why_stock_pools(setting)
+
+    def _plan_host(self, request: HostRequest, ranks: list[HostRank]) -> HostPlan:
+        plan = plan_host(request, ranks)
+        return plan if self.device.swa_pages else HostPlan(plan.pages, 0)
 
     def _pinning_bytes(self, staging_bytes: int) -> int:
         if self.host_request is None or self.budget_bytes is None:
@@ -145,7 +188,7 @@ class Capacity:
 
     @property
     def _sharing_width(self) -> int:
-        is_alone = HOST_SHARING in self.launch.plugin.disabled or self._keeps_stock_pools
+        is_alone = HOST_SHARING in self.launch.plugin.disabled or self.why_stock_pools
         return 1 if is_alone else self.launch.attn_tp
 
     def _device(self, stages: list[DeviceRank], staging_bytes: int) -> DevicePlan:

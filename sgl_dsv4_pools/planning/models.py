@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.geometry.model import PRESETS, V41_FLASH, ModelShape, load_model
+from sgl_dsv4_pools.geometry.files import read_json
+from sgl_dsv4_pools.geometry.model import (
+    CONFIG_LIMIT_MIB,
+    PRESETS,
+    V41_FLASH,
+    ModelShape,
+    load_model,
+)
+from sgl_dsv4_pools.launchfiles.launch import Launch
 
 _OFFICIAL = re.compile(
     r"(?:(?:hf:)?(?:deepseek-ai/)?(?:deepseek[-_]?|ds)?v4([._]?1)?[-_])?(flash|pro)", re.I
@@ -27,6 +35,9 @@ _V4 = re.compile(r"(?:deepseek|(?<![a-z])ds)[-_]?v4(?![._]?\d)|(?<![a-z])v4[-_](
 _SIZE = re.compile(r"(?:(?<![a-z])|(?<=v4))(flash|pro)(?![a-z])", re.I)
 _ANOTHER = re.compile(r"(deepseek|ds)[-_]?(r1|v[23]|v4[._]?\d)|qwen|llama|glm|kimi|gpt-oss", re.I)
 _SAYS_NOTHING = re.compile(r"/(?:models?|weights)/?|.*[$<].*")  # a mount point, or a variable
+
+# V4's published DSpark checkpoints, for where only a name is known.
+_DSPARK_STAGES = 3
 
 
 class Model(NamedTuple):
@@ -59,6 +70,22 @@ def model_at(path: str | None, shape: ModelShape) -> Model:
     return Model(
         shape, path or _PUBLISHED.get(shape, "MODEL_FOLDER"), config if has_config else None
     )
+
+
+def with_draft(shape: ModelShape, launch: Launch) -> ModelShape:
+    """DSpark builds a stage for each of its target layers, however many MTP layers there are."""
+    if launch.speculation != "DSPARK":
+        return shape
+    path = launch.lookup("--speculative-draft-model-path")
+    draft = Path(os.path.expanduser(path), "config.json") if path else None
+    stages = shape.dspark_stages
+    if draft and os.path.isfile(draft):
+        config = read_json(draft, CONFIG_LIMIT_MIB)
+        layers = config.get("dspark_target_layer_ids") if isinstance(config, dict) else None
+        stages = len(layers) if isinstance(layers, list) else stages
+    if not stages and any(shape is preset for preset in PRESETS.values()):
+        stages = _DSPARK_STAGES
+    return replace(shape, draft_layers=stages or shape.draft_layers)
 
 
 def is_another_model(path: str) -> bool:

@@ -1,6 +1,7 @@
 """The settings that a plan starts from: a file's server, under what was typed."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
@@ -8,31 +9,51 @@ from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS, SWITCH
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import ceil_div
-from sgl_dsv4_pools.launchfiles.command import Command
-from sgl_dsv4_pools.launchfiles.config_files import CONFIG
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, SGLANG, Command
+from sgl_dsv4_pools.launchfiles.config_files import CONFIG, SECTION, SECTIONS
 from sgl_dsv4_pools.launchfiles.launch import Launch, Typed, setting_for
-from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
+from sgl_dsv4_pools.launchfiles.parsers import sglang_variables
 from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, is_known, shown
-from sgl_dsv4_pools.planning.capacity import MAX_RANKS
+from sgl_dsv4_pools.planning.capacity import ENCODER_REPLAY, MAX_RANKS
 from sgl_dsv4_pools.planning.check import shape_of
 from sgl_dsv4_pools.planning.gpus import Gpu
 from sgl_dsv4_pools.planning.models import Model, find_model, model_at
+from sgl_dsv4_pools.planning.respelling import PLUGIN_VARIABLES, without_removed_variables
 from sgl_dsv4_pools.planning.rules.fixes import fixed
 from sgl_dsv4_pools.planning.rules.parser import DEPRECATED, parse, refusals
 from sgl_dsv4_pools.planning.rules.unresolved import unknown_settings, unresolved_findings
 from sgl_dsv4_pools.protocol.description import NO_SPECULATION
 
-HICACHE = "--enable-hierarchical-cache"
-_PLANNED = ("--model-path", "--enable-dsv4-pools", "SGLANG_ENABLE_DSV4_POOLS")
-_SECRETS = ("--api-key", "--admin-api-key")
+ENABLE = "--enable-dsv4-pools"
+# No cache settings, but they decide what the weights take and whether prefixes are reused.
+FP4_EXPERTS, FORCE_MISS = "SGLANG_DSV4_FP4_EXPERTS", "SGLANG_RADIX_FORCE_MISS"
+_PLANNED = ("--model-path", ENABLE, PLUGIN_VARIABLES[ENABLE])
+_SECRET = re.compile(r"(api-key|_KEY|_KEY_ID|(^|_)TOKEN)$|SECRET|PASSW|CREDENTIAL", re.I)
 
 
 @dataclass
 class PlanInputs:
+    release: str = FULL_RELEASE
     settings: dict[str, str] = field(default_factory=dict)  # those that bear on the cache
-    other_words: list[str] = field(default_factory=list)
+    others: list[Typed] = field(default_factory=list)  # flags and variables
     notes: list[str] = field(default_factory=list)
-    command: Command | None = None
+    command: Command | None = None  # as the file has it
+
+    @property
+    def launcher(self) -> str:
+        return self.command.launcher if self.command else SGLANG
+
+    @property
+    def model_names(self) -> list[str]:
+        """Besides its path."""
+        recipes = self.command.model if self.command else None
+        return [recipes.text if recipes else "", self.settings.get("--served-model-name", "")]
+
+    def reworded(self, message: str) -> str:
+        """Under Dynamo, with the plugin's variables in place of its flags."""
+        if self.launcher != DYNAMO:
+            return message
+        return re.sub(r"--[\w-]+", lambda flag: PLUGIN_VARIABLES.get(flag[0], flag[0]), message)
 
     def model(self, typed: str | None) -> Model:
         """The file's own path stays in the command, unless it names another model."""
@@ -54,30 +75,14 @@ class PlanInputs:
         return model_at(path, named)
 
 
-def choose_server(commands: Sequence[Command], number: int | None, role: str | None) -> PlanInputs:
-    """By its number, or else the first in `role`, or else the first that prefills."""
-    if number is not None and number > len(commands):
-        raise ConfigError(f"--server is {number}, and the file has {len(commands)}. Lower it.")
-    ranked = sorted(commands, key=lambda c: (c.role != role, c.role == "decode"))
-    command = commands[number - 1] if number else ranked[0]
-    start = _start_from(fixed(command, FULL_RELEASE))
-    if len(commands) > 1:
-        start.notes.insert(
-            0,
-            f"This is server {commands.index(command) + 1} of {len(commands)}, at {command.place}. "
-            "--server N or --disaggregation-mode picks another.",
-        )
-    return start
+def is_cache_variable(name: str, release: str) -> bool:
+    is_gone = any(change.holds_in(release) for change in CHANGES.get(name, ()))
+    return name in (*SETTINGS, FP4_EXPERTS, FORCE_MISS) and not is_gone
 
 
-def is_cache_variable(name: str) -> bool:
-    is_gone = any(change.holds_in(FULL_RELEASE) for change in CHANGES.get(name, ()))
-    return name in SETTINGS and not is_gone
-
-
-def launch_of(settings: dict[str, str]) -> Launch:
+def launch_of(settings: dict[str, str], others: Iterable[Typed] = ()) -> Launch:
     typed = (Typed(name, text, "") for name, text in settings.items())
-    return Launch([*typed, Typed("--enable-dsv4-pools", None, "")], "")
+    return Launch([*others, *typed, Typed(ENABLE, None, "")], "")
 
 
 def completed(settings: dict[str, str], shape: ModelShape, gpu: Gpu) -> dict[str, str]:
@@ -111,38 +116,58 @@ def completed(settings: dict[str, str], shape: ModelShape, gpu: Gpu) -> dict[str
         settings["--speculative-num-draft-tokens"] = str(drafts)
         settings.setdefault("--speculative-num-steps", str(drafts - 1))
         settings.setdefault("--speculative-eagle-topk", "1")
-    if (typed_in.swa_page_cap(shape) or typed_in.shards > 1) and typed_in.role != "decode":
+    needs_chunk = typed_in.swa_page_cap(shape) or typed_in.shards > 1 or typed_in[ENCODER_REPLAY]
+    if needs_chunk and typed_in.role != "decode":
         settings.setdefault("--chunked-prefill-size", str(gpu.chunk_tokens))
     return settings
 
 
-def _start_from(command: Command) -> PlanInputs:
+def start_from(original: Command, release: str) -> PlanInputs:
+    command = without_removed_variables(fixed(original, release), release)
     for item in unknown_settings(command):
         text = item.text or ""
         raise ConfigError(f"{item.place}: {item.name} is {shown(text)}. {how_to_supply(text)}")
-    remarks = (*command.remarks, *unresolved_findings(command, FULL_RELEASE, is_strict=False))
-    start = PlanInputs(notes=[f"{r.place}: {r.message}" for r in remarks if r.severity != "note"])
-    start.command = command
+    remarks = (*command.remarks, *unresolved_findings(command, release, is_strict=False))
+    notes = [f"{r.place}: {r.message}" for r in remarks if r.severity != "note"]
+    start = PlanInputs(release, notes=notes, command=original)
     for key, given in Launch(command.typed, command.place).given.items():
         item, value = given[-1]
-        is_kept = key.startswith("--") or is_cache_variable(key)
+        is_kept = key.startswith("--") or is_cache_variable(key, release)
         if is_kept and key not in _PLANNED and value is not False and is_known(item.text or ""):
             start.settings[key] = "1" if SETTINGS[key].kind == SWITCH else item.text or ""
     if command.role != "null":
         start.settings["--disaggregation-mode"] = command.role
-    refused = [r.item for r in refusals(command, FULL_RELEASE) if r.kind != DEPRECATED]
-    left_out = []
-    for item in (t for t in command.typed if t.words and not setting_for(t.name)):
-        parsed = parse(item, command, FULL_RELEASE)
-        words = [parsed.name, *parsed.values] if "=" not in item.words[0] else [item.words[0]]
-        is_ours = parsed.flag in sglang_parser(FULL_RELEASE).flags.values()
-        if item in refused or not (is_ours and is_known("".join(words))) or item.name in _SECRETS:
-            left_out.append(shown(parsed.name or item.words[0]))
-        elif parsed.matches != [CONFIG]:
-            start.other_words += words
+    start.others, left_out = _other_settings(command, release)
     if left_out:
         start.notes.append(
             f"The command leaves out {', '.join(left_out)}: unresolved, secret, or not taken by "
-            f"SGLang {FULL_RELEASE}'s own parser."
+            f"SGLang {release}."
         )
     return start
+
+
+def _other_settings(command: Command, release: str) -> tuple[list[Typed], list[str]]:
+    """Those that a printed command can have, and the names of the rest."""
+    refused = [r.item for r in refusals(command, release) if r.kind != DEPRECATED]
+    kept, left_out = [], []
+    for item in (item for item in command.typed if not setting_for(item.name)):
+        if item.words:
+            parsed = parse(item, command, release)
+            if parsed.matches in ([CONFIG], [SECTIONS], [SECTION]):  # its flags are written out
+                continue
+            name, is_taken = parsed.name or item.words[0], parsed.flag and item not in refused
+            words = item.words[:1] if "=" in item.words[0] else (name, *parsed.values)
+            item = item._replace(words=words)
+        elif item.name.startswith("--") or not item.name or item.place == "--env":
+            continue  # a switch that is off, or a value that only fills the file in
+        else:
+            name, is_taken = item.name, item.name not in sglang_variables(release).removed
+        if (
+            is_taken
+            and is_known("".join((*item.words, item.text or "")))
+            and not _SECRET.search(name)
+        ):
+            kept.append(item)
+        else:
+            left_out.append(shown(name))
+    return kept, left_out

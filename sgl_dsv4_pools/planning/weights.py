@@ -1,14 +1,19 @@
 """An estimate of what a model's weights take of each GPU, and of the room that they leave."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.geometry.files import fraction, whole_number
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.files import fraction, parse_json, whole_number
 from sgl_dsv4_pools.geometry.model import PRESETS, V41_FLASH, ModelShape
 from sgl_dsv4_pools.launchfiles.launch import Launch
+from sgl_dsv4_pools.planning.expert_format import BYTES_A_WEIGHT
 from sgl_dsv4_pools.planning.gpus import Gpu
+from sgl_dsv4_pools.planning.models import with_draft
+from sgl_dsv4_pools.planning.respelling import ENGRAM_CONFIG, ENGRAM_ON_HOST
 
-_FP4_BYTES = 17 / 32  # with a scale for each 32 values
+_OFFLOAD = "--cpu-offload-gb"  # in GiB, of each rank's layers
 _INDEXER_WIDTH = 64 * 128
 _CONTEXT_MIB = 1024  # CUDA's
 # The terms of the reserve from which SGLang works out its default --mem-fraction-static.
@@ -28,21 +33,21 @@ class Weights(NamedTuple):
     o_lora_rank: int = 1024
     vocab_size: int = 129_280
     table_bytes: int = 0  # V4.1's n-gram embeddings
-    has_fp8_experts: bool = False
+    expert_format: str = "fp4"
 
     def rank_bytes(self, shape: ModelShape, launch: Launch) -> int:
         hidden, expert = self.hidden_size, 3 * self.hidden_size * self.moe_intermediate_size
         heads, outputs = self.num_attention_heads * shape.head_dim, max(shape.output_groups, 1)
-        routed = self.n_routed_experts * expert * (1 if self.has_fp8_experts else _FP4_BYTES)
+        routed = self.n_routed_experts * expert * BYTES_A_WEIGHT[self.expert_format]
         split = heads * (self.q_lora_rank + self.o_lora_rank) + outputs * self.o_lora_rank * hidden
         whole = hidden * (self.q_lora_rank + shape.head_dim + 2 * self.n_routed_experts)
         whole += 6 * hidden * shape.head_dim + self.q_lora_rank * _INDEXER_WIDTH // 2  # compressors
         layer = routed / launch["--tp-size"] + (split + expert) / launch.attn_tp + whole
-        drafts = shape.draft_layers if launch.draft_tokens(shape) else 0
-        ends = (
-            4 * self.vocab_size * hidden / launch.attn_tp + self.table_bytes / launch["--tp-size"]
-        )
-        return int((len(shape.ratios) + drafts) * layer / launch["--pp-size"] + ends)
+        drafts = with_draft(shape, launch).draft_layers if launch.draft_tokens(shape) else 0
+        layers = (len(shape.ratios) + drafts) * layer / launch["--pp-size"]
+        offloaded = whole_number(launch.lookup(_OFFLOAD) or 0, _OFFLOAD, 0, 1 << 20) << 30
+        ends = 4 * self.vocab_size * hidden / launch.attn_tp
+        return int(max(layers - offloaded, 0) + ends + self.table_bytes * _table_share(launch))
 
 
 _KNOWN = {
@@ -52,15 +57,45 @@ _KNOWN = {
 }
 
 
-def weights_of(shape: ModelShape, name: str, config: Mapping[str, Any]) -> Weights | None:
+def weights_of(shape: ModelShape, config: Mapping[str, Any]) -> Weights | None:
     """From `config` where it has the sizes, or else those of the published model of this shape."""
-    config = {**config.get("text_config", {}), **config}
-    known, keys = _KNOWN.get(shape), Weights._fields[:7]
+    alike = (
+        w for known, w in _KNOWN.items() if replace(shape, draft_layers=known.draft_layers) == known
+    )
+    weights, keys = next(alike, None), Weights._fields[:7]
     if all(key in config for key in keys):
         sizes = (whole_number(config[key], key, 0, 1 << 24) for key in keys)
-        known = Weights(*sizes, known.table_bytes if known else 0)  # type: ignore[call-arg, arg-type]
-    is_fp8 = config.get("expert_dtype") == "fp8" or name.lower().endswith(("-fp8", "-base"))
-    return known and known._replace(has_fp8_experts=is_fp8)
+        weights = Weights(*sizes, weights.table_bytes if weights else 0)  # type: ignore[call-arg, arg-type]
+    if weights and isinstance(tables := config.get("engram_num_embeddings"), list):
+        rows = sum(whole_number(count, "engram_num_embeddings", 0, 1 << 40) for count in tables)
+        size = rows * whole_number(config.get("engram_head_dim"), "engram_head_dim", 0, 1 << 24)
+        quantization = config.get("quantization_config")
+        if isinstance(quantization, dict) and quantization.get("engram_embed_quant") == "mxfp4":
+            size = int(size * BYTES_A_WEIGHT["fp4"])
+        weights = weights._replace(table_bytes=size)
+    return weights
+
+
+def has_tables_on_host(launch: Launch) -> bool:
+    return bool(_engram_config(launch).get("placement") == "cpu" or launch.lookup(ENGRAM_ON_HOST))
+
+
+def _table_share(launch: Launch) -> float:
+    """Of V4.1's n-gram tables, on one GPU. Several servers may share them as a group."""
+    if has_tables_on_host(launch):
+        return 0
+    gpus = _engram_config(launch).get("group_size") or launch["--tp-size"]
+    return 1 / whole_number(gpus, f"group_size in {ENGRAM_CONFIG}", 1, 1 << 20)
+
+
+def _engram_config(launch: Launch) -> dict[str, Any]:
+    item = next((t for t in reversed(launch.typed) if t.name == ENGRAM_CONFIG), None)
+    # A recipe may give it as a YAML mapping, which only the words have in full.
+    text = item.words[1] if item and item.words[1:] else launch.lookup(ENGRAM_CONFIG)
+    config = parse_json(text or "{}", ENGRAM_CONFIG)
+    if not isinstance(config, dict):
+        raise ConfigError(f'{ENGRAM_CONFIG} must be a JSON object, such as {{"placement": "cpu"}}')
+    return config
 
 
 def static_bytes(gpu: Gpu, launch: Launch) -> int:

@@ -63,7 +63,7 @@ def publish(server_args):
     runtime_context.publish(server_args, role="scheduler", ranks=ranks)
 
 
-def configurator(shape, layers, attn_dp):
+def configurator(shape, layers, attn_dp, draft_stages=0):
     algorithm = runtime_context.get_spec().speculative_algorithm
     model = SimpleNamespace(
         qk_nope_head_dim=448,
@@ -84,6 +84,7 @@ def configurator(shape, layers, attn_dp):
             sliding_window_size=128,
             page_size=256,
             attn_dp_size=attn_dp,
+            spec_aux_config=SimpleNamespace(dspark_num_stages=draft_stages),
         )
     )
 
@@ -270,6 +271,30 @@ def test_v41s_swa_pages_are_sized_by_its_requests_as_sglang_does(seed, tmp_path)
         sizes.max_total_num_tokens,
         sizes.swa_max_total_num_tokens,
     )
+
+
+@pytest.mark.parametrize(
+    ("requests", "attn_dp", "drafts"), [(8, 1, False), (512, 2, False), (64, 1, True)]
+)
+def test_encoder_replay_is_sized_as_sglang_does(requests, attn_dp, drafts, tmp_path):
+    write_model(tmp_path, V41_FLASH)
+    words = ["--tp", 4, "--attn-dp-size", attn_dp, "--max-running-requests", requests]
+    words += ["--model", tmp_path, "--chunked-prefill-size", 8192]
+    more = ["--enable-encoder-swa-bounded-replay", "--gpu-kv-gb", 40]
+    dspark = {}
+    if drafts:
+        more += ["--speculative-algorithm", "DSPARK", "--speculative-dspark-block-size", 5]
+        dspark = {"speculative_algorithm": "DSPARK", "speculative_num_draft_tokens": 6}
+    plan = run("plan", "--json", *words, *more).json
+    # SGLang resolves both features only beside a GPU.
+    publish(resolved(shlex.join(map(str, words)).replace("--model", "--model-path")))
+    with (
+        runtime_context.get_exec().features.override(enable_encoder_swa_bounded_replay=True),
+        runtime_context.get_spec().override(**dspark),
+    ):
+        sizer = configurator(V41_FLASH, range(40), attn_dp, V41_FLASH.draft_layers)
+        sizes = sizer.calculate_pool_sizes(40 * 10**9, 256)
+    assert (plan["device_tokens"], plan["device_windows"]) == (sizes.max_total_num_tokens, 0)
 
 
 def host_rank(pool, drafts, allocator, sharers, monkeypatch):

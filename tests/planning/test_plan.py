@@ -188,7 +188,7 @@ def test_a_files_server_is_planned_as_if_typed(tmp_path):
     got = plan(path, "--env", "TP=8")
     typed = ["--model", "pro", "--tp", 8, "--tokens", 10**6, "--disaggregation-mode", "prefill"]
     typed = plan(*typed, "--hicache-ratio", 3, "--env", "SGLANG_DSV4_COMPRESS_STATE_DTYPE=bf16")
-    assert got | {"flags": "", "notes": []} == typed | {"flags": ""}
+    assert {key: got[key] for key in typed} | {"flags": "", "notes": []} == typed | {"flags": ""}
     assert got["flags"].startswith("--model-path /mnt/DeepSeek-V4-Pro")
     assert got["flags"].endswith("--cuda-graph-max-bs-decode 8 --trust-remote-code")
     assert "leaves out --port, --api-key" in got["notes"][-1]

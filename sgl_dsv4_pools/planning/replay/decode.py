@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sgl_dsv4_pools.planning.capacity import Capacity
+from sgl_dsv4_pools.config.features import AFFINITY
+from sgl_dsv4_pools.planning.replay.curve import Workers, caches_with_host
 from sgl_dsv4_pools.planning.replay.model import Replay
+from sgl_dsv4_pools.planning.replay.ranks import sampled
 from sgl_dsv4_pools.planning.replay.traces import Turn
+from sgl_dsv4_pools.planning.replay.traffic import Traffic
 from sgl_dsv4_pools.routing.prefix_router import STEP_PAGES, PrefixRouter
 
 
@@ -37,9 +40,16 @@ def busiest(dealt: Sequence[Sequence[Turn]]) -> float:
     return round(max(tokens) * len(tokens) / sum(tokens), 3)
 
 
-def decode_saving(capacity: Capacity, turns: Sequence[Turn]) -> Saving:
-    dealt = by_prefix(turns, capacity.launch.attn_dp * capacity.launch.replicas)
+def decode_saving(workers: Workers, traffic: Traffic) -> Saving:
+    """With several workers, the router is taken to keep a conversation on one of them."""
+    capacity, turns = workers[0][0], traffic.turns
+    caches = sampled(caches_with_host(workers, 0, ours=True), traffic.share)
+    if AFFINITY in capacity.launch.plugin.disabled:
+        dealt = [turns[at :: len(caches)] for at in range(len(caches))]
+    else:
+        dealt = by_prefix(turns, len(caches))
     whole = sum(capacity.layout.transfer_bytes(turn.prompt_tokens) for turn in turns)
-    pages = sum(Replay(some, 1).unsent_pages(capacity.device.pages) for some in dealt)
+    ranks = zip(dealt, caches, strict=True)
+    pages = sum(Replay(some, 1).unsent_pages(c.device.pages) for some, c in ranks if c.reuses)
     unsent = pages * capacity.layout.page_bytes
     return Saving(whole, whole - unsent, round(100 * unsent / whole, 2), busiest(dealt))

@@ -40,13 +40,25 @@ class Replay:
         cache, hits = CacheContents(self._room(device, host, write_back)), 0
         for path, seen, usable, from_turns in self._requests:
             held = _held(seen, cache.num_pages)
-            hit = cache.deepest_swa_page(path, min(held, usable))
-            hits += hit
+            hit = min(held, usable)
             cache.begin_turn(path, from_turns, held)
-            for page in self._swa_pages_used(hit, held, usable, path[-1][1]):
-                cache.use_swa_page(_point(path, page))
+            if device.swa_pages:  # with none, the model computes a hit's window again
+                hit = cache.deepest_swa_page(path, hit)
+                for page in self._swa_pages_used(hit, held, usable, path[-1][1]):
+                    cache.use_swa_page(_point(path, page))
+            hits += hit
             cache.evict()
         return hits * LOGICAL_PAGE_TOKENS
+
+    def restart_tokens(self) -> int:
+        """Those that were computed in the first half of the traffic and are used in the second."""
+        middle = len(self._requests) // 2
+        return LOGICAL_PAGE_TOKENS * sum(
+            count
+            for request in self._requests[middle:]
+            for turn, count in request.from_turns.items()
+            if turn < middle
+        )
 
     def _room(self, device: DevicePlan, host: HostPlan, write_back: bool) -> Room:
         """Written through, the host repeats the device's pages; written back, it adds to them."""

@@ -1,0 +1,177 @@
+"""The decision on a deployment, as the fields of `plan --json`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sgl_dsv4_pools.config.features import FEATURES, PAIRING
+from sgl_dsv4_pools.config.releases import PAGE_COUNT_FAULT_RELEASE
+from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.launchfiles.command import Command
+from sgl_dsv4_pools.launchfiles.launch import Launch
+from sgl_dsv4_pools.launchfiles.runtime import runtime_of
+from sgl_dsv4_pools.launchfiles.unknown import shown
+from sgl_dsv4_pools.planning.advice import with_decode_cache
+from sgl_dsv4_pools.planning.check import Checker
+from sgl_dsv4_pools.planning.decision.changes import edited
+from sgl_dsv4_pools.planning.decision.deployment import Deployment, Member
+from sgl_dsv4_pools.planning.decision.effects import Effects, Servers, effects_of
+from sgl_dsv4_pools.planning.decision.forms import Change, changes_of, image_changes
+from sgl_dsv4_pools.planning.decision.prospects import idle_host_tier, prospects
+from sgl_dsv4_pools.planning.decision.verdict import NOTABLE, UNKNOWN, Use, Verdict, verdict_on
+from sgl_dsv4_pools.planning.decision.workload import stated_concurrency
+from sgl_dsv4_pools.planning.features import features_off
+from sgl_dsv4_pools.planning.replay.decode import decode_saving
+from sgl_dsv4_pools.planning.replay.ranks import PrefillRanks, why_no_reuse
+from sgl_dsv4_pools.planning.replay.traffic import Traffic
+from sgl_dsv4_pools.planning.server_plan import plan_server
+from sgl_dsv4_pools.protocol.description import speculates_on_decode_only
+
+_HOST_FIGURES = ("computed_tokens", "host_tokens", "host_node_bytes")
+_OUTER_CACHES = (
+    "--hicache-storage-backend",
+    "--enable-unified-cache-external-linker",
+    "--enable-lmcache",
+)
+
+
+def with_advised_decode(deployment: Deployment, traffic: Traffic) -> Deployment:
+    """With decode's cache, if it may have one and that saves bytes."""
+    decodes = deployment.in_role(is_decode=True)
+    cached = with_decode_cache([member.plan for member in decodes])
+    if not cached:
+        return deployment
+    advised = deployment.with_plans(True, cached)
+    saving = decode_saving(advised.workers(is_decode=True), traffic)
+    return advised if saving.saved_percent >= 100 * NOTABLE else deployment
+
+
+def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, Any]:
+    traffic, members = ranks.traffic, sorted(deployment.members, key=lambda m: m.is_decode)
+    changes, errors = _changes(deployment, members)
+    report = {
+        "runtime": str(runtime_of(deployment.command, deployment.release)),
+        "workers": [_worker_report(member) for member in members],
+        "traffic": {
+            "kind": traffic.kind,
+            "concurrency": traffic.concurrency,
+            "stated_concurrency": stated_concurrency(deployment.command, deployment.outline),
+            "mean_prompt_tokens": traffic.prompt_tokens // len(traffic.turns),
+        },
+        "changes": [change._asdict() for change in changes],
+        "errors_left": errors,
+    }
+    obstacles = [*deployment.unplanned, *_misfits(members, traffic)]
+    if obstacles:
+        verdict = Verdict(
+            UNKNOWN,
+            "There is no verdict, because a part of the deployment would not run.",
+            obstacles,
+        )
+        return verdict._asdict() | {"prospects": [], "figures": {}, "caveats": []} | report
+    now = _as_it_stands(members, ranks)
+    stock, planned = (
+        effects_of([Servers(m.plan.capacity, m.group.workers, ours) for m in members], ranks)
+        for ours in (False, True)
+    )
+    has_plugin = all(map(_has_plugin, members))
+    # Stock SGLang at its best may be the file's own larger tier.
+    if now and not has_plugin and (now.host_node_bytes or 0) > (stock.host_node_bytes or 0):
+        stock = stock._replace(**{name: getattr(now, name) for name in _HOST_FIGURES})
+    verdict = verdict_on(stock, planned, list(_needs(members)), has_plugin)
+    figures = {"now": now, "stock": stock, "planned": planned}
+    return verdict._asdict() | {
+        "prospects": list(prospects(deployment, ranks, planned)),
+        "figures": {name: effects._asdict() for name, effects in figures.items() if effects},
+        "caveats": [*idle_host_tier(deployment, ranks, planned), *_caveats(members)],
+        **report,
+    }
+
+
+def _has_plugin(member: Member) -> bool:
+    command = member.group.commands[0]
+    return Launch(command.typed, command.place).plugin.enabled
+
+
+def _as_it_stands(members: list[Member], ranks: PrefillRanks) -> Effects | None:
+    """None if the file can be planned only with the options."""
+    fleet = []
+    try:
+        for member in members:
+            plan = plan_server(member.plan.start, member.plan.options.facts_only())
+            fleet.append(Servers(plan.capacity, member.group.workers, _has_plugin(member)))
+        return effects_of(fleet, ranks)
+    except ConfigError:
+        return None
+
+
+def _misfits(members: list[Member], traffic: Traffic) -> Iterator[str]:
+    longest = max(turn.prompt_tokens for turn in traffic.turns)
+    for member in members:
+        for problem in (*member.plan.report["problems"], *member.plan.prompt_problems(longest)):
+            yield f"The server at {member.group.commands[0].place} does not fit: {problem}"
+
+
+def _needs(members: list[Member]) -> Iterator[Use]:
+    first, last = members[0].plan, members[-1].plan
+    if (first.launch.role, last.launch.role) != ("prefill", "decode"):
+        return
+    described = [p.launch.description(p.model.shape, p.capacity.gpu) for p in (first, last)]
+    if speculates_on_decode_only(*described) and PAIRING not in features_off(first.capacity):
+        yield Use(
+            "if you want to keep speculation on decode alone",
+            "Decode speculates and prefill does not, so their compressor states differ in size. "
+            "The plugin translates between them; without it, give prefill the same speculation.",
+        )
+    if first.start.release == PAGE_COUNT_FAULT_RELEASE and first.launch.backend == "nixl":
+        yield Use(
+            f"if you stay on SGLang {PAGE_COUNT_FAULT_RELEASE} with NIXL",
+            f"Over NIXL, stock SGLang {PAGE_COUNT_FAULT_RELEASE} hangs on its first V4 request.",
+        )
+
+
+def _caveats(members: list[Member]) -> Iterator[str]:
+    launches = [member.plan.launch for member in members]
+    for cause in dict.fromkeys(filter(None, map(why_no_reuse, launches))):
+        yield f"{cause} turns the reuse of prefixes off, with or without the plugin."
+    for flag in _OUTER_CACHES:
+        if any(launch.lookup(flag) for launch in launches):
+            yield f"Hits through {flag} are not modelled, so the modelled costs are too high."
+
+
+def _worker_report(member: Member) -> dict[str, Any]:
+    plan, launch = member.plan, member.plan.launch
+    off = features_off(plan.capacity)
+    return {
+        "role": launch.role,
+        "place": member.group.commands[0].place,
+        "workers": member.group.workers,
+        "gpus": launch["--tp-size"] * launch["--pp-size"] * launch.replicas,
+        "dp_groups": plan.report["dp_groups"],
+        "is_estimated": "gpu" in plan.report and not plan.options.tokens,
+        "features_on": [name for name in FEATURES if name not in off],
+        "features_off": {n: plan.start.reworded(off[n]) for n in FEATURES if n in off},
+    }
+
+
+def _changes(deployment: Deployment, members: list[Member]) -> tuple[list[Change], list[str]]:
+    """Also the errors that `check --strict` would still find after them."""
+    changes: list[Change] = []
+    commands: list[Command] = []
+    for member in members:
+        for command in member.group.commands:
+            new, edits = edited(command, member.plan)
+            changes += image_changes(command, member.plan.start.release, deployment.outline)
+            changes += changes_of(command, edits, deployment.outline)
+            commands.append(new)
+    checked = Checker(deployment.release, deployment.chosen.model.shape, is_strict=True)
+    report = checked.check(commands)
+    errors = [
+        f"{f.place}: {f.message}".removeprefix(": ")
+        for f in report.findings
+        if f.severity == "error"
+    ]
+    # Servers may share a line, as through a YAML anchor or a shell variable.
+    once = {
+        (change.place or change.section, change.action, change.line): change for change in changes
+    }
+    return list(once.values()), list(map(shown, dict.fromkeys([*report.unread, *errors])))
