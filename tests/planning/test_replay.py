@@ -168,3 +168,13 @@ def test_a_mooncake_trace_shares_blocks_between_lines(tmp_path):
 def test_a_bad_trace(tmp_path, text, cause):
     (path := tmp_path / "trace.json").write_text(text)
     run("plan", *SERVER, "--trace", path).assert_refused(cause)
+
+
+@pytest.mark.parametrize("write_back", [False, True])
+@pytest.mark.parametrize("device", [DevicePlan(60, 400), DevicePlan(4000, 4)])
+def test_a_tiny_host_tier_does_not_merge_the_devices_pools(traces, device, write_back):
+    replay = Replay(interleave(read_conversations(traces), 16), 8192)
+    alone, beside = (
+        replay.hit_tokens(device, host, write_back) for host in (HostPlan(0, 0), HostPlan(0, 1, 8))
+    )
+    assert beside == pytest.approx(alone, abs=0.1 * replay.tokens)

@@ -1,5 +1,6 @@
 """What a cache holds, in one LRU order of KV pages and one of SWA pages."""
 
+import sys
 from bisect import bisect_right, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
@@ -17,6 +18,9 @@ class Room(NamedTuple):
     swa_pages: int
     blocks: int = 0  # 0 for two pools
     swa_page_blocks: int = 0
+    # The device has two pools, so a small host tier does not let one kind take the other's.
+    most_pages: int = sys.maxsize
+    most_swa_pages: int = sys.maxsize
 
 
 class CacheContents:
@@ -51,6 +55,10 @@ class CacheContents:
 
     def evict(self) -> None:
         room = self._room
+        while self.num_pages > room.most_pages:
+            self._drop_pages(self.num_pages - room.most_pages)
+        while len(self._swa_pages) > room.most_swa_pages:
+            self._drop_swa_page(next(iter(self._swa_pages)))
         while True:
             num_swa_pages = len(self._swa_pages)
             excess = self.num_pages + num_swa_pages * room.swa_page_blocks - room.blocks

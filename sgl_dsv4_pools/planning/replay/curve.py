@@ -1,6 +1,7 @@
 """Hit rate against host memory, ours beside stock."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -40,6 +41,7 @@ def hit_curve(
     traffic = ranks.traffic
     tokens = traffic.prompt_tokens
 
+    @cache
     def hits(size_gb: int | None, ours: bool) -> int:
         size = (
             "an unlimited host tier" if size_gb is None else f"{size_gb:,} GB of host memory a rank"

@@ -35,14 +35,21 @@ class Replay:
         self._chunk = max(chunk_tokens // LOGICAL_PAGE_TOKENS, 1)
         self._lengths = [turn.prompt_tokens for turn in turns if turn.pages]
         self._requests = _with_reuse([turn for turn in turns if turn.pages])
+        self._hit_tokens: dict[Room, int] = {}
 
     def hit_tokens(self, device: DevicePlan, host: HostPlan, write_back: bool) -> int:
-        cache, hits = CacheContents(self._room(device, host, write_back)), 0
+        room = self._room(device, host, write_back)
+        if room not in self._hit_tokens:
+            self._hit_tokens[room] = self._replayed(room)
+        return self._hit_tokens[room]
+
+    def _replayed(self, room: Room) -> int:
+        cache, hits = CacheContents(room), 0
         for path, seen, usable, from_turns in self._requests:
             held = _held(seen, cache.num_pages)
             hit = min(held, usable)
             cache.begin_turn(path, from_turns, held)
-            if device.swa_pages:  # with none, the model computes a hit's window again
+            if room.swa_pages:  # with none, the model computes a hit's window again
                 hit = cache.deepest_swa_page(path, hit)
                 for page in self._swa_pages_used(hit, held, usable, path[-1][1]):
                     cache.use_swa_page(_point(path, page))
@@ -68,7 +75,12 @@ class Replay:
             return Room(combined(device.pages, host.pages), combined(idle, host.swa_pages))
         blocks = combined(device.pages + idle * host.swa_page_blocks, host.blocks)
         return Room(
-            device.pages, combined(idle, host.reserved_swa_pages), blocks, host.swa_page_blocks
+            pages=device.pages,
+            swa_pages=combined(idle, host.reserved_swa_pages),
+            blocks=blocks,
+            swa_page_blocks=host.swa_page_blocks,
+            most_pages=combined(device.pages, host.blocks),
+            most_swa_pages=combined(idle, host.blocks // host.swa_page_blocks),
         )
 
     def _swa_pages_used(self, hit: int, held: int, usable: int, end: int) -> Iterator[int]:
@@ -103,7 +115,10 @@ def _held(seen: list[_Run], capacity: int) -> int:
 
 
 def _point(path: list[Point], page: int) -> Point:
-    return next((branch, page) for branch, stop in path if page <= stop)
+    for branch, stop in path[:-1]:
+        if page <= stop:
+            return branch, page
+    return path[-1][0], page
 
 
 def _with_reuse(turns: Sequence[Turn]) -> list[_Request]:

@@ -62,16 +62,10 @@ class PrefillRanks:
     def __init__(self, traffic: Traffic) -> None:
         self.traffic = traffic
         self._replays: dict[tuple[int, ...], list[Replay]] = {}
-        self._hits: dict[tuple[RankCache, ...], int] = {}
 
     def hit_tokens(self, caches: Sequence[RankCache]) -> int:
-        key = tuple(sampled(caches, self.traffic.share))
-        if key not in self._hits:
-            self._hits[key] = sum(
-                replay.hit_tokens(cache.device, cache.host, cache.write_back)
-                for cache, replay in self._reusing(key)
-            )
-        return self._hits[key]
+        ranks = self._reusing(sampled(caches, self.traffic.share))
+        return sum(replay.hit_tokens(c.device, c.host, c.write_back) for c, replay in ranks)
 
     def restart_tokens(self, caches: Sequence[RankCache]) -> int:
         """Those that are computed again if all the ranks lose their caches."""
