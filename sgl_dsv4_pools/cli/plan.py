@@ -78,7 +78,9 @@ def _plan_file(args: argparse.Namespace, options: PlanOptions, notes: list[str])
     if args.trace:
         traffic = _read_trace(args, notes)
     else:
-        traffic = made_up_traffic(deployment.command, deployment.outline, plans, _concurrency(args))
+        traffic = made_up_traffic(
+            deployment.command, deployment.outline, plans, _concurrency(args), notes
+        )
     ranks, replayed = PrefillRanks(traffic), {}
     prefills = [member.plan for member in deployment.in_role(is_decode=False)]
     curve = None

@@ -161,7 +161,9 @@ def _other_settings(command: Command, release: str) -> tuple[list[Typed], list[s
         elif item.name.startswith("--") or not item.name or item.place == "--env":
             continue  # a switch that is off, or a value that only fills the file in
         else:
-            name, is_taken = item.name, item.name not in sglang_variables(release).removed
+            name = item.name  # a shell can set no other than a plain one
+            is_plain = name.isascii() and name.isidentifier()
+            is_taken = is_plain and name not in sglang_variables(release).removed
         if (
             is_taken
             and is_known("".join((*item.words, item.text or "")))

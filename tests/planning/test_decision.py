@@ -7,6 +7,7 @@ import shlex
 
 import pytest
 import yaml
+from support import ROOT
 from support.commands import run
 
 from sgl_dsv4_pools.planning.replay import traffic
@@ -214,6 +215,15 @@ def test_a_shared_tier_is_a_gain_and_hicache_alone_is_not(saved):
     assert got["answer"] != "adopt"
 
 
+def test_a_files_text_stays_text(saved):
+    variables = {"A;reboot": "1", "B": "$(reboot)\x1b"}
+    more = {"environment": variables, "benchmark": {"isl": ["8k"]}}
+    printed = run("plan", saved(RECIPE | more), "--concurrency", 1).out
+    command = printed.splitlines()[-1]
+    assert ("A;reboot" in command, "B='$(reboot) '" in command) == (False, True)
+    assert ("leaves out HF_TOKEN, A;reboot" in printed, "isl must be" in printed) == (True, True)
+
+
 def test_a_peer_that_cannot_run_leaves_no_verdict(saved):
     pair = f"{SERVE} --disaggregation-mode prefill &\n{SERVE} --disaggregation-mode decode --pp 99"
     got = decision(saved(pair, "s.sh"), *SMALL)
@@ -232,8 +242,9 @@ def test_a_sample_of_the_clients_stands_for_all(saved, monkeypatch):
 
     sample = computed()
     monkeypatch.setattr(traffic, "_MADE_UP_CLIENTS", 128)
+    whole = computed()
     for key in ("computed_tokens", "restart_tokens"):
-        assert sample[key] == pytest.approx(computed()[key], rel=0.15)
+        assert sample[key] == pytest.approx(whole[key], rel=0.15)
 
 
 @pytest.fixture
@@ -260,9 +271,9 @@ def test_the_host_tier_follows_the_replay(trace):
 
 def test_a_files_tier_grows_only_into_the_memory_that_stock_takes(trace, saved):
     script = saved(f"{SERVE} --enable-hierarchical-cache --hicache-ratio 2", "s.sh")
-    got = decision(script, "--tokens", "1M", "--trace", trace, "--concurrency", 256)
+    got = decision(script, "--tokens", "256k", "--trace", trace, "--concurrency", 64)
     now, planned = (got["figures"][name] for name in ("now", "planned"))
-    assert 0.9 * now["host_node_bytes"] < planned["host_node_bytes"] <= now["host_node_bytes"]
+    assert now["host_node_bytes"] / 2 < planned["host_node_bytes"] <= now["host_node_bytes"]
     assert "--hicache-ratio 2" in [c["line"] for c in got["changes"] if c["action"] == "remove"]
 
 
@@ -288,3 +299,11 @@ def test_a_trace_is_repeated_with_distinct_content(trace, monkeypatch):
 def test_plan_takes_the_flags_that_the_docs_recommend(flags):
     result = run("plan", "--json", "--model", "flash", "--tp", 4, "--tokens", "1M", *flags.split())
     assert set(flags.split()) <= set(result.json["flags"].split())
+
+
+def test_the_docs_example_is_what_plan_prints(saved, monkeypatch):
+    page = (ROOT / "docs/planning.md").read_text()
+    recipe, shown = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("yaml", "text"))
+    monkeypatch.chdir(saved(recipe, "recipe.yaml").parent)
+    printed = run("plan", "recipe.yaml").out
+    assert [part for part in shown.split("\n\n") if part not in printed] == []

@@ -45,7 +45,8 @@ def worker_groups(
         alike.setdefault((command.role, settings), []).append(command)
     if chosen.file == STDIN or chosen.file.startswith("/dev/"):
         notes.append(
-            "A pipe's worker counts are not read, so each server counts once. Give a file."
+            "From a pipe, each server counts as one worker, a recipe's benchmark is not read, and "
+            "the changes are given as for a script. Save it as a file to plan all of it."
         )
     return [WorkerGroup(some, _workers(some, outline, notes)) for some in alike.values()]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command
 from sgl_dsv4_pools.launchfiles.config_files import is_config
-from sgl_dsv4_pools.launchfiles.launch import Typed
+from sgl_dsv4_pools.launchfiles.launch import Launch, Typed
 from sgl_dsv4_pools.launchfiles.runtime import runtime_of
 from sgl_dsv4_pools.launchfiles.unknown import shown
 from sgl_dsv4_pools.planning.decision.changes import Edit
@@ -53,11 +53,12 @@ def image_changes(command: Command, release: str, outline: Outline) -> Iterator[
     if command.launcher != DYNAMO or not gets_every_feature(release):
         return
     stated, image = runtime_of(command), command.software.image
-    if stated.release == release and not stated.is_assumed:
+    has_plugin = Launch(command.typed, command.place).plugin.enabled
+    if image is None or (stated.release == release and (has_plugin or not stated.is_assumed)):
         return
     reason = "built from deploy/Dockerfile"
-    for position in outline.at(image.place) if image else ():
-        if image and position.keys and position.node.value == image.text:
+    for position in outline.at(image.place):
+        if position.keys and position.node.value == image.text:
             section, key = _parent(position), position.keys[-1]
             yield Change(section, "remove", f"{key}: {_quoted(image.text)}", image.place, reason)
             yield Change(section, "add", f"{key}: {_quoted(DYNAMO_IMAGE)}", image.place, reason)

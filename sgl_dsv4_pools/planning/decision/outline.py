@@ -48,16 +48,17 @@ class Outline:
     """A script has no positions, and neither has a pipe, which cannot be read a second time."""
 
     def __init__(self) -> None:
-        self._positions: dict[str, list[Position]] = {}
+        self._by_line: dict[str, dict[int, list[Position]]] = {}  # for each file
 
     def at(self, place: str) -> list[Position]:
         """All that start on that line, or else on the nearest line above it. Outer ones first."""
         file, line = line_of(place)
-        if file not in self._positions:
-            self._positions[file] = [p for root in _documents(file) for p in _walk((), (root,))]
-        lines = [(line_of(p.node.place)[1], p) for p in self._positions[file]]
-        nearest = max((at for at, _ in lines if at <= line), default=None)
-        return [position for at, position in lines if at == nearest]
+        if file not in self._by_line:
+            by_line = self._by_line[file] = {}
+            for position in (p for root in _documents(file) for p in _walk((), (root,))):
+                by_line.setdefault(line_of(position.node.place)[1], []).append(position)
+        by_line = self._by_line[file]
+        return next((by_line[at] for at in range(line, 0, -1) if at in by_line), [])
 
     def of(self, command: Command) -> Position | None:
         return max(self.at(command.place), key=lambda p: len(p.keys), default=None)

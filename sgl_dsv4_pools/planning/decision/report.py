@@ -17,7 +17,14 @@ from sgl_dsv4_pools.planning.decision.deployment import Deployment, Member
 from sgl_dsv4_pools.planning.decision.effects import Effects, Servers, effects_of
 from sgl_dsv4_pools.planning.decision.forms import Change, changes_of, image_changes
 from sgl_dsv4_pools.planning.decision.prospects import idle_host_tier, prospects
-from sgl_dsv4_pools.planning.decision.verdict import NOTABLE, UNKNOWN, Use, Verdict, verdict_on
+from sgl_dsv4_pools.planning.decision.verdict import (
+    NO_GAIN,
+    NOTABLE,
+    UNKNOWN,
+    Use,
+    Verdict,
+    verdict_on,
+)
 from sgl_dsv4_pools.planning.decision.workload import stated_concurrency
 from sgl_dsv4_pools.planning.features import features_off
 from sgl_dsv4_pools.planning.replay.decode import decode_saving
@@ -78,9 +85,18 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
     if now and not has_plugin and (now.host_node_bytes or 0) > (stock.host_node_bytes or 0):
         stock = stock._replace(**{name: getattr(now, name) for name in _HOST_FIGURES})
     verdict = verdict_on(stock, planned, list(_needs(members)), has_plugin)
+    further = list(prospects(deployment, ranks, planned))
+    if further and verdict.answer == NO_GAIN:
+        verdict = verdict._replace(
+            summary=f"{verdict.summary} Other settings would gain, as said below."
+        )
+    if errors:
+        verdict.reasons.append(
+            "The changes are not enough to start it: fix the errors that are listed after them."
+        )
     figures = {"now": now, "stock": stock, "planned": planned}
     return verdict._asdict() | {
-        "prospects": list(prospects(deployment, ranks, planned)),
+        "prospects": further,
         "figures": {name: effects._asdict() for name, effects in figures.items() if effects},
         "caveats": [*idle_host_tier(deployment, ranks, planned), *_caveats(members)],
         **report,
