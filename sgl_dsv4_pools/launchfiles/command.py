@@ -12,6 +12,7 @@ from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import Typed, setting_for
 
 SGLANG, DYNAMO = "sglang", "dynamo"
+CHAT_PROCESSOR = ("--dyn-chat-processor", "DYN_CHAT_PROCESSOR")  # of Dynamo's frontend
 _BOOLEAN = re.compile(r"true|false|yes|no|on|off|y|n|0|1", re.I)
 
 
@@ -26,14 +27,27 @@ class Word(NamedTuple):
         return f"{name}:{int(line) + row}" if name and line.isdecimal() else self.place
 
 
+class Software(NamedTuple):
+    """What the input says is installed where a command runs."""
+
+    image: Word | None = None
+    sglang: Word | None = None  # a version that is installed on top of the image
+    dynamo: Word | None = None
+
+
+UNKNOWN_SOFTWARE = Software()
+
+
 @dataclass(frozen=True)
 class Reading:
     """What the readers of one run share."""
 
-    release: str
+    release: str | None = None  # by --sglang
     supplied: Mapping[str, str] = field(default_factory=dict)  # by --env
     used: set[Path] = field(default_factory=set)  # files that are part of some command
     remarks: list[Finding] = field(default_factory=list)  # on no command in particular
+    unread: list[str] = field(default_factory=list)  # why a part of a file could not be read
+    frontends: list["Command"] = field(default_factory=list)  # Dynamo's, which are no servers
 
     def supplied_words(self) -> dict[str, Word]:
         return {name: Word(text, "--env") for name, text in self.supplied.items() if name != "@"}
@@ -47,6 +61,7 @@ class Command:
     typed: tuple[Typed, ...]  # variables, then flags in the order that the parser gets them
     place: str
     launcher: str = SGLANG
+    software: Software = UNKNOWN_SOFTWARE
     stated_role: str | None = None  # by the input around it, as against by its flags
     remarks: tuple[Finding, ...] = ()
     is_whole: bool = True  # False where another program adds the model's path

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command, Word
 from sgl_dsv4_pools.launchfiles.documents import Node, read_document
@@ -11,6 +12,7 @@ from sgl_dsv4_pools.launchfiles.findings import Finding
 from sgl_dsv4_pools.launchfiles.launch import ROLES, Typed, setting_for
 from sgl_dsv4_pools.launchfiles.mounts import Mounts
 from sgl_dsv4_pools.launchfiles.parsers import dynamo_parser, sglang_parser
+from sgl_dsv4_pools.launchfiles.runtime import runtime_of
 from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, is_known, shown
 
 CONFIG, SECTIONS, SECTION = "--config", "--disagg-config", "--disagg-config-key"
@@ -26,11 +28,12 @@ def has_sections(document: Node) -> bool:
     return all(isinstance(s.value, dict) for s in sections) and any(map(is_config, sections))
 
 
-def read_config(document: Node, release: str) -> Command:
-    return Command(tuple(_flags(document, release)), document.place, is_whole=False)
+def read_config(document: Node, release: str | None) -> Command:
+    flags = _flags(document, release or FULL_RELEASE)
+    return Command(tuple(flags), document.place, is_whole=False)
 
 
-def read_sections(document: Node, release: str) -> Iterator[Command]:
+def read_sections(document: Node, release: str | None) -> Iterator[Command]:
     for key, section in document.items().items():
         command = replace(read_config(section, release), launcher=DYNAMO, name=key)
         named = next((role for role in ROLES if role in key.lower()), None)
@@ -42,7 +45,7 @@ def with_config(command: Command, mounts: Mounts) -> Command:
     """With the file that it names in front of its own flags, which therefore win."""
     name, key = None, None
     if command.launcher == DYNAMO:
-        name, key = (_dynamo_option(command, flag) for flag in (SECTIONS, SECTION))
+        name, key = (dynamo_option(command, flag) for flag in (SECTIONS, SECTION))
         if (name is None) != (key is None):
             raise ConfigError(f"{command.place}: {SECTIONS} and {SECTION} go together. Give both.")
     named = [item for item in command.typed if item.words[:1] == (CONFIG,) and item.text]
@@ -66,7 +69,8 @@ def with_config(command: Command, mounts: Mounts) -> Command:
             f"{key.place}: {name.text} has no section {key.text[:40]!r}. "
             f"Choose from {', '.join(document.items())[:200]}."
         )
-    flags = _flags(document.get(key.text) if key else document, mounts.reading.release)
+    release = runtime_of(command, mounts.reading.release).release
+    flags = _flags(document.get(key.text) if key else document, release)
     return replace(command, typed=(*flags, *command.typed))
 
 
@@ -113,10 +117,11 @@ def _flags(mapping: Node, release: str) -> Iterator[Typed]:
         yield Typed(name, text, node.place, words, is_from_config=True)
 
 
-def _dynamo_option(command: Command, flag: str) -> Word | None:
+def dynamo_option(command: Command, flag: str) -> Word | None:
     variable = f"DYN_SGL_{flag[2:].upper().replace('-', '_')}"
     for item in reversed(command.typed):
-        is_flag = item.name.startswith("--") and dynamo_parser().matches(item.name) == [flag]
+        name = item.name.replace("_", "-")
+        is_flag = name.startswith("--") and dynamo_parser().matches(name) == [flag]
         if item.text and (is_flag or item.name == variable):
             return Word(item.text, item.place)
     return None

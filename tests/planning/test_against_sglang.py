@@ -36,7 +36,8 @@ from sgl_dsv4_pools.hicache import setup
 from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
 from sgl_dsv4_pools.launchfiles.launch import NAMES, setting_for
 from sgl_dsv4_pools.launchfiles.parsers import sglang_parser
-from sgl_dsv4_pools.planning.rules.server import _near_miss
+from sgl_dsv4_pools.planning.rules import combinations
+from sgl_dsv4_pools.planning.rules.variables import _near_miss
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
@@ -62,7 +63,7 @@ def publish(server_args):
     runtime_context.publish(server_args, role="scheduler", ranks=ranks)
 
 
-def configurator(shape, layers, attn_dp):
+def configurator(shape, layers, attn_dp, draft_stages=0):
     algorithm = runtime_context.get_spec().speculative_algorithm
     model = SimpleNamespace(
         qk_nope_head_dim=448,
@@ -83,6 +84,7 @@ def configurator(shape, layers, attn_dp):
             sliding_window_size=128,
             page_size=256,
             attn_dp_size=attn_dp,
+            spec_aux_config=SimpleNamespace(dspark_num_stages=draft_stages),
         )
     )
 
@@ -271,6 +273,30 @@ def test_v41s_swa_pages_are_sized_by_its_requests_as_sglang_does(seed, tmp_path)
     )
 
 
+@pytest.mark.parametrize(
+    ("requests", "attn_dp", "drafts"), [(8, 1, False), (512, 2, False), (64, 1, True)]
+)
+def test_encoder_replay_is_sized_as_sglang_does(requests, attn_dp, drafts, tmp_path):
+    write_model(tmp_path, V41_FLASH)
+    words = ["--tp", 4, "--attn-dp-size", attn_dp, "--max-running-requests", requests]
+    words += ["--model", tmp_path, "--chunked-prefill-size", 8192]
+    more = ["--enable-encoder-swa-bounded-replay", "--gpu-kv-gb", 40]
+    dspark = {}
+    if drafts:
+        more += ["--speculative-algorithm", "DSPARK", "--speculative-dspark-block-size", 5]
+        dspark = {"speculative_algorithm": "DSPARK", "speculative_num_draft_tokens": 6}
+    plan = run("plan", "--json", *words, *more).json
+    # SGLang resolves both features only beside a GPU.
+    publish(resolved(shlex.join(map(str, words)).replace("--model", "--model-path")))
+    with (
+        runtime_context.get_exec().features.override(enable_encoder_swa_bounded_replay=True),
+        runtime_context.get_spec().override(**dspark),
+    ):
+        sizer = configurator(V41_FLASH, range(40), attn_dp, V41_FLASH.draft_layers)
+        sizes = sizer.calculate_pool_sizes(40 * 10**9, 256)
+    assert (plan["device_tokens"], plan["device_windows"]) == (sizes.max_total_num_tokens, 0)
+
+
 def host_rank(pool, drafts, allocator, sharers, monkeypatch):
     # Tensors with no memory all lie at address 0.
     monkeypatch.setattr("sgl_dsv4_pools.pools.token_pool.require_disjoint", lambda _: None)
@@ -340,6 +366,51 @@ def test_check_refuses_what_sglang_refuses(flags, tmp_path, monkeypatch):
     assert result.status == (refusal is not None), (refusal, result.out)
 
 
+_VALUES = {
+    "--hicache-storage-backend": "file",
+    "--radix-cache-backend": "x",
+    "--engram-config": "{}",
+    "--max-running-requests-cap": "8",
+    "--speculative-algorithm": "EAGLE --speculative-eagle-topk 1 --speculative-num-steps 3",
+    "--enable-hierarchical-cache": "--hicache-ratio 2",
+}
+_TRAITS = {
+    "V4": "",
+    "PD disaggregation": "--disaggregation-mode prefill",
+    "DP attention": "--tp 2 --attn-dp-size 2",
+    "--pp-size above 1": "--pp-size 2",
+    "expert parallelism": "--tp 2 --ep-size 2",
+}
+# Not what SGLang refuses only for V4.1, beside a GPU or once its pools are built.
+_ON_A_CPU = ("--enable-encoder-swa", "--enable-two-batch", "--enable-hisparse", "--disaggregation")
+_COMBINATIONS = [
+    *(
+        (one, other)
+        for one, others in combinations.EXCLUDES.items()
+        for other in others
+        if not one.startswith(_ON_A_CPU)
+    ),
+    *(
+        (one, other, "PD disaggregation")
+        for one, others in combinations.EXCLUDES_UNDER_PD.items()
+        for other in others
+    ),
+    *((one,) for one in combinations.NEEDS),
+    *((one, "--enable-hierarchical-cache") for one in combinations.NEEDS_UNDER_HICACHE),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", _COMBINATIONS, ids=" ".join)
+def test_sglang_refuses_each_combination_that_check_does(settings, tmp_path):
+    write_model(tmp_path, PRESETS["flash"])
+    flags = " ".join(_TRAITS.get(each, f"{each} {_VALUES.get(each, '')}") for each in settings)
+    word = settings[0].split()[0].removeprefix("--enable").strip("-").replace("-", ".")
+    with pytest.raises((ValueError, AssertionError, NotImplementedError), match=f"(?i){word}"):
+        resolved(f"--model-path {tmp_path} {flags}").check_server_args()
+    assert f"error: {settings[0]} " in run("check", "--server", flags).out
+
+
 _NAMES = """
 import argparse, json
 from sglang.srt.environ import envs
@@ -354,7 +425,7 @@ print(json.dumps({n: [[n], None] for n in vars(type(envs)) if n.isupper()} | fla
 
 @pytest.mark.parametrize(
     "release",
-    [*(pytest.param(old, marks=pytest.mark.slow) for old in ("0.5.21", "0.5.23")), "1.0.1"],
+    [*(pytest.param(old, marks=pytest.mark.slow) for old in TESTED_RELEASES[:-1]), "1.0.1"],
 )
 def test_the_table_of_settings_fits_each_release(release):
     variables = environment("cpu")

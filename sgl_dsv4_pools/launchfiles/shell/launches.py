@@ -41,6 +41,8 @@ class Launches:
         first, place = words[0]
         if first.startswith(("--", "\u2013", "\u2014")):
             return self._add_flags(words, variables, scope)
+        if any(word.text.removeprefix("-m") == programs.FRONTEND for word in words):
+            return self._add_frontend(words, variables, scope)
         launcher = programs.find_launcher(words) or programs.find_hidden_launcher(words)
         if launcher is None:
             flags = [at for at, word in enumerate(words) if word.text.startswith("--")]
@@ -84,6 +86,13 @@ class Launches:
             self.run.remarks.append(Finding("warning", place, message))
         return True
 
+    def _add_frontend(self, words: list[Word], variables: dict[str, Word], scope: Scope) -> bool:
+        at = next(at for at, word in enumerate(words) if word.text.endswith(programs.FRONTEND))
+        variables, mounts = programs.through(words[:at], variables, scope.mounts, [])
+        typed = (*typed_variables(variables), *typed_flags(words[at + 1 :]))
+        mounts.reading.frontends.append(Command(typed, words[0].place, DYNAMO, mounts.software))
+        return True
+
     def _command(self, launch: _Launch) -> Command:
         words, variables = launch.words, dict(launch.variables)
         if launch.launcher is None:  # bare flags may have variables among them
@@ -101,6 +110,7 @@ class Launches:
             typed,
             launch.place,
             launch.launcher or SGLANG,
+            launch.mounts.software,
             remarks=tuple(launch.remarks),
             is_whole=launch.launcher is not None,
         )
