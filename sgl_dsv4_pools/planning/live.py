@@ -103,8 +103,11 @@ def _launch(url: str, info: dict[str, Any]) -> Launch:
 
 
 def _published(info: dict[str, Any]) -> Description | None:
-    state = _our_state(info)
-    return None if state is None else Description.decode(json.dumps(state).encode())
+    if (state := _our_state(info)) is None:
+        return None
+    # Without the rest, such as canaries, which would exceed a handshake's limit.
+    handshake = {key: state.get(key) for key in ("version", "fields")}
+    return Description.decode(json.dumps(handshake).encode())
 
 
 def _weights(info: dict[str, Any]) -> WeightDigests:

@@ -7,6 +7,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from support.commands import run
 
+from sgl_dsv4_pools import Layout
+from sgl_dsv4_pools.geometry.model import PRESETS
+from sgl_dsv4_pools.protocol.description import Description
 from sgl_dsv4_pools.testing.network import free_port
 
 INFO = {"disaggregation_mode": "prefill", "model_path": "deepseek-ai/DeepSeek-V4-Pro"}
@@ -74,3 +77,10 @@ def test_verify_does_not_pass_servers_that_it_cannot_prove(serve):
     result = run("verify", "--json", router)
     assert (result.status, result.json["canaries"]) == (1, 0)
     assert {row["outcome"] for row in result.json["paths"]} == {"not reached"}
+
+
+def test_the_canaries_of_a_recent_verify_do_not_count_against_the_handshakes_limit(serve):
+    state = json.loads(Description.of(Layout(PRESETS["pro"]), backend="nixl").encode())
+    ours = {"internal_states": [{"dsv4_pools": state | {"canaries": ["digests " * 10_000]}}]}
+    result = run("check", "--json", "--live", serve(INFO | ours), serve(DECODE | ours))
+    assert result.findings("error") == []

@@ -124,7 +124,7 @@ def test_check_takes_the_frontend(fleet):
     if fleet.workers:
         run("check", "--live", fleet.url).assert_refused("Name each worker as HOST:PORT")
     result = run("check", "--json", "--live", *fleet.workers or [fleet.url])
-    assert (result.status, result.json["findings"]) == (0, [])
+    assert (result.status, result.json["findings"]) == (0, []), result.out
 
 
 def test_the_workers_are_ready_and_serve_the_dashboards_metrics(fleet):
