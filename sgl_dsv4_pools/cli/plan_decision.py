@@ -26,9 +26,9 @@ class _Row(NamedTuple):
 _ROWS = {
     "computed_tokens": _Row("tokens computed, a request", "modelled"),
     "sent_bytes": _Row("KV sent to decode, a request", "modelled", show=show_bytes),
-    "restart_tokens": _Row("tokens lost if a worker restarts", "modelled"),
+    "restart_tokens": _Row("tokens lost, a prefill restart", "modelled"),
     "misrouted_tokens": _Row("tokens computed, a misrouted turn", "modelled"),
-    "prefill_gpu_tokens": _Row("tokens on GPUs that prefill", "computed", is_cost=False),
+    "prefill_gpu_tokens": _Row("tokens on prefill's GPUs", "computed", is_cost=False),
     "decode_gpu_tokens": _Row("tokens on decode's GPUs", "computed", is_cost=False),
     "host_tokens": _Row("tokens in host memory, at most", "computed", is_cost=False),
     "host_node_bytes": _Row("host memory, a node", "computed", show=show_bytes),
@@ -43,7 +43,7 @@ _TRAFFIC = {
     "recipe's benchmark. --trace replays your own.",
 }
 _PURPOSES = {
-    features.POOLS: "registers every KV buffer with the same page count",
+    features.POOLS: "lays the cache out for the features below",
     features.HANDOFF: "sends the KV with less overhead",
     features.GATHER: "packs scattered pages into fewer writes",
     features.EARLY_SEND: "starts some sends sooner",
@@ -72,6 +72,10 @@ def decision_sections(plan: dict[str, Any]) -> list[str]:
     points = [*decision["reasons"], *decision["prospects"]]
     if decision["figures"]:
         points.append(
+            f"Both sides are compared on SGLang {plan['sglang']}. If your image has another "
+            "release, adopting the plugin also means changing the image."
+        )
+        points.append(
             "Speed and the handling of faults are not modelled. The features for those are listed "
             "below, and docs/performance.md has what was measured."
         )
@@ -84,7 +88,8 @@ def decision_sections(plan: dict[str, Any]) -> list[str]:
     role = next(_ROLES[w["role"]] for w in decision["workers"] if w["place"] == plan["place"])
     heading = (
         f"In detail, with the plugin: server {plan['server']} of the file ({role}). --server N or "
-        "--disaggregation-mode picks another. Windows are SWA pages, and ours is the plugin."
+        "--disaggregation-mode picks another. Ours is the plugin, and here stock gets the "
+        "same host memory. Windows are SWA pages; docs/glossary.md has the other terms."
     )
     return [*sections, "\n".join(_changes(plan)), "\n".join(_features(decision)), _wrapped(heading)]
 
@@ -150,6 +155,7 @@ def _limits(decision: dict[str, Any]) -> Iterator[str]:
     if figures.get("now") != figures["stock"]:
         yield "Stock is SGLang without the plugin, with the same changes where it can take them."
     yield "Modelled figures come from replaying the traffic, and computed ones from the settings."
+    yield f"Tokens held are totals over all workers. Under {NOTABLE:.0%} either way is no gain."
     if any(group["is_estimated"] for group in decision["workers"]):
         yield "The GPU memory that the weights leave is an estimate."
     yield from decision["caveats"]

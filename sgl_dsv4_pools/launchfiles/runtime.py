@@ -31,7 +31,7 @@ class Runtime(NamedTuple):
         if self.launcher == DYNAMO:
             launcher = f" under Dynamo {self.dynamo}" if self.dynamo else " under Dynamo"
         assumed = " is assumed" if self.is_assumed else ""
-        return f"SGLang {self.release}{launcher}{assumed}, as {self.reason}"
+        return f"SGLang {self.release}{assumed}{launcher}, as {self.reason}"
 
 
 def runtime_of(command: Command, asked: str | None = None) -> Runtime:
@@ -69,7 +69,7 @@ def _shipped(runtime: Runtime, dynamo: Word) -> Runtime:
     is_tested = known == minor(dynamo.text)
     reason = f"Dynamo {known} ships it"
     if not is_tested:
-        reason += f", and Dynamo {dynamo.text} is not tested"
+        reason = f"Dynamo {known}, the nearest tested version, ships it"
     return runtime._replace(
         release=DYNAMO_RELEASES[known], reason=reason, place=dynamo.place, is_assumed=not is_tested
     )

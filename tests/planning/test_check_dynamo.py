@@ -92,4 +92,4 @@ def test_the_answer_says_which_release_it_is_for(graph):
     assert run("check", "--json", path).json["sglang"] == "0.5.22"
     result = run("check", "--json", "--strict", "--sglang", "1.0.1", path)
     assert (result.status, result.json["runtimes"][0]["source"]) == (1, "option")
-    assert "SGLang 1.0.1 under Dynamo is assumed" in run("check", graph("serving:1", {})).err
+    assert "SGLang 1.0.1 is assumed under Dynamo" in run("check", graph("serving:1", {})).err

@@ -49,7 +49,7 @@ def edited(command: Command, plan: ServerPlan) -> tuple[Command, list[Edit]]:
     runnable = without_removed_variables(command, release)
     if any(refusal.kind != DEPRECATED for refusal in refusals(command, release)):
         runnable = fixed(runnable, release)
-    result = step(command, runnable, f"needed on SGLang {release}")
+    result = step(command, runnable, f"SGLang {release} needs this, with or without the plugin")
     result = step(result, for_launcher(result), "Dynamo takes it only as a variable")
     for name, text in _changed_settings(command, plan):
         after = _with_setting(result, name, text, release)

@@ -42,8 +42,9 @@ def _after_an_upgrade(deployment: Deployment, ranks: PrefillRanks) -> Iterator[s
     percent = decode_saving(workers, ranks.traffic).saved_percent
     if percent >= 100 * NOTABLE:
         yield (
-            f"On SGLang {FULL_RELEASE}, the plugin would let prefill send decode {percent:.0f}% "
-            f"fewer bytes. Add --sglang {FULL_RELEASE} to this command for the changes."
+            f"On SGLang {FULL_RELEASE}, the plugin lets decode keep prefixes, which stock SGLang "
+            f"cannot for V4. Prefill would then send {percent:.0f}% fewer bytes. "
+            f"Add --sglang {FULL_RELEASE} to this command for the changes."
         )
 
 

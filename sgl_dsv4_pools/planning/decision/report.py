@@ -84,11 +84,12 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
     # Stock SGLang at its best may be the file's own larger tier.
     if now and not has_plugin and (now.host_node_bytes or 0) > (stock.host_node_bytes or 0):
         stock = stock._replace(**{name: getattr(now, name) for name in _HOST_FIGURES})
-    verdict = verdict_on(stock, planned, list(_needs(members)), has_plugin)
+    idle = list(idle_host_tier(deployment, ranks, planned))
+    verdict = verdict_on(stock, planned, list(_needs(members)), has_plugin, bool(idle))
     further = list(prospects(deployment, ranks, planned))
     if further and verdict.answer == NO_GAIN:
         verdict = verdict._replace(
-            summary=f"{verdict.summary} Other settings would gain, as said below."
+            summary=f"{verdict.summary} An upgrade or other settings would gain, as below."
         )
     if errors:
         verdict.reasons.append(
@@ -98,7 +99,7 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
     return verdict._asdict() | {
         "prospects": further,
         "figures": {name: effects._asdict() for name, effects in figures.items() if effects},
-        "caveats": [*idle_host_tier(deployment, ranks, planned), *_caveats(members)],
+        "caveats": [*idle, *_caveats(members)],
         **report,
     }
 
@@ -135,8 +136,9 @@ def _needs(members: list[Member]) -> Iterator[Use]:
     if speculates_on_decode_only(*described) and PAIRING not in features_off(first.capacity):
         yield Use(
             "if you want to keep speculation on decode alone",
-            "Decode speculates and prefill does not, so their compressor states differ in size. "
-            "The plugin translates between them; without it, give prefill the same speculation.",
+            "Decode speculates and prefill does not. Their cache layouts then differ, which stock "
+            f"SGLang {first.start.release} does not handle and the plugin does. The other way out "
+            "is to give prefill the same --speculative flags.",
         )
     if first.start.release == PAGE_COUNT_FAULT_RELEASE and first.launch.backend == "nixl":
         yield Use(

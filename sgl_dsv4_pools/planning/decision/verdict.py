@@ -28,10 +28,17 @@ def saved(before: int | None, after: int | None) -> float:
     return 1 - after / before if before and after is not None else 0
 
 
-def verdict_on(stock: Effects, ours: Effects, needs: Sequence[Use], has_plugin: bool) -> Verdict:
+def verdict_on(
+    stock: Effects, ours: Effects, needs: Sequence[Use], has_plugin: bool, is_host_idle: bool
+) -> Verdict:
     """`needs` are the things in the file that work only with the plugin."""
     gains, losses = list(_gains(stock, ours)), list(_losses(stock, ours))
     uses = [*needs, *_uses(stock, ours)]
+    if (smaller := _smaller_host_tier(stock, ours)) and is_host_idle:
+        idle = "This traffic would do as well with no host tier, on stock SGLang too."
+        uses.append(Use("if your real traffic needs its host tier", f"{smaller} {idle}"))
+    elif smaller:
+        gains.append(smaller)
     reasons = [*gains, *(use.reason for use in uses), *losses, *_unchanged(stock, ours)]
     verb = "Keep" if has_plugin else "Adopt"
     if gains and not losses:
@@ -52,7 +59,8 @@ def _uses(stock: Effects, ours: Effects) -> Iterator[Use]:
         yield Use(
             "if the link from prefill to decode limits you",
             f"Prefill sends decode {share:.0%} fewer bytes: {show_bytes(ours.sent_bytes or 0)} a "
-            f"request in place of {show_bytes(stock.sent_bytes or 0)}.",
+            f"request in place of {show_bytes(stock.sent_bytes or 0)}. With the plugin, decode "
+            "can keep the prefixes that it has received.",
         )
     before, after = stock.host_tokens, ours.host_tokens
     if before and after and saved(after, before) >= NOTABLE:
@@ -68,14 +76,18 @@ def _gains(stock: Effects, ours: Effects) -> Iterator[str]:
             f"Prefill computes {share:.0%} fewer tokens: {ours.computed_tokens:,} a request in "
             f"place of {stock.computed_tokens:,}."
         )
-    if ours.host_tokens and saved(stock.host_node_bytes, ours.host_node_bytes) >= NOTABLE:
-        yield (
-            f"The host tier takes {show_bytes(ours.host_node_bytes or 0)} of a node's memory in "
-            f"place of {show_bytes(stock.host_node_bytes or 0)}."
-        )
     for before, after in _gpu_tokens(stock, ours):
         if saved(after, before) >= NOTABLE:
             yield f"The GPUs hold {after / before:.1f} times as many tokens."
+
+
+def _smaller_host_tier(stock: Effects, ours: Effects) -> str | None:
+    if not ours.host_tokens or saved(stock.host_node_bytes, ours.host_node_bytes) < NOTABLE:
+        return None
+    return (
+        f"The host tier takes {show_bytes(ours.host_node_bytes or 0)} of a node's memory in "
+        f"place of {show_bytes(stock.host_node_bytes or 0)}."
+    )
 
 
 def _losses(stock: Effects, ours: Effects) -> Iterator[str]:
