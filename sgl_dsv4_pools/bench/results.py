@@ -3,9 +3,19 @@
 from typing import Literal, NamedTuple
 
 Unit = Literal[
-    "ms", "GB/s", "TFLOP/s", "KiB", "MiB", "x mean", "tokens", "tokens/GB", "%", "requests/s"
+    "ms",
+    "GB/s",
+    "TFLOP/s",
+    "KiB",
+    "MiB",
+    "x mean",
+    "tokens",
+    "tokens/GB",
+    "%",
+    "requests/s",
+    "tokens/request",
 ]
-LOWER_IS_BETTER = ("ms", "KiB", "MiB", "x mean")
+LOWER_IS_BETTER = ("ms", "KiB", "MiB", "x mean", "tokens/request")
 
 
 class Case(NamedTuple):

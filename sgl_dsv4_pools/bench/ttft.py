@@ -1,25 +1,22 @@
 """What a pair of servers adds to a single server's time to the first token, stock's and ours."""
 
-import http.client
-import json
 import random
-import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from itertools import count, cycle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from sgl_dsv4_pools.bench.client import CPU_COPIES, STREAM_AT_ONCE, Target, alone, stream
 from sgl_dsv4_pools.bench.intervals import interval
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
 from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.testing.model import ServedModel
-from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body, random_tokens
-from sgl_dsv4_pools.testing.process import RunFailed
+from sgl_dsv4_pools.testing.pair import Pair, random_tokens
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import Weightless
 
@@ -29,9 +26,6 @@ _NEW_TOKENS, _TURN_TOKENS = 2 * PAGE, 5 * PAGE  # an aged pool's runs are about 
 _WARM_ROUNDS, _LEAST_ROUNDS, _LOOK_EVERY = 2, 15, 5
 _CLIENTS, _LOAD_REQUESTS, _LEAST_LOADS = 4, 12, 6
 _LOAD_TAKES_ROUNDS = 5  # about as long as this many rounds of another case
-_CPU_COPIES = ("--hicache-io-backend=direct", "--hicache-mem-layout=layer_first")  # for stock
-
-Target = Server | Pair
 
 
 class Setup(NamedTuple):
@@ -50,13 +44,12 @@ class Setup(NamedTuple):
         words = [f"--context-length={room}", f"--chunked-prefill-size={chunk}"]
         if role == "decode":
             words += [f"--max-total-tokens={_CLIENTS * room}", "--swa-full-tokens-ratio=0.1"]
-            # Otherwise the first token waits for the second, which is no part of the KV transfer.
-            return [*words, "--disaggregation-decode-first-token-stream=admission"]
+            return [*words, STREAM_AT_ONCE]
         words += [f"--max-total-tokens={room}", f"--swa-full-tokens-ratio={5 * chunk / room:.2f}"]
         if "host" in self.cases:
             words += ["--enable-hierarchical-cache", "--hicache-ratio=4"]
             if isinstance(self.test_model, Weightless):
-                words += _CPU_COPIES
+                words += CPU_COPIES
         return words
 
 
@@ -104,15 +97,8 @@ class _Bench:
     def _on_all(self, work: Callable[[Target], object]) -> None:
         list(self._threads.map(work, self._targets))
 
-    @contextmanager
-    def _only(self, at: int) -> Iterator[Target]:
-        """Idle servers spin, and on a CPU would take the cores of the one that is timed."""
-        with ExitStack() as thaw:
-            for other in self._targets if isinstance(self._setup.test_model, Weightless) else ():
-                for server in _servers(other) if other is not self._targets[at] else ():
-                    thaw.callback(server.send_signal, signal.SIGCONT)
-                    server.send_signal(signal.SIGSTOP)
-            yield self._targets[at]
+    def _only(self, at: int) -> AbstractContextManager[Target]:
+        return alone(self._targets[at], self._targets, self._setup.test_model)
 
     def _cache_scattered(self, target: Target) -> None:
         """Another prompt takes a page between any two turns."""
@@ -180,10 +166,6 @@ class _Bench:
             return len(load) / (time.perf_counter() - began)
 
 
-def _servers(target: Target) -> list[Server]:
-    return [target.prefill, target.decode] if isinstance(target, Pair) else [target]
-
-
 def _median_added(rounds: Sequence[Sequence[float]], at: int) -> float:
     return statistics.median(times[at] - times[0] for times in rounds)
 
@@ -194,23 +176,5 @@ def _beyond(share: float) -> Callable[[Sequence[Sequence[float]]], float]:
 
 def _first_token(target: Target, prompt: Sequence[int]) -> tuple[float, int]:
     """The ms until it came, and the tokens that were cached. Returns once the servers are idle."""
-    body = generate_body(prompt, new_tokens=2) | {"stream": True}
-    if isinstance(target, Pair):
-        body = target.in_new_room(body)
-    text, kind = json.dumps(body).encode(), {"Content-Type": "application/json"}
-    with ExitStack() as cleanup, ThreadPoolExecutor(2) as threads:
-
-        def events(server: Server) -> list[tuple[float, dict[str, Any]]]:
-            line = http.client.HTTPConnection("127.0.0.1", server.port, REQUEST_TIMEOUT_S)
-            try:
-                cleanup.enter_context(closing(line)).request("POST", "/generate", text, kind)
-                rows = [(time.perf_counter(), row) for row in line.getresponse() if row.strip()]
-            except (OSError, http.client.HTTPException) as error:
-                raise server.failure(f"dropped a request ({error})") from None
-            if not rows or any(b'"error"' in row or row[:5] != b"data:" for _, row in rows):
-                raise RunFailed(f"{server.name} failed a request: {rows[:1]!r:.500}")
-            return [(at, json.loads(row[5:])) for at, row in rows if b"{" in row]
-
-        began = time.perf_counter()
-        replies = list(threads.map(events, _servers(target)))
-    return (replies[-1][0][0] - began) * 1e3, replies[0][-1][1]["meta_info"]["cached_tokens"]
+    reply = stream(target, prompt, new_tokens=2)
+    return reply.arrivals_ms[0], reply.cached_tokens

@@ -5,11 +5,12 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from sgl_dsv4_pools.bench import sharding, ttft
+from sgl_dsv4_pools.bench import serve, sharding, ttft
 from sgl_dsv4_pools.bench.allocator import measure_allocator
 from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
 from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, BenchReport, Case
+from sgl_dsv4_pools.bench.trace_prompts import requests_of, shrink_factor
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
 from sgl_dsv4_pools.cli.output import Commands, one_line, progress, table
@@ -28,6 +29,8 @@ from sgl_dsv4_pools.testing.rigs.process_object import Peer, PeerSpec
 from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
+_MOST_SERVED_CONVERSATIONS, _MOST_SERVED_REQUESTS = 64, 10_000
+_ANSWER_TOKENS = {"cpu": 8, "cuda": 32}  # at most, as the answers would take most of the time
 _HOST_GPU_GROUPS = ("copies", "exchange", "forward")
 
 
@@ -76,7 +79,17 @@ def add_parser(commands: Commands) -> None:
     first.add_argument(
         "--rounds", default=ttft.DEFAULT_ROUNDS, help=f"at most (default: {ttft.DEFAULT_ROUNDS})"
     )
-    for parser in (transfer, first):
+    served = add("serve", _serve, "recorded conversations through a stock pair and ours")
+    served.add_argument("--trace", type=Path, required=True, help="the conversations")
+    served.add_argument("--backend", choices=BACKENDS, help="default: both")
+    served.add_argument("--model", default="flash", help=MODEL_HELP)
+    served.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
+    served.add_argument("--concurrency", default=8, help="live conversations (default: 8)")
+    served.add_argument("--requests", default=100, help="the first to replay (default: 100)")
+    served.add_argument(
+        "--decode-cache", action="store_true", help="turn on decode's prefix cache in our pair"
+    )
+    for parser in (transfer, first, served):
         parser.add_argument(
             "--no-mapped", action="store_true", help="use the transport alone, as over RDMA"
         )
@@ -178,6 +191,24 @@ def _ttft(args: argparse.Namespace) -> BenchReport:
             test_model, tokens, args.case or ttft.CASES, rounds, words, folder, progress
         )
         return BenchReport(args.device, ttft.measure_ttft(backends, setup))
+
+
+def _serve(args: argparse.Namespace) -> BenchReport:
+    backends = [args.backend] if args.backend else BACKENDS
+    shape = load_paged_model(args.model, args.layers)
+    conversations = whole_number(args.concurrency, "--concurrency", 1, _MOST_SERVED_CONVERSATIONS)
+    num_requests = whole_number(args.requests, "--requests", 1, _MOST_SERVED_REQUESTS)
+    turns = [turn for turn in _turns(args) if turn.prompt_tokens][:num_requests]
+    words = [f"--dsv4-pools-disable={MAPPED}"] if args.no_mapped else []
+    with workspace(backends, args.device, needs_full_release=True) as folder:
+        test_model, most_tokens = _test_model(shape, args.device, folder)
+        if (shrink := shrink_factor(turns, most_tokens)) > 1:
+            progress(f"Dividing every prompt's length by {shrink}, to fit {most_tokens:,} tokens")
+        requests = requests_of(turns, shrink, _ANSWER_TOKENS[args.device])
+        deployment = serve.Deployment(test_model, requests, conversations, words, args.decode_cache)
+        return BenchReport(
+            args.device, serve.measure_serving(backends, deployment, folder, progress)
+        )
 
 
 def _allocator(args: argparse.Namespace) -> BenchReport:

@@ -88,9 +88,13 @@ def _summary(plan: dict[str, Any]) -> str:
         f"{plan['token_bytes']:,.1f} B a token. "
         f"The pools take {show_bytes(plan['device_bytes'])} a GPU.",
         f"Staging: {staging or 'none'}; the headroom is {show_bytes(plan['gpu_headroom_bytes'])}.",
-        f"Handoff: {show_bytes(plan['handoff_bytes'])} to each decode rank, for "
-        f"{plan['handoff_tokens']:,} tokens.",
     ]
+    workers = plan["decision"]["workers"] if "decision" in plan else ()
+    if not workers or any(group["role"] != "null" for group in workers):
+        lines.append(
+            f"Handoff: {show_bytes(plan['handoff_bytes'])} to each decode rank, for "
+            f"{plan['handoff_tokens']:,} tokens."
+        )
     if "gpu" in plan:
         lines.append(
             f"Estimate: weights take {show_bytes(plan['estimated_weight_bytes'])} of each "

@@ -13,6 +13,10 @@ SMALL_SERVER = (
     *("--max-running-requests", "4", "--context-length", "8192"),
     *("--chunked-prefill-size", "1024", "--swa-full-tokens-ratio", "0.5"),
 )
+MTP = (
+    *("--speculative-algorithm", "EAGLE", "--speculative-num-steps", "3"),
+    *("--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),
+)
 WITHOUT_FLASHINFER = (
     *("--sampling-backend", "pytorch", "--disable-flashinfer-autotune"),
     "--disable-prefill-cuda-graph",

@@ -6,14 +6,11 @@ from pathlib import Path
 import pytest
 
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
+from sgl_dsv4_pools.testing.model import MTP as MTP
 
 ROOT = Path(__file__).parents[2]
 SMALL = PRESETS["flash"].first_layers(6)
 V41 = ModelShape((0, 2, 2, 2, 2, 1, 1), kv_source_layers=(1, 3, 5))
-MTP = (
-    *("--speculative-algorithm", "EAGLE", "--speculative-num-steps", "3"),
-    *("--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),
-)
 
 
 def release_folder(release):

@@ -1,0 +1,222 @@
+"""Recorded conversations through a stock pair and ours, which take turns."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import count, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from sgl_dsv4_pools.bench.client import CPU_COPIES, STREAM_AT_ONCE, Streamed, alone, stream
+from sgl_dsv4_pools.bench.intervals import interval
+from sgl_dsv4_pools.bench.results import Case, Unit
+from sgl_dsv4_pools.bench.trace_prompts import Request
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
+from sgl_dsv4_pools.geometry.pages import ceil_div
+from sgl_dsv4_pools.testing.model import MTP, ServedModel
+from sgl_dsv4_pools.testing.pair import Pair
+from sgl_dsv4_pools.testing.server import wait_until_ready
+from sgl_dsv4_pools.testing.weightless.setup import Weightless
+
+CLIENTS = 4  # under load
+_ROUNDS = 10
+_MOST_CHUNK_TOKENS, _LEAST_CHUNK_TOKENS = 4096, 1024  # the first is a DP rank's in the recipes
+_CHUNKS_OF_SWA = 5  # with fewer, stock's prefill can stall
+# Stock's best settings. Our pair gets them too.
+_BEST_PREFILL = (
+    "SGLANG_ENABLE_DISAGG_PREFILL_CONTINUOUS_INPUT_POLLING=1",
+    "SGLANG_DISAGG_PREFILL_POLL_TRANSFERS_WHILE_WAITING=1",
+)
+_BEST_NIXL = f"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS={json.dumps({'split_batch_size': '8'})}"
+
+
+class Deployment(NamedTuple):
+    """The public agentic recipes' cache settings, scaled down to these requests."""
+
+    test_model: ServedModel
+    requests: Sequence[Request]
+    conversations: int  # that are live at a time
+    our_words: Sequence[str]
+    has_decode_cache: bool
+
+    def words(self, role: str, is_ours: bool) -> list[str]:
+        """Prefill's GPU holds two of the longest prompts, and its host tier one a conversation."""
+        longest = max(each.prompt_tokens + each.answer_tokens for each in self.requests)
+        context = (ceil_div(longest, PAGE) + 2) * PAGE
+        chunk = _MOST_CHUNK_TOKENS if context > 8 * _MOST_CHUNK_TOKENS else _LEAST_CHUNK_TOKENS
+        swa_tokens = _CHUNKS_OF_SWA * chunk + 2 * PAGE * max(self.conversations, CLIENTS)
+        prompts = 2 if role == "prefill" else max(self.conversations, CLIENTS)
+        pool = max(prompts * context, 2 * swa_tokens)
+        words = [f"--context-length={context}", f"--chunked-prefill-size={chunk}"]
+        words += [f"--max-total-tokens={pool}", f"--swa-full-tokens-ratio={swa_tokens / pool:.3f}"]
+        if role == "prefill":
+            words += [*_BEST_PREFILL, "--enable-hierarchical-cache"]
+            words += ["--hicache-write-policy=write_back"]
+            words += [f"--hicache-ratio={ceil_div(self.conversations * context, pool)}"]
+            words += CPU_COPIES if self.is_on_cpu else ["--hicache-io-backend=direct", _BEST_NIXL]
+        else:
+            words.append(STREAM_AT_ONCE)
+            if is_ours and self.has_decode_cache:
+                words.append("--disaggregation-decode-enable-radix-cache")
+        if not self.is_on_cpu:  # the weightless model has no draft
+            words += MTP
+        return [*words, "--enable-dsv4-pools", *self.our_words] if is_ours else words
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return isinstance(self.test_model, Weightless)
+
+
+class _Round(NamedTuple):
+    """What one pair made of a part of the requests."""
+
+    requests: Sequence[Request]
+    replies: list[Streamed]
+    seconds: float
+
+
+def _first_tokens_ms(percentile: int, rounds: Sequence[_Round]) -> float:
+    times = [reply.arrivals_ms[0] for each in rounds for reply in each.replies]
+    return float(np.percentile(times, percentile))
+
+
+def _gaps_ms(percentile: int, rounds: Sequence[_Round]) -> float:
+    replies = (reply for each in rounds for reply in each.replies)
+    gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply.arrivals_ms)]
+    return float(np.percentile(gaps or [0], percentile))
+
+
+def _requests_a_second(rounds: Sequence[_Round]) -> float:
+    return sum(len(each.replies) for each in rounds) / sum(each.seconds for each in rounds)
+
+
+def _computed_tokens(rounds: Sequence[_Round]) -> float:
+    return statistics.mean(
+        request.prompt_tokens - reply.cached_tokens
+        for each in rounds
+        for request, reply in zip(each.requests, each.replies, strict=True)
+    )
+
+
+_FIGURES: dict[str, tuple[Unit, Callable[[Sequence[_Round]], float]]] = {
+    "ttft-p50": ("ms", partial(_first_tokens_ms, 50)),
+    "ttft-p90": ("ms", partial(_first_tokens_ms, 90)),
+    "gap-p50": ("ms", partial(_gaps_ms, 50)),
+    "gap-p99": ("ms", partial(_gaps_ms, 99)),
+    "throughput": ("requests/s", _requests_a_second),
+    "computed": ("tokens/request", _computed_tokens),
+}
+
+
+def measure_serving(
+    backends: Sequence[str], deployment: Deployment, folder: Path, say: Callable[[str], None]
+) -> list[Case]:
+    cases = []
+    for backend in backends:
+        say(f"Starting a stock pair and ours on {backend}")
+        with ExitStack() as cleanup:
+            bench = _Bench(cleanup, backend, deployment, folder, say)
+            for name, clients in (("one-client", 1), ("load", CLIENTS)):
+                cases += bench.measure(f"{backend}/{name}", clients)
+    return cases
+
+
+class _Bench:
+    def __init__(
+        self,
+        cleanup: ExitStack,
+        backend: str,
+        deployment: Deployment,
+        folder: Path,
+        say: Callable[[str], None],
+    ) -> None:
+        self._deployment, self._say, self._seeds = deployment, say, count()
+
+        def pair(prefix: str, is_ours: bool) -> Pair:
+            words = (deployment.words(role, is_ours) for role in ("prefill", "decode"))
+            prefill, decode = words
+            return Pair(cleanup, folder, backend, prefill, decode, deployment.test_model, prefix)
+
+        self._pairs = pair("stock-", False), pair("", True)
+        wait_until_ready(*(server for p in self._pairs for server in (p.prefill, p.decode)))
+
+    def measure(self, name: str, clients: int) -> list[Case]:
+        if not self._deployment.is_on_cpu:  # a new batch shape builds a kernel
+            self._say(f"  {name}: warming up on the same lengths")
+            self._replay(clients)
+        self._say(f"  {name}: {len(self._deployment.requests)} requests")
+        sent_before, unsent_before = self._kv_bytes()
+        rounds = self._replay(clients)
+        sent, unsent = self._kv_bytes()
+        stock, ours = zip(*rounds, strict=True)
+        # With MTP the real model's answers depend on the batch, on stock too.
+        verified = _answers(stock) == _answers(ours) if self._deployment.is_on_cpu else None
+        cases = []
+        for figure_name, (unit, figure) in _FIGURES.items():
+            cases.append(Case(f"{name}/{figure_name}", unit, figure(stock), figure(ours), verified))
+            low, high = interval(rounds, partial(_difference, figure))
+            self._say(f"    {figure_name}: at 95%, ours less stock's is {low:+.1f} to {high:+.1f}")
+        # Stock counts no bytes. It sends those too that our decode already had.
+        sent, unsent = sent - sent_before, unsent - unsent_before
+        mib = [
+            total / len(self._deployment.requests) / (1 << 20) for total in (sent + unsent, sent)
+        ]
+        return [*cases, Case(f"{name}/kv-pages-sent", "MiB", mib[0], mib[1], verified)]
+
+    def _kv_bytes(self) -> tuple[float, float]:
+        ours = self._pairs[1]
+        return (
+            ours.prefill.metric("sglang:dsv4_pools_handoff_bytes_total"),
+            ours.decode.metric("sglang:dsv4_pools_unsent_bytes_total"),
+        )
+
+    def _replay(self, clients: int) -> list[tuple[_Round, _Round]]:
+        """Stock's and ours for each part of the requests, which start from empty caches."""
+        requests, seed, rounds = self._deployment.requests, next(self._seeds), []
+        for pair in self._pairs:
+            pair.flush()
+        size = max(ceil_div(len(requests), _ROUNDS), 2 * CLIENTS)
+        for number, start in enumerate(range(0, len(requests), size)):
+            part = requests[start : start + size]
+            prompts = [request.prompt(seed) for request in part]
+            order = (0, 1) if number % 2 else (1, 0)
+            served = {
+                side: self._serve(self._pairs[side], part, prompts, clients) for side in order
+            }
+            rounds.append((served[0], served[1]))
+        return rounds
+
+    def _serve(
+        self, pair: Pair, requests: Sequence[Request], prompts: list[list[int]], clients: int
+    ) -> _Round:
+        replies: dict[int | None, Future[Streamed]] = {}
+
+        def send(request: Request, prompt: list[int]) -> Streamed:
+            if earlier := replies.get(request.follows):  # an agent waits for its last answer
+                earlier.result()
+            return stream(pair, prompt, request.answer_tokens)
+
+        with alone(pair, self._pairs, self._deployment.test_model):
+            began = time.perf_counter()
+            with ThreadPoolExecutor(clients) as threads:
+                for request, prompt in zip(requests, prompts, strict=True):
+                    replies[request.number] = threads.submit(send, request, prompt)
+            seconds = time.perf_counter() - began
+        return _Round(requests, [reply.result() for reply in replies.values()], seconds)
+
+
+def _answers(rounds: Sequence[_Round]) -> list[list[int]]:
+    return [reply.tokens for each in rounds for reply in each.replies]
+
+
+def _difference(
+    figure: Callable[[Sequence[_Round]], float], rounds: Sequence[tuple[_Round, _Round]]
+) -> float:
+    stock, ours = zip(*rounds, strict=True)
+    return figure(ours) - figure(stock)
