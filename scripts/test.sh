@@ -24,8 +24,10 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-# Each worker has a network of its own, and runs whole files, whose tests share servers.
-in_parallel=(-p xdist -n 2 --dist loadfile)
+# Each worker has a network of its own, and runs whole files, whose tests share servers. Tests of
+# faults mostly wait for timers, so three workers fit two cores. In the folders' order, the long
+# files do not come last.
+in_parallel=(-p xdist -n 3 --dist loadfile --no-loadscope-reorder)
 case "$*" in
 "") exec pytest "${in_parallel[@]}" ;;
 --quick) exec pytest "${in_parallel[@]}" -m "not slow and not servers and not connectors" ;;

@@ -11,8 +11,6 @@ from itertools import count, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from sgl_dsv4_pools.bench.client import CPU_COPIES, STREAM_AT_ONCE, Streamed, alone, stream
 from sgl_dsv4_pools.bench.intervals import interval
 from sgl_dsv4_pools.bench.results import Case, Unit
@@ -81,15 +79,20 @@ class _Round(NamedTuple):
     seconds: float
 
 
+def _percentile(values: Sequence[float], percent: int) -> float:
+    """By the nearest rank."""
+    return sorted(values)[ceil_div(len(values) * percent, 100) - 1]
+
+
 def _first_tokens_ms(percentile: int, rounds: Sequence[_Round]) -> float:
     times = [reply.arrivals_ms[0] for each in rounds for reply in each.replies]
-    return float(np.percentile(times, percentile))
+    return _percentile(times, percentile)
 
 
 def _gaps_ms(percentile: int, rounds: Sequence[_Round]) -> float:
     replies = (reply for each in rounds for reply in each.replies)
     gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply.arrivals_ms)]
-    return float(np.percentile(gaps or [0], percentile))
+    return _percentile(gaps or [0], percentile)
 
 
 def _requests_a_second(rounds: Sequence[_Round]) -> float:

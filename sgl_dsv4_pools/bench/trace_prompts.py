@@ -1,9 +1,8 @@
 """A trace's turns as prompts of real tokens, which share just the pages that the trace's do."""
 
+import random
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.planning.replay.traces import Turn
@@ -23,12 +22,11 @@ class Request(NamedTuple):
     def prompt(self, seed: int) -> list[int]:
         """Prompts with different seeds share nothing."""
 
-        def tokens(count: int, *key: int) -> list[int]:
-            rng = np.random.default_rng([seed, *key])
-            return rng.integers(FIRST_TOKEN, VOCAB_SIZE, count).tolist()
+        def tokens(count: int, key: str) -> list[int]:
+            return random.Random(f"{seed}/{key}").choices(range(FIRST_TOKEN, VOCAB_SIZE), k=count)
 
-        pages = [token for page in self.page_ids for token in tokens(LOGICAL_PAGE_TOKENS, 0, page)]
-        return pages + tokens(self.prompt_tokens - len(pages), 1, self.number)
+        pages = [t for page in self.page_ids for t in tokens(LOGICAL_PAGE_TOKENS, f"page {page}")]
+        return pages + tokens(self.prompt_tokens - len(pages), f"end {self.number}")
 
 
 def shrink_factor(turns: Sequence[Turn], most_tokens: int) -> int:
