@@ -38,6 +38,7 @@ class Node(NamedTuple):
     value: Any  # None, a str, a list of nodes, or a dict of them by str
     place: str  # file:line; for a mapping's value, the line of its key
     tag: str = ""  # what YAML takes it for: "bool", "int", "str" and so on
+    offset: int = -1  # of its text in the file, which an alias shares with its anchor
 
     def get(self, *keys: str) -> "Node":
         """A missing key gives a null at its parent's place."""
@@ -145,6 +146,7 @@ class _YamlReader:
                 f"{file_name(self._file)} is over the limit of {MAX_VALUES:,} values, with its "
                 "aliases written out. Is it the right file?"
             )
+        offset = node.start_mark.index
         own_tag = node.tag if self._is_compose and node.tag in (RESET, OVERRIDE) else ""
         if own_tag == RESET:
             return Node(None, place, RESET)
@@ -154,9 +156,9 @@ class _YamlReader:
             if node.style in ("|", ">"):
                 place = self._file.place_of_line(node.start_mark.line + 1)
             tag = node.tag.removeprefix(_TAG)
-            return Node(None if tag == "null" else node.value, place, tag)
+            return Node(None if tag == "null" else node.value, place, tag, offset)
         if isinstance(node, yaml.SequenceNode):
-            return Node([self._read(item, item) for item in node.value], place, own_tag)
+            return Node([self._read(item, item) for item in node.value], place, own_tag, offset)
         inherited: dict[str, Node] = {}
         own: dict[str, Node] = {}
         for name, value in node.value:
@@ -170,4 +172,4 @@ class _YamlReader:
                 raise ConfigError(
                     f"{read.place}: a key must be plain text. Quote it{_hint(self._file) or '.'}"
                 )
-        return Node(inherited | own, place, own_tag)
+        return Node(inherited | own, place, own_tag, offset)

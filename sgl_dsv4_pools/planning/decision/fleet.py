@@ -83,17 +83,22 @@ def _workers(commands: Sequence[Command], outline: Outline, notes: list[str]) ->
     nodes = max(int(text), 1) if text.isdecimal() else 1
     pods, by_workload = 0, dict[str, int]()
     for command in commands:
-        position = outline.of(command)
+        position = outline.container(command) or outline.of(command)
         kind = child(position.nodes[0], "kind").value if position else None
-        around = [each.node for each in position.ancestors()] if position else []
-        keys = (("replicas",), ("deploy", "replicas"), ("scale",))
-        found = (child(node, *key) for node in around for key in keys)
-        stated = next((node for node in found if node.value is not None), Node(None, command.place))
+        stated = _replicas(command, outline)
         if kind is None or kind in _COUNT_PODS:
             pods += _count(stated, notes)
         else:  # a leader's and a worker's template belong to the same workers
             by_workload[stated.place if stated.value else command.name] = _count(stated, notes)
     return ceil_div(pods, nodes) + sum(by_workload.values())
+
+
+def _replicas(command: Command, outline: Outline) -> Node:
+    positions = filter(None, (outline.container(command), outline.of(command)))
+    around = (each.node for position in positions for each in position.ancestors())
+    keys = (("replicas",), ("deploy", "replicas"), ("scale",))
+    found = (child(node, *key) for node in around for key in keys)
+    return next((node for node in found if node.value is not None), Node(None, command.place))
 
 
 def _count(stated: Node, notes: list[str]) -> int:
