@@ -109,7 +109,7 @@ def _read_deployment(
     number = None if args.server is None else whole_number(args.server, "--server", 1, 1 << 20)
     chosen = choose_server(servers, number, options.settings.get("--disaggregation-mode"))
     notes += [f"{remark.place}: {remark.message}" for remark in reading.remarks]
-    return plan_deployment(chosen, servers, options, args.sglang, notes), servers.index(chosen) + 1
+    return plan_deployment(chosen, servers, options, reading, notes), servers.index(chosen) + 1
 
 
 def _concurrency(args: argparse.Namespace) -> int | None:

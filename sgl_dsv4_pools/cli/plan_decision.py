@@ -184,6 +184,9 @@ def _changes(plan: dict[str, Any]) -> Iterator[str]:
                 name, line = line_of(change["place"])
                 remark = f"line {line}" if name == file else change["place"]
             yield one_line(f"    {change['action']:<6}  {change['line']:<{width}}  # {remark}")
+    if decision["by_hand"]:
+        yield "  These you must see to yourself:"
+        yield from (_wrapped(need, "    - ") for need in decision["by_hand"])
     if decision["errors_left"]:
         yield "  These errors remain, for you to fix:"
         yield from (_wrapped(error, "    - ") for error in decision["errors_left"])

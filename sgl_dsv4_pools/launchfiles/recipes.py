@@ -34,7 +34,8 @@ def read_recipe(document: Node, reading: Reading) -> list[Command]:
     if len(variants) > MAX_VARIANTS:
         raise ConfigError(f"{document.place}: over the limit of {MAX_VARIANTS:,} variants")
     supplied = reading.supplied_variables()
-    reading.frontends.extend(each for _, recipe in variants for each in _frontends(recipe))
+    for name, recipe in variants:
+        reading.frontends.extend(replace(each, variant=name) for each in _frontends(recipe))
     return [
         replace(c, typed=(*supplied, *c.typed), variant=name, group=f"{document.place} {name}")
         for name, recipe in variants

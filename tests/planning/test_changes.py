@@ -69,3 +69,66 @@ def test_the_replicas_of_a_mounted_script_are_its_services(plan, tmp_path):
         for role, n in (("prefill", 6), ("decode", 3))
     }
     assert workers(plan({"services": services})) == [6, 3]
+
+
+def test_a_line_that_starts_both_roles_says_whom_each_change_is_for(plan):
+    result = plan(f"{SERVE} {MODE} $1", "--host-gb", 100, name="run.sh")
+    assert sections(result, ENABLE) == ["the command at run.sh:1"]
+    (radix,), (size,) = sections(result, RADIX), sections(result, "--hicache-size 100")
+    assert "for decode only. The same text also starts prefill" in radix
+    assert "for prefill only. The same text also starts decode" in size
+
+
+def test_so_does_an_anchor(plan):
+    result = plan(f"""
+x-server: &server
+  command: sh -c '{SERVE} {MODE} $$ROLE'
+services:
+  one: {{<<: *server, environment: {{ROLE: prefill}}}}
+  two: {{<<: *server, environment: {{ROLE: decode}}}}
+""")
+    assert sections(result, ENABLE) == ["x-server.command"]
+    assert sections(result, RADIX)[0].startswith("x-server.command, for decode only")
+    roles = "    prefill: &both {tp-size: 4}\n    decode: {<<: *both, attn-dp-size: 4}"
+    text = f"model: deepseek-v4-flash\nbackend:\n  sglang_config:\n{roles}"
+    (size,) = sections(plan(text, "--host-gb", 100), "hicache-size: 100")
+    assert "for prefill only" in size
+
+
+def test_each_command_gets_the_successor_of_a_flag_in_a_shared_variable(plan):
+    script = f"A='--cuda-graph-max-bs 8'\n{SERVE} $A {MODE} prefill &\n{SERVE} $A {MODE} decode"
+    result = plan(script, name="run.sh")
+    assert len(sections(result, "--cuda-graph-max-bs 8")) == 1
+    assert len(sections(result, "--cuda-graph-max-bs-decode 8")) == 2
+
+
+def test_a_flag_is_no_item_after_a_shells_command(plan):
+    result = plan({"services": {"one": {"command": ["bash", "--login", "-c", SERVE]}}})
+    assert [change["line"] for change in result["decision"]["changes"]] == [ENABLE]
+
+
+@pytest.mark.parametrize("own", [{}, {"cuda-graph-max-bs": 4}])
+def test_a_variants_changes_leave_base_alone(plan, own):
+    base = recipe()
+    base["backend"]["sglang_config"]["decode"]["cuda-graph-max-bs"] = 8
+    chosen = {"backend": {"sglang_config": {"decode": own}}}
+    result = plan({"base": base, "override_a": chosen, "override_b": {}})
+    assert all(c["section"].startswith("override_a.") for c in result["decision"]["changes"])
+    assert sections(result, "cuda-graph-max-bs: null") == ["override_a.backend.sglang_config.decode"]
+
+
+@pytest.mark.parametrize(("old", "new"), [("1.7.0", "1.7.0"), ("1.2.0", "1.6.1")])
+def test_a_new_image_keeps_dynamos_version_or_says_that_it_does_not(plan, old, new):
+    document = recipe(f"nvcr.io/nvidia/ai-dynamo/sglang-runtime:{old}", "dynamo")
+    document["frontend"]["args"] = {"dyn-chat-processor": "sglang"}
+    decision = plan(document, "--sglang", "1.0.1")["decision"]
+    added = decision["changes"][1]
+    assert (f":{new}-sglang1.0.1" in added["line"], old in added["reason"]) == (True, True)
+    assert f"under Dynamo {new}" in decision["runtime"]
+    assert "Drop --dyn-chat-processor" in decision["errors_left"][0]
+
+
+def test_a_private_image_stays(plan):
+    decision = plan(recipe("registry.example/worker:2027.01", "dynamo"))["decision"]
+    assert {change["action"] for change in decision["changes"]} == {"add"}
+    assert "worker:2027.01 must have SGLang 1.0.1" in decision["by_hand"][0]

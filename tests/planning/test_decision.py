@@ -154,7 +154,8 @@ def test_a_variant_has_its_own_workers(saved):
     result = run("plan", "--json", saved(variants), "--server", 3).json
     assert [group["workers"] for group in result["decision"]["workers"]] == [5, 2]
     assert "2 more servers" in result["notes"][0]
-    assert all(change["section"].startswith("base.") for change in result["decision"]["changes"])
+    for change in result["decision"]["changes"]:
+        assert re.match(r"zip_override_n\..* also starts zip_override_n\[0]", change["section"])
 
 
 def test_the_release_is_the_files_unless_one_is_named(saved):

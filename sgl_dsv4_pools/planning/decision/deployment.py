@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
-from sgl_dsv4_pools.launchfiles.command import Command
+from sgl_dsv4_pools.launchfiles.command import Command, Reading
 from sgl_dsv4_pools.launchfiles.runtime import runtime_of
 from sgl_dsv4_pools.planning.decision.fleet import WorkerGroup, worker_groups
 from sgl_dsv4_pools.planning.decision.outline import Outline
@@ -30,6 +30,8 @@ class Deployment:
     unplanned: list[str]  # why each of the other groups could not be planned
     outline: Outline
     release: str | None  # by --sglang
+    servers: Sequence[Command]  # all of the file's, planned or not
+    frontends: Sequence[Command]
 
     @property
     def chosen(self) -> ServerPlan:
@@ -58,11 +60,13 @@ def plan_deployment(
     chosen: Command,
     commands: Sequence[Command],
     options: PlanOptions,
-    release: str | None,
+    reading: Reading,
     notes: list[str],
 ) -> Deployment:
     """Raises only if the chosen server cannot be planned."""
-    deployment = Deployment([], [], Outline(), release)
+    release = reading.release
+    frontends = [each for each in reading.frontends if each.variant == chosen.variant]
+    deployment = Deployment([], [], Outline(), release, commands, frontends)
     groups = worker_groups(chosen, commands, deployment.outline, notes)
     for group in groups:
         command = group.commands[0]

@@ -15,8 +15,10 @@ from sgl_dsv4_pools.planning.check import Checker
 from sgl_dsv4_pools.planning.decision.changes import edited
 from sgl_dsv4_pools.planning.decision.deployment import Deployment, Member
 from sgl_dsv4_pools.planning.decision.effects import Effects, Servers, effects_of
-from sgl_dsv4_pools.planning.decision.forms import Change, changes_of, image_changes
+from sgl_dsv4_pools.planning.decision.forms import Forms, Placed
+from sgl_dsv4_pools.planning.decision.images import image_advice
 from sgl_dsv4_pools.planning.decision.prospects import idle_host_tier, prospects
+from sgl_dsv4_pools.planning.decision.shared_lines import merged_changes
 from sgl_dsv4_pools.planning.decision.verdict import (
     NO_GAIN,
     NOTABLE,
@@ -54,9 +56,8 @@ def with_advised_decode(deployment: Deployment, traffic: Traffic) -> Deployment:
 
 def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, Any]:
     traffic, members = ranks.traffic, sorted(deployment.members, key=lambda m: m.is_decode)
-    changes, errors = _changes(deployment, members)
     report = {
-        "runtime": str(runtime_of(deployment.command, deployment.release)),
+        "runtime": _runtime(deployment),
         "workers": [_worker_report(member) for member in members],
         "traffic": {
             "kind": traffic.kind,
@@ -64,8 +65,7 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
             "stated_concurrency": stated_concurrency(deployment.command, deployment.outline),
             "mean_prompt_tokens": traffic.prompt_tokens // len(traffic.turns),
         },
-        "changes": [change._asdict() for change in changes],
-        "errors_left": errors,
+        **_changes(deployment, members),
     }
     obstacles = [*deployment.unplanned, *_misfits(members, traffic)]
     if obstacles:
@@ -91,7 +91,7 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
         verdict = verdict._replace(
             summary=f"{verdict.summary} An upgrade or other settings would gain, as below."
         )
-    if errors:
+    if report["errors_left"]:
         verdict.reasons.append(
             "The changes are not enough to start it: fix the errors that are listed after them."
         )
@@ -171,25 +171,38 @@ def _worker_report(member: Member) -> dict[str, Any]:
     }
 
 
-def _changes(deployment: Deployment, members: list[Member]) -> tuple[list[Change], list[str]]:
+def _runtime(deployment: Deployment) -> str:
+    """With the Dynamo that the changes leave."""
+    command = deployment.command
+    runtime = runtime_of(command, deployment.release)
+    changed = image_advice(command, runtime.release, deployment.outline).applied(command)
+    return str(runtime._replace(dynamo=runtime_of(changed).dynamo))
+
+
+def _changes(deployment: Deployment, members: list[Member]) -> dict[str, Any]:
     """Also the errors that `check --strict` would still find after them."""
-    changes: list[Change] = []
+    outline, frontends = deployment.outline, deployment.frontends
+    placed: list[tuple[Command, Placed]] = []
     commands: list[Command] = []
+    by_hand: list[str] = []
     for member in members:
         for command in member.group.commands:
             new, edits = edited(command, member.plan)
-            changes += image_changes(command, member.plan.start.release, deployment.outline)
-            changes += changes_of(command, edits, deployment.outline)
-            commands.append(new)
+            image = image_advice(command, member.plan.start.release, outline)
+            own = (*image.changes, *Forms(command, outline).changes(edits))
+            placed += ((command, each) for each in own)
+            commands.append(image.applied(new))
+            frontends = list(map(image.applied, frontends))
+            by_hand.append(image.by_hand)
     checked = Checker(deployment.release, deployment.chosen.model.shape, is_strict=True)
-    report = checked.check(commands)
+    report = checked.check(commands, frontends)
     errors = [
         f"{f.place}: {f.message}".removeprefix(": ")
         for f in report.findings
         if f.severity == "error"
     ]
-    # Servers may share a line, as through a YAML anchor or a shell variable.
-    once = {
-        (change.place or change.section, change.action, change.line): change for change in changes
+    return {
+        "changes": [each._asdict() for each in merged_changes(placed, deployment.servers, outline)],
+        "by_hand": list(dict.fromkeys(filter(None, by_hand))),
+        "errors_left": list(map(shown, dict.fromkeys([*report.unread, *errors]))),
     }
-    return list(once.values()), list(map(shown, dict.fromkeys([*report.unread, *errors])))
