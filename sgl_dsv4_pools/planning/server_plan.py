@@ -22,6 +22,7 @@ from sgl_dsv4_pools.planning.report import (
     launch_report,
     staging_report,
 )
+from sgl_dsv4_pools.planning.rules.combinations import ALLOCATION_POLICY, LATE_ALLOCATION
 from sgl_dsv4_pools.planning.rules.server import require_swa_pages, server_findings
 
 _DEFAULT_GPU, _DEFAULT_PROMPT_TOKENS = "h200", 128 << 10
@@ -73,6 +74,9 @@ def plan_server(start: PlanInputs, options: PlanOptions) -> ServerPlan:
     settings = completed(_overridden(start.settings, options), model.shape, gpu)
     request = _host_request(launch_of(settings), options)
     settings = _with_host(settings, request)
+    is_late = launch_of({}, start.others).lookup(ALLOCATION_POLICY) == LATE_ALLOCATION
+    if request and is_late and HICACHE not in start.settings:
+        settings.setdefault("--hicache-write-policy", "write_back")  # SGLang then takes no other
     launch = launch_of(settings, start.others)
     for finding in server_findings(launch, model.shape, start.release, generation_of(card)):
         if finding.severity == "error":

@@ -132,3 +132,10 @@ def test_a_private_image_stays(plan):
     decision = plan(recipe("registry.example/worker:2027.01", "dynamo"))["decision"]
     assert {change["action"] for change in decision["changes"]} == {"add"}
     assert "worker:2027.01 must have SGLang 1.0.1" in decision["by_hand"][0]
+
+
+def test_the_advice_suits_a_decode_that_allocates_late(plan):
+    late = f"{SERVE} --disaggregation-decode-allocation-policy prefill_complete {MODE}"
+    result = plan(f"{late} prefill &\n{late} decode", "--host-gb", 100, name="run.sh")
+    assert (sections(result, RADIX), result["decision"]["errors_left"]) == ([], [])
+    assert sections(result, "--hicache-write-policy write_back") == ["the command at run.sh:1"]

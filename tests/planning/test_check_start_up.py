@@ -6,6 +6,8 @@ from support.commands import run
 
 SERVE = "sglang serve deepseek-ai/DeepSeek-V4-Flash --tp 4"
 V41 = SERVE.replace("V4", "V4.1")
+LATE = f"{SERVE} --enable-dsv4-pools --disaggregation-decode-allocation-policy prefill_complete"
+LATE_TIER = f"{LATE} --disaggregation-mode prefill --enable-hierarchical-cache"
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,10 @@ def test_variables_that_are_empty_unknown_or_another_programs_pass():
         (f"{SERVE} --retraction-policy priority", "needs --enable-priority-scheduling"),
         (f"{V41} --enable-two-batch-overlap", "work for DeepSeek-V4.1"),
         (f"{V41} --enable-encoder-swa-bounded-replay --enable-mixed-chunk", "mixed-chunk"),
+        (LATE, "needs PD disaggregation"),
+        (f"{LATE} --disaggregation-mode decode --disaggregation-decode-enable-radix", "radix"),
+        (LATE_TIER, "not write_back"),
+        (f"{LATE_TIER} --hicache-write-policy write_back --hicache-storage-backend file", "storage"),
     ],
 )
 def test_settings_that_do_not_run_together(server, cause):

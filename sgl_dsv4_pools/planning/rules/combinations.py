@@ -15,6 +15,11 @@ _REPLAY, _TRTLLM = "--enable-encoder-swa-bounded-replay", "--dsv4-attn-backend t
 _V4, _V41, _PD, _DECODE = "V4", "V4.1", "PD disaggregation", "--disaggregation-mode decode"
 _DP, _CP, _PP = "DP attention", "context parallelism", "--pp-size above 1"
 _EP = "expert parallelism"
+_DECODE_RADIX, _ATTN_CP = "decode's radix cache", "--attn-cp-size above 1"
+_LATE_PP = "--pp-size above 1 on decode or over NIXL"
+_WRITE_THROUGH = "a HiCache whose --hicache-write-policy is not write_back"
+_STORED = f"a HiCache that has a {_STORAGE}"
+ALLOCATION_POLICY, LATE_ALLOCATION = "--disaggregation-decode-allocation-policy", "prefill_complete"
 
 # A setting is a flag, a flag with one value, or a trait.
 EXCLUDES = {
@@ -36,6 +41,12 @@ EXCLUDES = {
     "--enable-response-store": (_PD,),
     "--enable-watermark": (_PD,),
     "--enable-torch-compile": ("--disable-cuda-graph-padding",),
+    f"{ALLOCATION_POLICY} {LATE_ALLOCATION}": (
+        *(_DECODE_RADIX, _WRITE_THROUGH, _STORED, _ATTN_CP, _LATE_PP),
+        *("--enable-pd-role-switch", "--enable-hisparse", "--encoder-only", "--language-only"),
+        *(f"--disaggregation-transfer-backend {name}" for name in ("ascend", "fake", "mori")),
+        *("SGLANG_DISAGG_STAGING_BUFFER", "SGLANG_RUST_SERVER"),
+    ),
 }
 EXCLUDES_UNDER_PD = {"--enable-pd-role-switch": (_SPECULATION, _PP, _EP)}
 NEEDS = {
@@ -43,6 +54,7 @@ NEEDS = {
     "--disaggregation-decode-radix-cache-prompt-only": "--disaggregation-decode-enable-radix-cache",
     "--disaggregation-decode-retraction-backup host_pool": _DECODE,
     "--retraction-policy priority": "--enable-priority-scheduling",
+    f"{ALLOCATION_POLICY} {LATE_ALLOCATION}": _PD,
 }
 NEEDS_UNDER_HICACHE = {
     "--hicache-host-memory-mode buffer_only": _STORAGE,
@@ -74,13 +86,19 @@ def combination_findings(launch: Launch, shape: ModelShape) -> Iterator[Finding]
 
 
 def _traits(launch: Launch, shape: ModelShape) -> dict[str, bool]:
+    is_decode = launch.role == "decode"
     return {
         _V4: not shape.kv_source_layers,
         _V41: bool(shape.kv_source_layers),
         _PD: launch.role != "null",
-        _DECODE: launch.role == "decode",
+        _DECODE: is_decode,
         _DP: launch.attn_dp > 1,
         _CP: launch.attn_cp > 1,
         _PP: launch["--pp-size"] > 1,
         _EP: launch["--ep-size"] > 1 or launch.lookup("--moe-a2a-backend") not in (None, "none"),
+        _DECODE_RADIX: is_decode and launch["--disaggregation-decode-enable-radix-cache"],
+        _ATTN_CP: launch["--attn-cp-size"] > 1,
+        _LATE_PP: launch["--pp-size"] > 1 and (is_decode or launch.backend == "nixl"),
+        _WRITE_THROUGH: launch[_HICACHE] and launch["--hicache-write-policy"] != "write_back",
+        _STORED: launch[_HICACHE] and bool(launch[_STORAGE]),
     }
