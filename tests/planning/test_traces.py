@@ -173,3 +173,9 @@ def test_a_sessions_lines_add_to_its_context(later_ids, tmp_path):
 def test_a_sessions_lines_may_hold_whole_prompts(tmp_path):
     (turns,) = read(tmp_path, lines(session_line("a", tokens, 0) for tokens in (2048, 3072)))
     assert [turn.prompt_tokens for turn in turns] == [2048, 3072]
+
+
+def test_recorded_prompts_of_one_session_need_share_nothing(tmp_path):
+    recorded = (session_line("user", 2048, 10 * at, timestamp=at) for at in range(3))
+    (turns,) = read(tmp_path, lines(recorded))
+    assert [turn.prompt_tokens for turn in turns] == [2048] * 3

@@ -155,11 +155,7 @@ def _request_lines(records: Records, root: Branch, notes: list[str]) -> Iterator
     usual = block_tokens(counts, _MOONCAKE_BLOCK_TOKENS)
     if any(SESSION in line.request for line in sample):
         sample += islice(lines, _SESSION_SAMPLE - _SAMPLE)
-    if holds_new_tokens_only(line.request for line in sample):
-        notes.append(
-            f"Each line with a {SESSION} is taken to hold only its turn's new tokens, which follow "
-            "the session's earlier prompts and answers."
-        )
+    if holds_new_tokens_only((line.request for line in sample), notes):
         yield from _sessions(chain(sample, lines), usual, root)
         return
     recording = Recording()
