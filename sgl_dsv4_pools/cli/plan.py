@@ -20,6 +20,7 @@ from sgl_dsv4_pools.planning.advice import with_host_for
 from sgl_dsv4_pools.planning.check import of_v4
 from sgl_dsv4_pools.planning.decision.deployment import Deployment, plan_deployment
 from sgl_dsv4_pools.planning.decision.fleet import choose_server
+from sgl_dsv4_pools.planning.decision.outline import Outline
 from sgl_dsv4_pools.planning.decision.report import decision_report, with_advised_decode
 from sgl_dsv4_pools.planning.decision.workload import made_up_traffic
 from sgl_dsv4_pools.planning.plan_options import PlanOptions
@@ -107,9 +108,11 @@ def _read_deployment(
         raise ConfigError(unread[0])
     servers = of_v4(commands)[0]
     number = None if args.server is None else whole_number(args.server, "--server", 1, 1 << 20)
-    chosen = choose_server(servers, number, options.settings.get("--disaggregation-mode"))
+    outline = Outline()
+    chosen = choose_server(servers, number, options.settings.get("--disaggregation-mode"), outline)
     notes += [f"{remark.place}: {remark.message}" for remark in reading.remarks]
-    return plan_deployment(chosen, servers, options, reading, notes), servers.index(chosen) + 1
+    deployment = plan_deployment(chosen, servers, options, reading, outline, notes)
+    return deployment, servers.index(chosen) + 1
 
 
 def _concurrency(args: argparse.Namespace) -> int | None:

@@ -139,3 +139,16 @@ def test_the_advice_suits_a_decode_that_allocates_late(plan):
     result = plan(f"{late} prefill &\n{late} decode", "--host-gb", 100, name="run.sh")
     assert (sections(result, RADIX), result["decision"]["errors_left"]) == ([], [])
     assert sections(result, "--hicache-write-policy write_back") == ["the command at run.sh:1"]
+
+
+def test_unrelated_and_stopped_deployments_are_no_part_of_the_fleet(plan):
+    documents = [
+        deployment("stopped", 0, SERVE.split()),
+        deployment("main", 2, SERVE.split()),
+        deployment("main", 3, SERVE.split(), namespace="staging"),
+        deployment("old", 5, SERVE.split(), image="lmsysorg/sglang:v0.5.21"),
+    ]
+    result = plan(yaml.safe_dump_all(documents))
+    assert workers(result) == [2]
+    (section,) = sections(result, f"- {ENABLE}")
+    assert section.endswith("of the Deployment main in prod")

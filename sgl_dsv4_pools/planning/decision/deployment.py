@@ -61,13 +61,14 @@ def plan_deployment(
     commands: Sequence[Command],
     options: PlanOptions,
     reading: Reading,
+    outline: Outline,
     notes: list[str],
 ) -> Deployment:
     """Raises only if the chosen server cannot be planned."""
     release = reading.release
     frontends = [each for each in reading.frontends if each.variant == chosen.variant]
-    deployment = Deployment([], [], Outline(), release, commands, frontends)
-    groups = worker_groups(chosen, commands, deployment.outline, notes)
+    deployment = Deployment([], [], outline, release, commands, frontends)
+    groups = worker_groups(chosen, commands, outline, notes)
     for group in groups:
         command = group.commands[0]
         own = options.for_role(group.role, chosen.role, [each.role for each in groups])

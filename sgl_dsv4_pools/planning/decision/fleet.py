@@ -9,6 +9,7 @@ from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.launchfiles.command import Command
 from sgl_dsv4_pools.launchfiles.documents import STDIN, Node
 from sgl_dsv4_pools.launchfiles.launch import setting_for
+from sgl_dsv4_pools.launchfiles.runtime import runtime_of
 from sgl_dsv4_pools.planning.decision.outline import Outline, child
 from sgl_dsv4_pools.planning.deployments import deployments
 
@@ -27,11 +28,13 @@ class WorkerGroup(NamedTuple):
         return self.commands[0].role
 
 
-def choose_server(commands: Sequence[Command], number: int | None, role: str | None) -> Command:
-    """By its number, or else the first in `role`, or else the first that prefills."""
+def choose_server(
+    commands: Sequence[Command], number: int | None, role: str | None, outline: Outline
+) -> Command:
+    """By its number, or else the first in `role`, or else the first that prefills and runs."""
     if number is not None and number > len(commands):
         raise ConfigError(f"--server is {number}, and the file has {len(commands)}. Lower it.")
-    ranked = sorted(commands, key=lambda c: (c.role != role, c.role == "decode"))
+    ranked = sorted(commands, key=lambda c: (c.role != role, c.role == "decode", _is_off(c, outline)))
     return commands[number - 1] if number else ranked[0]
 
 
@@ -40,7 +43,7 @@ def worker_groups(
 ) -> list[WorkerGroup]:
     """The chosen server's group comes first."""
     alike: dict[object, list[Command]] = {}
-    for command in _running_with(chosen, commands):
+    for command in _running_with(chosen, commands, outline):
         settings = frozenset((key, t.text) for t in command.typed if (key := setting_for(t.name)))
         alike.setdefault((command.role, settings), []).append(command)
     if chosen.file == STDIN or chosen.file.startswith("/dev/"):
@@ -51,7 +54,7 @@ def worker_groups(
     return [WorkerGroup(some, _workers(some, outline, notes)) for some in alike.values()]
 
 
-def _running_with(chosen: Command, commands: Sequence[Command]) -> list[Command]:
+def _running_with(chosen: Command, commands: Sequence[Command], outline: Outline) -> list[Command]:
     """A recipe's variants, a script's branches and Compose's profiles are alternatives."""
     pairs = [pair for pair in deployments(commands) if len(pair) == 2]
 
@@ -60,16 +63,30 @@ def _running_with(chosen: Command, commands: Sequence[Command]) -> list[Command]
 
     def starts_with(one: Command, other: Command) -> bool:
         is_apart = one.profiles and other.profiles and one.profiles.isdisjoint(other.profiles)
-        traits = [(c.role, c.variant, c.conditions, c.last("--model-path")) for c in (one, other)]
-        return traits[0] == traits[1] and not is_apart
+        return _traits(one) == _traits(other) and not is_apart
+
+    def running(servers: Sequence[Command]) -> list[Command]:
+        return [server for server in servers if not _is_off(server, outline)]
 
     peers = peers_of(chosen)
-    siblings = peers_of(peers[0]) if peers else commands
+    peers = running(peers) or peers  # a role that is scaled to nothing is still needed
+    siblings = running(peers_of(peers[0]) if peers else commands)
     return [
         chosen,
         *(c for c in siblings if c is not chosen and starts_with(chosen, c)),
         *(c for c in peers if starts_with(peers[0], c)),
     ]
+
+
+def _traits(command: Command) -> tuple[object, ...]:
+    """What the workers of one role have in common."""
+    model = command.last("--model-path"), command.last("--served-model-name")
+    release = runtime_of(command).release
+    return command.role, command.variant, command.conditions, command.namespace, model, release
+
+
+def _is_off(command: Command, outline: Outline) -> bool:
+    return _replicas(command, outline).value == "0"
 
 
 def _workers(commands: Sequence[Command], outline: Outline, notes: list[str]) -> int:
