@@ -94,6 +94,8 @@ def _plan_file(args: argparse.Namespace, options: PlanOptions, notes: list[str])
         workers = deployment.workers(is_decode=chosen.launch.role == "decode")
         replayed = _replay_report(args, curve or _curve(chosen, workers, ranks), workers, ranks)
     report = _with_prompts(chosen, traffic if args.trace else None) | replayed
+    if report["host_tokens"]:
+        report["host_bytes_per_node"] = deployment.host_node_bytes
     decision = decision_report(deployment, ranks) | {"check_command": _check_command(args)}
     return report | {"server": number, "place": deployment.command.place, "decision": decision}
 

@@ -85,6 +85,8 @@ def decision_sections(plan: dict[str, Any]) -> list[str]:
     ]
     if decision["figures"]:
         sections += [_figures(decision["figures"]), _wrapped(" ".join(_limits(decision)))]
+    elif decision["caveats"]:
+        sections.append(_wrapped(" ".join(decision["caveats"])))
     role = next(_ROLES[w["role"]] for w in decision["workers"] if w["place"] == plan["place"])
     heading = (
         f"In detail, with the plugin: server {plan['server']} of the file ({role}). --server N or "

@@ -44,6 +44,7 @@ class ServerPlan:
     model: Model
     capacity: Capacity
     report: dict[str, Any]  # the fields of `plan --json`
+    gpus_a_node: int
 
     @property
     def launch(self) -> Launch:
@@ -93,7 +94,7 @@ def plan_server(start: PlanInputs, options: PlanOptions) -> ServerPlan:
     _add_host(capacity, options, report)
     _add_staging(capacity, options, report)
     report |= launch_report(model.path, start, settings, capacity)
-    return ServerPlan(start, options, settings, model, capacity, report)
+    return ServerPlan(start, options, settings, model, capacity, report, gpu.a_node)
 
 
 def _overridden(settings: dict[str, str], options: PlanOptions) -> dict[str, str]:

@@ -152,3 +152,21 @@ def test_unrelated_and_stopped_deployments_are_no_part_of_the_fleet(plan):
     assert workers(result) == [2]
     (section,) = sections(result, f"- {ENABLE}")
     assert section.endswith("of the Deployment main in prod")
+
+
+@pytest.mark.parametrize(
+    ("content", "sharing"),
+    [
+        (recipe(prefill_nodes=2, prefill_workers=4), 2),
+        (f"for i in 1 2 3 4; do {SERVE} --tp 2 --port 300$i & done", 4),
+        (deployment("main", 2, SERVE.split()), 1),
+    ],
+)
+def test_the_workers_on_a_node_share_its_memory(plan, content, sharing):
+    result = plan(content, "--node-dram", "1TB", name="run.sh" if sharing == 4 else "f.yaml")
+    decision = result["decision"]
+    on_node = sharing * decision["workers"][0]["gpus"] * result["host_gb_per_rank"]
+    assert on_node == 800
+    for size in (result["host_bytes_per_node"], decision["figures"]["planned"]["host_node_bytes"]):
+        assert size == pytest.approx(800e9, rel=0.01)
+    assert any("share a node" in caveat for caveat in decision["caveats"])

@@ -8,6 +8,7 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.launchfiles.command import Command, Reading
 from sgl_dsv4_pools.launchfiles.runtime import runtime_of
 from sgl_dsv4_pools.planning.decision.fleet import WorkerGroup, worker_groups
+from sgl_dsv4_pools.planning.decision.nodes import NodeSharing, node_sharing
 from sgl_dsv4_pools.planning.decision.outline import Outline
 from sgl_dsv4_pools.planning.plan_options import PlanOptions
 from sgl_dsv4_pools.planning.plan_settings import start_from
@@ -32,6 +33,7 @@ class Deployment:
     release: str | None  # by --sglang
     servers: Sequence[Command]  # all of the file's, planned or not
     frontends: Sequence[Command]
+    sharing: NodeSharing
 
     @property
     def chosen(self) -> ServerPlan:
@@ -40,6 +42,11 @@ class Deployment:
     @property
     def command(self) -> Command:
         return self.members[0].group.commands[0]
+
+    @property
+    def host_node_bytes(self) -> int:
+        sizes = ((m.plan.report["host_bytes_per_node"], m.group.workers) for m in self.members)
+        return self.sharing.node_bytes(sizes)
 
     def in_role(self, is_decode: bool) -> list[Member]:
         return [member for member in self.members if member.is_decode == is_decode]
@@ -67,7 +74,7 @@ def plan_deployment(
     """Raises only if the chosen server cannot be planned."""
     release = reading.release
     frontends = [each for each in reading.frontends if each.variant == chosen.variant]
-    deployment = Deployment([], [], outline, release, commands, frontends)
+    deployment = Deployment([], [], outline, release, commands, frontends, NodeSharing())
     groups = worker_groups(chosen, commands, outline, notes)
     for group in groups:
         command = group.commands[0]
@@ -86,4 +93,15 @@ def plan_deployment(
             f"The file has {len(commands) - planned:,} more servers, in other deployments or "
             "variants. They are not planned; --server N picks one of them."
         )
-    return deployment
+    return _with_shared_nodes(deployment)
+
+
+def _with_shared_nodes(deployment: Deployment) -> Deployment:
+    prefills = deployment.in_role(is_decode=False)
+    if not prefills:
+        return deployment
+    plans, workers = [m.plan for m in prefills], sum(m.group.workers for m in prefills)
+    sharing = node_sharing(prefills[0].group.commands[0], plans, workers, deployment.outline)
+    if sharing.workers > 1 and (node_bytes := plans[0].options.node_bytes):
+        plans = [plan.with_options(node_bytes=node_bytes // sharing.workers) for plan in plans]
+    return replace(deployment.with_plans(False, plans), sharing=sharing)

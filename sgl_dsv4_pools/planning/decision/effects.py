@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sgl_dsv4_pools.config.features import DECODE_CACHE
 from sgl_dsv4_pools.geometry.host_budget import HostPlan
 from sgl_dsv4_pools.planning.capacity import Capacity
+from sgl_dsv4_pools.planning.decision.nodes import NodeSharing
 from sgl_dsv4_pools.planning.features import features_off
 from sgl_dsv4_pools.planning.replay.decode import decode_saving
 from sgl_dsv4_pools.planning.replay.ranks import PrefillRanks, RankCache, rank_caches
@@ -41,10 +42,10 @@ class Effects(NamedTuple):
     host_node_bytes: int | None = None
 
 
-def effects_of(fleet: Sequence[Servers], ranks: PrefillRanks) -> Effects:
+def effects_of(fleet: Sequence[Servers], ranks: PrefillRanks, sharing: NodeSharing) -> Effects:
     prefills = [each for each in fleet if each.capacity.launch.role != "decode"]
     decodes = [each for each in fleet if each.capacity.launch.role == "decode"]
-    effects = _prefill_effects(prefills, ranks) if prefills else Effects()
+    effects = _prefill_effects(prefills, ranks, sharing) if prefills else Effects()
     if not decodes:
         return effects
     saving = decode_saving([(each.capacity, each.number) for each in decodes], ranks.traffic)
@@ -61,13 +62,13 @@ def computed_tokens(caches: Sequence[RankCache], ranks: PrefillRanks) -> int:
     return (ranks.traffic.prompt_tokens - ranks.hit_tokens(caches)) // len(ranks.traffic.turns)
 
 
-def _prefill_effects(prefills: Sequence[Servers], ranks: PrefillRanks) -> Effects:
+def _prefill_effects(prefills: Sequence[Servers], ranks: PrefillRanks, sharing: NodeSharing) -> Effects:
     caches, traffic = [cache for each in prefills for cache in each.caches], ranks.traffic
     effects = Effects(
         computed_tokens=computed_tokens(caches, ranks),
         prefill_gpu_tokens=sum(cache.device.tokens for cache in caches),
         host_tokens=sum(cache.host.tokens for cache in caches),
-        host_node_bytes=max(p.capacity.host_node_bytes(p.host, p.has_plugin) for p in prefills),
+        host_node_bytes=sharing.node_bytes((p.capacity.host_node_bytes(p.host, p.has_plugin), p.number) for p in prefills),
     )
     if not ranks.hit_tokens(caches):
         return effects

@@ -17,6 +17,7 @@ from sgl_dsv4_pools.planning.decision.deployment import Deployment, Member
 from sgl_dsv4_pools.planning.decision.effects import Effects, Servers, effects_of
 from sgl_dsv4_pools.planning.decision.forms import Forms, Placed
 from sgl_dsv4_pools.planning.decision.images import image_advice
+from sgl_dsv4_pools.planning.decision.nodes import NodeSharing
 from sgl_dsv4_pools.planning.decision.prospects import idle_host_tier, prospects
 from sgl_dsv4_pools.planning.decision.shared_lines import merged_changes
 from sgl_dsv4_pools.planning.decision.verdict import (
@@ -67,6 +68,8 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
         },
         **_changes(deployment, members),
     }
+    has_tier = deployment.host_node_bytes or deployment.chosen.options.node_bytes
+    on_nodes = [deployment.sharing.caveat] if has_tier and deployment.sharing.caveat else []
     obstacles = [*deployment.unplanned, *_misfits(members, traffic)]
     if obstacles:
         verdict = Verdict(
@@ -74,10 +77,11 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
             "There is no verdict, because a part of the deployment would not run.",
             obstacles,
         )
-        return verdict._asdict() | {"prospects": [], "figures": {}, "caveats": []} | report
-    now = _as_it_stands(members, ranks)
+        return verdict._asdict() | {"prospects": [], "figures": {}, "caveats": on_nodes} | report
+    sharing = deployment.sharing
+    now = _as_it_stands(members, ranks, sharing)
     stock, planned = (
-        effects_of([Servers(m.plan.capacity, m.group.workers, ours) for m in members], ranks)
+        effects_of([Servers(m.plan.capacity, m.group.workers, ours) for m in members], ranks, sharing)
         for ours in (False, True)
     )
     has_plugin = all(map(_has_plugin, members))
@@ -99,7 +103,7 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
     return verdict._asdict() | {
         "prospects": further,
         "figures": {name: effects._asdict() for name, effects in figures.items() if effects},
-        "caveats": [*idle, *_caveats(members)],
+        "caveats": [*idle, *on_nodes, *_caveats(members)],
         **report,
     }
 
@@ -109,14 +113,14 @@ def _has_plugin(member: Member) -> bool:
     return Launch(command.typed, command.place).plugin.enabled
 
 
-def _as_it_stands(members: list[Member], ranks: PrefillRanks) -> Effects | None:
+def _as_it_stands(members: list[Member], ranks: PrefillRanks, sharing: NodeSharing) -> Effects | None:
     """None if the file can be planned only with the options."""
     fleet = []
     try:
         for member in members:
             plan = plan_server(member.plan.start, member.plan.options.facts_only())
             fleet.append(Servers(plan.capacity, member.group.workers, _has_plugin(member)))
-        return effects_of(fleet, ranks)
+        return effects_of(fleet, ranks, sharing)
     except ConfigError:
         return None
 
