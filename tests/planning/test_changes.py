@@ -114,7 +114,9 @@ def test_a_variants_changes_leave_base_alone(plan, own):
     chosen = {"backend": {"sglang_config": {"decode": own}}}
     result = plan({"base": base, "override_a": chosen, "override_b": {}})
     assert all(c["section"].startswith("override_a.") for c in result["decision"]["changes"])
-    assert sections(result, "cuda-graph-max-bs: null") == ["override_a.backend.sglang_config.decode"]
+    assert sections(result, "cuda-graph-max-bs: null") == [
+        "override_a.backend.sglang_config.decode"
+    ]
 
 
 @pytest.mark.parametrize(("old", "new"), [("1.7.0", "1.7.0"), ("1.2.0", "1.6.1")])
@@ -170,3 +172,10 @@ def test_the_workers_on_a_node_share_its_memory(plan, content, sharing):
     for size in (result["host_bytes_per_node"], decision["figures"]["planned"]["host_node_bytes"]):
         assert size == pytest.approx(800e9, rel=0.01)
     assert any("share a node" in caveat for caveat in decision["caveats"])
+
+
+def test_a_flags_list_stays_one_value_in_a_zipped_variant(plan):
+    base = recipe()
+    base["backend"]["sglang_config"]["decode"]["cuda-graph-bs"] = [1, 2, 4]
+    result = plan({"base": base, "zip_override_n": {"name": ["a", "b"]}})
+    assert sections(result, "cuda-graph-bs-decode: [[1, 2, 4]]")

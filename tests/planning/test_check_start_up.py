@@ -46,7 +46,10 @@ def test_variables_that_are_empty_unknown_or_another_programs_pass():
         (LATE, "needs PD disaggregation"),
         (f"{LATE} --disaggregation-mode decode --disaggregation-decode-enable-radix", "radix"),
         (LATE_TIER, "not write_back"),
-        (f"{LATE_TIER} --hicache-write-policy write_back --hicache-storage-backend file", "storage"),
+        (
+            f"{LATE_TIER} --hicache-write-policy write_back --hicache-storage-backend file",
+            "storage",
+        ),
     ],
 )
 def test_settings_that_do_not_run_together(server, cause):

@@ -62,13 +62,17 @@ def computed_tokens(caches: Sequence[RankCache], ranks: PrefillRanks) -> int:
     return (ranks.traffic.prompt_tokens - ranks.hit_tokens(caches)) // len(ranks.traffic.turns)
 
 
-def _prefill_effects(prefills: Sequence[Servers], ranks: PrefillRanks, sharing: NodeSharing) -> Effects:
+def _prefill_effects(
+    prefills: Sequence[Servers], ranks: PrefillRanks, sharing: NodeSharing
+) -> Effects:
     caches, traffic = [cache for each in prefills for cache in each.caches], ranks.traffic
     effects = Effects(
         computed_tokens=computed_tokens(caches, ranks),
         prefill_gpu_tokens=sum(cache.device.tokens for cache in caches),
         host_tokens=sum(cache.host.tokens for cache in caches),
-        host_node_bytes=sharing.node_bytes((p.capacity.host_node_bytes(p.host, p.has_plugin), p.number) for p in prefills),
+        host_node_bytes=sharing.node_bytes(
+            (p.capacity.host_node_bytes(p.host, p.has_plugin), p.number) for p in prefills
+        ),
     )
     if not ranks.hit_tokens(caches):
         return effects

@@ -34,7 +34,9 @@ def choose_server(
     """By its number, or else the first in `role`, or else the first that prefills and runs."""
     if number is not None and number > len(commands):
         raise ConfigError(f"--server is {number}, and the file has {len(commands)}. Lower it.")
-    ranked = sorted(commands, key=lambda c: (c.role != role, c.role == "decode", _is_off(c, outline)))
+    ranked = sorted(
+        commands, key=lambda c: (c.role != role, c.role == "decode", _is_off(c, outline))
+    )
     return commands[number - 1] if number else ranked[0]
 
 

@@ -62,7 +62,7 @@ class Forms:
             olds = (o for o in removed if o.place == item.place and _is_flag(o) == _is_flag(item))
             old = next(olds, None) if is_added else item
             key = self._key_of(old) if old else None
-            spot = _Spot(self._holder(key), _as_key) if key else self._usual_spot(_is_flag(item))
+            spot = _key_spot(self._holder(key)) if key else self._usual_spot(_is_flag(item))
             action, place = "add" if is_added else "remove", old.place if old else ""
             change = Change(spot.section, action, shown(spot.write(item)), place, reason)
             if is_added:
@@ -139,7 +139,7 @@ class Forms:
     def _usual_spot(self, is_flag: bool) -> _Spot:
         command, outline = self._command, self._outline
         if in_recipe := self.in_recipe(*self._recipe_keys(is_flag)):
-            return _Spot(self._section(in_recipe), _as_key)
+            return _key_spot(self._section(in_recipe))
         position = outline.of(command)
         for each in position.ancestors() if position else ():
             if any(child(each.node, key).value for key in START_KEYS):
@@ -151,7 +151,7 @@ class Forms:
         for each in outline.at(command.place):
             if is_config(each.node):
                 return _Spot(self._section(each), _as_key)
-        return _Spot(f"the command at {command.place}", _as_words)
+        return self._in_command
 
     def _recipe_keys(self, is_flag: bool) -> tuple[str, ...]:
         role = self._command.role.replace("null", "agg")
@@ -169,7 +169,11 @@ class Forms:
             words = [str(node.value) for node in value] if is_list else str(value).split()
             if any(word.partition("=")[0] in flags for word in words):
                 return _Spot(self._section(position), _as_list_item if is_list else _as_words)
-        return _Spot(f"the server's command at {self._command.place}", _as_words)
+        return self._in_command
+
+    @property
+    def _in_command(self) -> _Spot:
+        return _Spot(f"the command at {self._command.place}", _as_words)
 
     def _in_environment(self, container: Position) -> _Spot:
         if child(container.nodes[0], "kind").value:
@@ -187,6 +191,10 @@ class Forms:
         return path or line_of(document.place)[0]
 
 
+def _key_spot(section: str) -> _Spot:
+    return _Spot(section, _as_zipped_key if section.startswith("zip_override_") else _as_key)
+
+
 def _is_flag(item: Typed) -> bool:
     return item.name.startswith("--")
 
@@ -198,6 +206,12 @@ def _as_key(item: Typed) -> str:
     if len(values) > 1:
         return f"{item.name[2:]}: [{', '.join(map(_scalar, values))}]"
     return f"{item.name[2:]}: {_scalar(item.text or 'true')}"
+
+
+def _as_zipped_key(item: Typed) -> str:
+    """There a list has one value for each variant, so a flag's own list goes inside another."""
+    name, _, value = _as_key(item).partition(": ")
+    return f"{name}: [{value}]" if value.startswith("[") else f"{name}: {value}"
 
 
 def _as_list_item(item: Typed) -> str:

@@ -81,7 +81,9 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
     sharing = deployment.sharing
     now = _as_it_stands(members, ranks, sharing)
     stock, planned = (
-        effects_of([Servers(m.plan.capacity, m.group.workers, ours) for m in members], ranks, sharing)
+        effects_of(
+            [Servers(m.plan.capacity, m.group.workers, ours) for m in members], ranks, sharing
+        )
         for ours in (False, True)
     )
     has_plugin = all(map(_has_plugin, members))
@@ -113,7 +115,9 @@ def _has_plugin(member: Member) -> bool:
     return Launch(command.typed, command.place).plugin.enabled
 
 
-def _as_it_stands(members: list[Member], ranks: PrefillRanks, sharing: NodeSharing) -> Effects | None:
+def _as_it_stands(
+    members: list[Member], ranks: PrefillRanks, sharing: NodeSharing
+) -> Effects | None:
     """None if the file can be planned only with the options."""
     fleet = []
     try:
