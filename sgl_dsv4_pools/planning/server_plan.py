@@ -22,6 +22,7 @@ from sgl_dsv4_pools.planning.report import (
     launch_report,
     staging_report,
 )
+from sgl_dsv4_pools.planning.rules.combinations import ALLOCATION_POLICY, LATE_ALLOCATION
 from sgl_dsv4_pools.planning.rules.server import require_swa_pages, server_findings
 
 _DEFAULT_GPU, _DEFAULT_PROMPT_TOKENS = "h200", 128 << 10
@@ -43,6 +44,7 @@ class ServerPlan:
     model: Model
     capacity: Capacity
     report: dict[str, Any]  # the fields of `plan --json`
+    gpus_a_node: int
 
     @property
     def launch(self) -> Launch:
@@ -73,6 +75,9 @@ def plan_server(start: PlanInputs, options: PlanOptions) -> ServerPlan:
     settings = completed(_overridden(start.settings, options), model.shape, gpu)
     request = _host_request(launch_of(settings), options)
     settings = _with_host(settings, request)
+    is_late = launch_of({}, start.others).lookup(ALLOCATION_POLICY) == LATE_ALLOCATION
+    if request and is_late and HICACHE not in start.settings:
+        settings.setdefault("--hicache-write-policy", "write_back")  # SGLang then takes no other
     launch = launch_of(settings, start.others)
     for finding in server_findings(launch, model.shape, start.release, generation_of(card)):
         if finding.severity == "error":
@@ -89,7 +94,7 @@ def plan_server(start: PlanInputs, options: PlanOptions) -> ServerPlan:
     _add_host(capacity, options, report)
     _add_staging(capacity, options, report)
     report |= launch_report(model.path, start, settings, capacity)
-    return ServerPlan(start, options, settings, model, capacity, report)
+    return ServerPlan(start, options, settings, model, capacity, report, gpu.a_node)
 
 
 def _overridden(settings: dict[str, str], options: PlanOptions) -> dict[str, str]:

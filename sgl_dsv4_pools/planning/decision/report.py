@@ -15,8 +15,11 @@ from sgl_dsv4_pools.planning.check import Checker
 from sgl_dsv4_pools.planning.decision.changes import edited
 from sgl_dsv4_pools.planning.decision.deployment import Deployment, Member
 from sgl_dsv4_pools.planning.decision.effects import Effects, Servers, effects_of
-from sgl_dsv4_pools.planning.decision.forms import Change, changes_of, image_changes
+from sgl_dsv4_pools.planning.decision.forms import Forms, Placed
+from sgl_dsv4_pools.planning.decision.images import image_advice
+from sgl_dsv4_pools.planning.decision.nodes import NodeSharing
 from sgl_dsv4_pools.planning.decision.prospects import idle_host_tier, prospects
+from sgl_dsv4_pools.planning.decision.shared_lines import merged_changes
 from sgl_dsv4_pools.planning.decision.verdict import (
     NO_GAIN,
     NOTABLE,
@@ -54,9 +57,8 @@ def with_advised_decode(deployment: Deployment, traffic: Traffic) -> Deployment:
 
 def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, Any]:
     traffic, members = ranks.traffic, sorted(deployment.members, key=lambda m: m.is_decode)
-    changes, errors = _changes(deployment, members)
     report = {
-        "runtime": str(runtime_of(deployment.command, deployment.release)),
+        "runtime": _runtime(deployment),
         "workers": [_worker_report(member) for member in members],
         "traffic": {
             "kind": traffic.kind,
@@ -64,9 +66,10 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
             "stated_concurrency": stated_concurrency(deployment.command, deployment.outline),
             "mean_prompt_tokens": traffic.prompt_tokens // len(traffic.turns),
         },
-        "changes": [change._asdict() for change in changes],
-        "errors_left": errors,
+        **_changes(deployment, members),
     }
+    has_tier = deployment.host_node_bytes or deployment.chosen.options.node_bytes
+    on_nodes = [deployment.sharing.caveat] if has_tier and deployment.sharing.caveat else []
     obstacles = [*deployment.unplanned, *_misfits(members, traffic)]
     if obstacles:
         verdict = Verdict(
@@ -74,10 +77,13 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
             "There is no verdict, because a part of the deployment would not run.",
             obstacles,
         )
-        return verdict._asdict() | {"prospects": [], "figures": {}, "caveats": []} | report
-    now = _as_it_stands(members, ranks)
+        return verdict._asdict() | {"prospects": [], "figures": {}, "caveats": on_nodes} | report
+    sharing = deployment.sharing
+    now = _as_it_stands(members, ranks, sharing)
     stock, planned = (
-        effects_of([Servers(m.plan.capacity, m.group.workers, ours) for m in members], ranks)
+        effects_of(
+            [Servers(m.plan.capacity, m.group.workers, ours) for m in members], ranks, sharing
+        )
         for ours in (False, True)
     )
     has_plugin = all(map(_has_plugin, members))
@@ -91,7 +97,7 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
         verdict = verdict._replace(
             summary=f"{verdict.summary} An upgrade or other settings would gain, as below."
         )
-    if errors:
+    if report["errors_left"]:
         verdict.reasons.append(
             "The changes are not enough to start it: fix the errors that are listed after them."
         )
@@ -99,7 +105,7 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
     return verdict._asdict() | {
         "prospects": further,
         "figures": {name: effects._asdict() for name, effects in figures.items() if effects},
-        "caveats": [*idle, *_caveats(members)],
+        "caveats": [*idle, *on_nodes, *_caveats(members)],
         **report,
     }
 
@@ -109,14 +115,16 @@ def _has_plugin(member: Member) -> bool:
     return Launch(command.typed, command.place).plugin.enabled
 
 
-def _as_it_stands(members: list[Member], ranks: PrefillRanks) -> Effects | None:
+def _as_it_stands(
+    members: list[Member], ranks: PrefillRanks, sharing: NodeSharing
+) -> Effects | None:
     """None if the file can be planned only with the options."""
     fleet = []
     try:
         for member in members:
             plan = plan_server(member.plan.start, member.plan.options.facts_only())
             fleet.append(Servers(plan.capacity, member.group.workers, _has_plugin(member)))
-        return effects_of(fleet, ranks)
+        return effects_of(fleet, ranks, sharing)
     except ConfigError:
         return None
 
@@ -171,25 +179,38 @@ def _worker_report(member: Member) -> dict[str, Any]:
     }
 
 
-def _changes(deployment: Deployment, members: list[Member]) -> tuple[list[Change], list[str]]:
+def _runtime(deployment: Deployment) -> str:
+    """With the Dynamo that the changes leave."""
+    command = deployment.command
+    runtime = runtime_of(command, deployment.release)
+    changed = image_advice(command, runtime.release, deployment.outline).applied(command)
+    return str(runtime._replace(dynamo=runtime_of(changed).dynamo))
+
+
+def _changes(deployment: Deployment, members: list[Member]) -> dict[str, Any]:
     """Also the errors that `check --strict` would still find after them."""
-    changes: list[Change] = []
+    outline, frontends = deployment.outline, deployment.frontends
+    placed: list[tuple[Command, Placed]] = []
     commands: list[Command] = []
+    by_hand: list[str] = []
     for member in members:
         for command in member.group.commands:
             new, edits = edited(command, member.plan)
-            changes += image_changes(command, member.plan.start.release, deployment.outline)
-            changes += changes_of(command, edits, deployment.outline)
-            commands.append(new)
+            image = image_advice(command, member.plan.start.release, outline)
+            own = (*image.changes, *Forms(command, outline).changes(edits))
+            placed += ((command, each) for each in own)
+            commands.append(image.applied(new))
+            frontends = list(map(image.applied, frontends))
+            by_hand.append(image.by_hand)
     checked = Checker(deployment.release, deployment.chosen.model.shape, is_strict=True)
-    report = checked.check(commands)
+    report = checked.check(commands, frontends)
     errors = [
         f"{f.place}: {f.message}".removeprefix(": ")
         for f in report.findings
         if f.severity == "error"
     ]
-    # Servers may share a line, as through a YAML anchor or a shell variable.
-    once = {
-        (change.place or change.section, change.action, change.line): change for change in changes
+    return {
+        "changes": [each._asdict() for each in merged_changes(placed, deployment.servers, outline)],
+        "by_hand": list(dict.fromkeys(filter(None, by_hand))),
+        "errors_left": list(map(shown, dict.fromkeys([*report.unread, *errors]))),
     }
-    return list(once.values()), list(map(shown, dict.fromkeys([*report.unread, *errors])))
