@@ -2,8 +2,10 @@
 
 import random
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.planning.replay.made_up import take_turns
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
 
 Talk = Callable[[random.Random, Turn], Iterator[Turn]]
@@ -73,12 +75,7 @@ def made_up(name: str, requests: int = _REQUESTS, seed: int = 0, crowding: float
         talk, count = _TALKS[kind]
         count = max(round(count * crowding), 1)
         talks = open_talks.setdefault(kind, [talk(rng, start) for _ in range(count)])
-        while len(turns) < part.stop:
-            at = rng.randrange(count)
-            if turn := next(talks[at], None):
-                turns.append(turn)
-            else:
-                talks[at] = talk(rng, start)
+        turns += take_turns(talks, partial(talk, rng, start), part.stop - len(turns), rng)
     return turns
 
 

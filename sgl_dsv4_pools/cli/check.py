@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from sgl_dsv4_pools.cli.output import Commands, add_command, one_line, progress
-from sgl_dsv4_pools.config.releases import DYNAMO_RELEASES, FULL_RELEASE, TESTED_RELEASES, number
+from sgl_dsv4_pools.cli.release_option import add_release_option
+from sgl_dsv4_pools.config.releases import DYNAMO_RELEASES, FULL_RELEASE, number
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS, TEXT
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.launchfiles.command import DYNAMO, Command, Reading, supplied_by
@@ -64,13 +65,7 @@ def add_parser(commands: Commands) -> None:
         help="a variable that the input uses and does not set; @ for a script's arguments",
     )
     add("--strict", action="store_true", help="fail on all that the release refuses")
-    add(
-        "--sglang",
-        choices=TESTED_RELEASES,
-        type=lambda text: text.removeprefix("v"),
-        help="the release that will run it (default: that of the input's image or Dynamo "
-        f"version, or else {FULL_RELEASE})",
-    )
+    add_release_option(add)
     parser.set_defaults(run=run)
 
 

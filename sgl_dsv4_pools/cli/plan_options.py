@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sgl_dsv4_pools.cli.plan_output import require_plottable
+from sgl_dsv4_pools.cli.release_option import add_release_option
 from sgl_dsv4_pools.config.quantities import parse_bytes, parse_tokens
-from sgl_dsv4_pools.config.releases import FULL_RELEASE, TESTED_RELEASES
+from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.config.sglang_settings import SETTINGS, SWITCH, TEXT, Setting
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import fraction
@@ -56,13 +57,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="any that check reads; options override it",
     )
     add("--server", metavar="N", help="which of the file's (default: the first that prefills)")
-    add(
-        "--sglang",
-        choices=TESTED_RELEASES,
-        type=lambda text: text.removeprefix("v"),
-        help="the release that will run it (default: that of the file's image or Dynamo version, "
-        f"or else {FULL_RELEASE})",
-    )
+    add_release_option(add)
     add(
         "--model",
         "--model-path",

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
@@ -19,13 +20,21 @@ def agentic(concurrency: int, longest_tokens: int = LONGEST_PROMPT_TOKENS) -> li
     """Each request comes from one of the open conversations, at random."""
     rng, scale = random.Random(0), min(longest_tokens / LONGEST_PROMPT_TOKENS, 1)
     talks = [_conversation(rng, scale) for _ in range(concurrency)]
+    count = max(_TURNS_A_CLIENT * concurrency, _LEAST_REQUESTS)
+    return take_turns(talks, partial(_conversation, rng, scale), count, rng)
+
+
+def take_turns(
+    talks: list[Iterator[Turn]], begin: Callable[[], Iterator[Turn]], count: int, rng: random.Random
+) -> list[Turn]:
+    """From `talks` at random. One that has ended is replaced in that list by a new one."""
     turns: list[Turn] = []
-    while len(turns) < max(_TURNS_A_CLIENT * concurrency, _LEAST_REQUESTS):
-        at = rng.randrange(concurrency)
+    while len(turns) < count:
+        at = rng.randrange(len(talks))
         if turn := next(talks[at], None):
             turns.append(turn)
         else:
-            talks[at] = _conversation(rng, scale)
+            talks[at] = begin()
     return turns
 
 
