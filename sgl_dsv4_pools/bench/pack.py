@@ -55,7 +55,8 @@ class PackBench:
 
     def _pack(self, pages: torch.Tensor) -> None:
         copier, table = self._staging.copier, self._table
-        copier.copy(copier.context(table, pages.tolist()), len(self._rows), self._staging.slots[0])
+        selection = copier.select(table, pages.tolist())
+        copier.start(selection, self._rows, self._staging.slot_of(0)).synchronize()
 
     def _rate(self, pack: Callable[[torch.Tensor], None]) -> float:
         pack(self._batches[0])

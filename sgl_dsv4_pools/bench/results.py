@@ -24,6 +24,7 @@ class Case(NamedTuple):
     baseline: float | None  # None where the baseline failed
     ours: float
     verified: bool | None  # None where there is nothing to check
+    difference: tuple[float, float] | None = None  # ours less the baseline, at 95%
 
 
 class BenchReport(NamedTuple):

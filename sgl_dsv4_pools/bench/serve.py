@@ -1,6 +1,7 @@
 """Recorded conversations through a stock pair and ours, which take turns."""
 
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,19 +12,24 @@ from itertools import count, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_dsv4_pools.bench.client import CPU_COPIES, STREAM_AT_ONCE, Streamed, alone, stream
+from sgl_dsv4_pools.bench.client import CPU_COPIES, STREAM_AT_ONCE, Streamed, Target, alone, stream
 from sgl_dsv4_pools.bench.intervals import interval
 from sgl_dsv4_pools.bench.results import Case, Unit
 from sgl_dsv4_pools.bench.trace_prompts import Request
+from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
 from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.testing.model import MTP, ServedModel
-from sgl_dsv4_pools.testing.pair import Pair
+from sgl_dsv4_pools.testing.pair import Pair, random_tokens
 from sgl_dsv4_pools.testing.server import wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import Weightless
 
 CLIENTS = 4  # under load
+CASES = {"one-client": 1, "load": CLIENTS}  # with the clients of each
 _ROUNDS = 10
+# DeepGEMM builds a kernel for about every 128 rows of a batch, and for smaller steps below that.
+WARM_LENGTHS = (8, 24, 48, 96, 192, *range(128, 4097, 128))
+_WARM_PREFIX_TOKENS = 9216  # from 8,192 on, the indexer takes another route
 _MOST_CHUNK_TOKENS, _LEAST_CHUNK_TOKENS = 4096, 1024  # the first is a DP rank's in the recipes
 _CHUNKS_OF_SWA = 5  # with fewer, stock's prefill can stall
 # Stock's best settings. Our pair gets them too.
@@ -46,6 +52,8 @@ class Deployment(NamedTuple):
     def words(self, role: str, is_ours: bool) -> list[str]:
         """Prefill's GPU holds two of the longest prompts, and its host tier one a conversation."""
         longest = max(each.prompt_tokens + each.answer_tokens for each in self.requests)
+        if not self.is_on_cpu:
+            longest = max(longest, _WARM_PREFIX_TOKENS + max(WARM_LENGTHS))
         context = (ceil_div(longest, PAGE) + 2) * PAGE
         chunk = _MOST_CHUNK_TOKENS if context > 8 * _MOST_CHUNK_TOKENS else _LEAST_CHUNK_TOKENS
         swa_tokens = _CHUNKS_OF_SWA * chunk + 2 * PAGE * max(self.conversations, CLIENTS)
@@ -117,29 +125,64 @@ _FIGURES: dict[str, tuple[Unit, Callable[[Sequence[_Round]], float]]] = {
 }
 
 
+class Schedule(NamedTuple):
+    """Consecutive parts of the requests. Each finds the caches as the one before left them."""
+
+    warm_up: Sequence[Request]
+    cases: dict[str, Sequence[Request]]
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], warm_up: int, cases: Sequence[str]) -> "Schedule":
+        size = (len(requests) - warm_up) // len(cases)
+        if size < 1:
+            raise ConfigError(
+                f"the trace has {len(requests)} requests, which leaves too few after the "
+                f"{warm_up} of --warm-up. Lower that."
+            )
+        starts = zip(cases, count(warm_up, size))
+        return cls(requests[:warm_up], {name: requests[at : at + size] for name, at in starts})
+
+
 def measure_serving(
-    backends: Sequence[str], deployment: Deployment, folder: Path, say: Callable[[str], None]
+    backends: Sequence[str],
+    deployment: Deployment,
+    schedule: Schedule,
+    folder: Path,
+    say: Callable[[str], None],
 ) -> list[Case]:
     cases = []
     for backend in backends:
         say(f"Starting a stock pair and ours on {backend}")
         with ExitStack() as cleanup:
-            bench = _Bench(cleanup, backend, deployment, folder, say)
-            for name, clients in (("one-client", 1), ("load", CLIENTS)):
-                cases += bench.measure(f"{backend}/{name}", clients)
+            bench = _Bench(cleanup, backend, deployment, folder)
+            say(f"  warming up, with {len(schedule.warm_up)} requests")
+            bench.warm_up(schedule.warm_up)
+            for name, requests in schedule.cases.items():
+                say(f"  {name}: {len(requests)} requests")
+                cases += bench.measure(f"{backend}/{name}", requests, CASES[name])
     return cases
+
+
+def build_kernels(target: Target, lengths: Sequence[int] = WARM_LENGTHS) -> None:
+    """A batch of a new shape builds a kernel, which takes seconds."""
+    rng = random.Random(0)
+    prefix = random_tokens(_WARM_PREFIX_TOKENS, rng)
+
+    def extend(length: int) -> None:
+        stream(target, prefix + random_tokens(length, rng), new_tokens=2)
+
+    for length in (PAGE, *lengths):
+        extend(length)
+    for clients in range(2, CLIENTS + 1):
+        with ThreadPoolExecutor(clients) as threads:
+            list(threads.map(extend, lengths[: 2 * clients]))
 
 
 class _Bench:
     def __init__(
-        self,
-        cleanup: ExitStack,
-        backend: str,
-        deployment: Deployment,
-        folder: Path,
-        say: Callable[[str], None],
+        self, cleanup: ExitStack, backend: str, deployment: Deployment, folder: Path
     ) -> None:
-        self._deployment, self._say, self._seeds = deployment, say, count()
+        self._deployment = deployment
 
         def pair(prefix: str, is_ours: bool) -> Pair:
             words = (deployment.words(role, is_ours) for role in ("prefill", "decode"))
@@ -149,27 +192,33 @@ class _Bench:
         self._pairs = pair("stock-", False), pair("", True)
         wait_until_ready(*(server for p in self._pairs for server in (p.prefill, p.decode)))
 
-    def measure(self, name: str, clients: int) -> list[Case]:
-        if not self._deployment.is_on_cpu:  # a new batch shape builds a kernel
-            self._say(f"  {name}: warming up on the same lengths")
-            self._replay(clients)
-        self._say(f"  {name}: {len(self._deployment.requests)} requests")
+    def warm_up(self, requests: Sequence[Request]) -> None:
+        prompts = [request.prompt() for request in requests]
+
+        def warm(pair: Pair) -> None:
+            if not self._deployment.is_on_cpu:
+                build_kernels(pair)
+                pair.flush()
+            _serve(pair, requests, prompts, clients=1)
+
+        with ThreadPoolExecutor(len(self._pairs)) as threads:
+            list(threads.map(warm, self._pairs))
+
+    def measure(self, name: str, requests: Sequence[Request], clients: int) -> list[Case]:
         sent_before, unsent_before = self._kv_bytes()
-        rounds = self._replay(clients)
+        rounds = self._replay(requests, clients)
         sent, unsent = self._kv_bytes()
         stock, ours = zip(*rounds, strict=True)
         # With MTP the real model's answers depend on the batch, on stock too.
         verified = _answers(stock) == _answers(ours) if self._deployment.is_on_cpu else None
         cases = []
         for figure_name, (unit, figure) in _FIGURES.items():
-            cases.append(Case(f"{name}/{figure_name}", unit, figure(stock), figure(ours), verified))
-            low, high = interval(rounds, partial(_difference, figure))
-            self._say(f"    {figure_name}: at 95%, ours less stock's is {low:+.1f} to {high:+.1f}")
+            figures = figure(stock), figure(ours)
+            difference = interval(rounds, partial(_difference, figure))
+            cases.append(Case(f"{name}/{figure_name}", unit, *figures, verified, difference))
         # Stock counts no bytes. It sends those too that our decode already had.
         sent, unsent = sent - sent_before, unsent - unsent_before
-        mib = [
-            total / len(self._deployment.requests) / (1 << 20) for total in (sent + unsent, sent)
-        ]
+        mib = [total / len(requests) / (1 << 20) for total in (sent + unsent, sent)]
         return [*cases, Case(f"{name}/kv-pages-sent", "MiB", mib[0], mib[1], verified)]
 
     def _kv_bytes(self) -> tuple[float, float]:
@@ -179,39 +228,35 @@ class _Bench:
             ours.decode.metric("sglang:dsv4_pools_unsent_bytes_total"),
         )
 
-    def _replay(self, clients: int) -> list[tuple[_Round, _Round]]:
-        """Stock's and ours for each part of the requests, which start from empty caches."""
-        requests, seed, rounds = self._deployment.requests, next(self._seeds), []
-        for pair in self._pairs:
-            pair.flush()
-        size = max(ceil_div(len(requests), _ROUNDS), 2 * CLIENTS)
+    def _replay(self, requests: Sequence[Request], clients: int) -> list[tuple[_Round, _Round]]:
+        """Stock's and ours for each part of the requests."""
+        size, rounds = max(ceil_div(len(requests), _ROUNDS), 2 * clients), []
         for number, start in enumerate(range(0, len(requests), size)):
-            part = requests[start : start + size]
-            prompts = [request.prompt(seed) for request in part]
-            order = (0, 1) if number % 2 else (1, 0)
-            served = {
-                side: self._serve(self._pairs[side], part, prompts, clients) for side in order
-            }
+            part, served = requests[start : start + size], {}
+            prompts = [request.prompt() for request in part]
+            for side in (0, 1) if number % 2 else (1, 0):
+                with alone(pair := self._pairs[side], self._pairs, self._deployment.test_model):
+                    served[side] = _serve(pair, part, prompts, clients)
             rounds.append((served[0], served[1]))
         return rounds
 
-    def _serve(
-        self, pair: Pair, requests: Sequence[Request], prompts: list[list[int]], clients: int
-    ) -> _Round:
-        replies: dict[int | None, Future[Streamed]] = {}
 
-        def send(request: Request, prompt: list[int]) -> Streamed:
-            if earlier := replies.get(request.follows):  # an agent waits for its last answer
-                earlier.result()
-            return stream(pair, prompt, request.answer_tokens)
+def _serve(
+    pair: Pair, requests: Sequence[Request], prompts: list[list[int]], clients: int
+) -> _Round:
+    replies: dict[int | None, Future[Streamed]] = {}
 
-        with alone(pair, self._pairs, self._deployment.test_model):
-            began = time.perf_counter()
-            with ThreadPoolExecutor(clients) as threads:
-                for request, prompt in zip(requests, prompts, strict=True):
-                    replies[request.number] = threads.submit(send, request, prompt)
-            seconds = time.perf_counter() - began
-        return _Round(requests, [reply.result() for reply in replies.values()], seconds)
+    def send(request: Request, prompt: list[int]) -> Streamed:
+        if earlier := replies.get(request.follows):  # an agent waits for its last answer
+            earlier.result()
+        return stream(pair, prompt, request.answer_tokens)
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(clients) as threads:
+        for request, prompt in zip(requests, prompts, strict=True):
+            replies[request.number] = threads.submit(send, request, prompt)
+    seconds = time.perf_counter() - began
+    return _Round(requests, [reply.result() for reply in replies.values()], seconds)
 
 
 def _answers(rounds: Sequence[_Round]) -> list[list[int]]:

@@ -19,11 +19,9 @@ class Request(NamedTuple):
     answer_tokens: int
     follows: int | None  # the last request that had its deepest shared page
 
-    def prompt(self, seed: int) -> list[int]:
-        """Prompts with different seeds share nothing."""
-
+    def prompt(self) -> list[int]:
         def tokens(count: int, key: str) -> list[int]:
-            return random.Random(f"{seed}/{key}").choices(range(FIRST_TOKEN, VOCAB_SIZE), k=count)
+            return random.Random(key).choices(range(FIRST_TOKEN, VOCAB_SIZE), k=count)
 
         pages = [t for page in self.page_ids for t in tokens(LOGICAL_PAGE_TOKENS, f"page {page}")]
         return pages + tokens(self.prompt_tokens - len(pages), f"end {self.number}")

@@ -30,7 +30,8 @@ from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
 _MOST_SERVED_CONVERSATIONS, _MOST_SERVED_REQUESTS = 64, 10_000
-_ANSWER_TOKENS = {"cpu": 8, "cuda": 32}  # at most, as the answers would take most of the time
+_SERVED_TOKENS = {"cpu": 4 << 10, "cuda": 256 << 10}  # of the longest prompt
+_ANSWER_TOKENS = {"cpu": 8, "cuda": 16}  # at most, as the answers would take most of the time
 _HOST_GPU_GROUPS = ("copies", "exchange", "forward")
 
 
@@ -85,7 +86,13 @@ def add_parser(commands: Commands) -> None:
     served.add_argument("--model", default="flash", help=MODEL_HELP)
     served.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
     served.add_argument("--concurrency", default=8, help="live conversations (default: 8)")
-    served.add_argument("--requests", default=100, help="the first to replay (default: 100)")
+    served.add_argument(
+        "--case", choices=serve.CASES, action="append", help="run only this; repeatable"
+    )
+    served.add_argument("--requests", default=100, help="of each case (default: 100)")
+    served.add_argument(
+        "--warm-up", metavar="N", help="untimed first requests (default: two a conversation)"
+    )
     served.add_argument(
         "--decode-cache", action="store_true", help="turn on decode's prefix cache in our pair"
     )
@@ -146,8 +153,19 @@ def _run(args: argparse.Namespace) -> int:
         cases = [case._asdict() for case in report.cases]
         print(json.dumps({"device": report.device, "cases": cases}, indent=2))
     else:
-        header = (f"on {report.device}", "unit", "baseline", "ours", "gain", "verified")
-        print(table(header, [_row(case) for case in report.cases]))
+        header: tuple[str, ...] = (
+            f"on {report.device}",
+            "unit",
+            "baseline",
+            "ours",
+            "gain",
+            "verified",
+        )
+        rows = [_row(case) for case in report.cases]
+        if any(case.difference for case in report.cases):
+            header += ("ours less baseline, at 95%",)
+            rows = [(*_row(case), _difference(case)) for case in report.cases]
+        print(table(header, rows))
     return int(any(case.verified is False for case in report.cases))
 
 
@@ -159,6 +177,10 @@ def _row(case: Case) -> tuple[str, ...]:
         gain = f"{ratio if case.unit in LOWER_IS_BETTER else 1 / ratio:.2f}x"
     verified = {True: "yes", False: "NO", None: "-"}[case.verified]
     return case.name, case.unit, baseline, _figure(case.ours), gain, verified
+
+
+def _difference(case: Case) -> str:
+    return "{:+,.2f} to {:+,.2f}".format(*case.difference) if case.difference else ""
 
 
 def _figure(value: float) -> str:
@@ -198,16 +220,22 @@ def _serve(args: argparse.Namespace) -> BenchReport:
     shape = load_paged_model(args.model, args.layers)
     conversations = whole_number(args.concurrency, "--concurrency", 1, _MOST_SERVED_CONVERSATIONS)
     num_requests = whole_number(args.requests, "--requests", 1, _MOST_SERVED_REQUESTS)
-    turns = [turn for turn in _turns(args) if turn.prompt_tokens][:num_requests]
+    warm_up = 2 * conversations if args.warm_up is None else args.warm_up
+    warm_up = whole_number(warm_up, "--warm-up", 0, _MOST_SERVED_REQUESTS)
+    names = [name for name in serve.CASES if name in (args.case or serve.CASES)]
+    turns = [turn for turn in _turns(args) if turn.prompt_tokens]
+    turns = turns[: warm_up + len(names) * num_requests]
+    most_tokens = _SERVED_TOKENS[args.device]
+    if (shrink := shrink_factor(turns, most_tokens)) > 1:
+        progress(f"Dividing every prompt's length by {shrink}, to fit {most_tokens:,} tokens")
+    requests = requests_of(turns, shrink, _ANSWER_TOKENS[args.device])
+    schedule = serve.Schedule.of(requests, warm_up, names)
     words = [f"--dsv4-pools-disable={MAPPED}"] if args.no_mapped else []
     with workspace(backends, args.device, needs_full_release=True) as folder:
-        test_model, most_tokens = _test_model(shape, args.device, folder)
-        if (shrink := shrink_factor(turns, most_tokens)) > 1:
-            progress(f"Dividing every prompt's length by {shrink}, to fit {most_tokens:,} tokens")
-        requests = requests_of(turns, shrink, _ANSWER_TOKENS[args.device])
+        test_model, _ = _test_model(shape, args.device, folder)
         deployment = serve.Deployment(test_model, requests, conversations, words, args.decode_cache)
         return BenchReport(
-            args.device, serve.measure_serving(backends, deployment, folder, progress)
+            args.device, serve.measure_serving(backends, deployment, schedule, folder, progress)
         )
 
 

@@ -35,11 +35,12 @@ requires(
 requires(
     "srt.disaggregation.utils", "DisaggregationMode.PREFILL KVClassType.MANAGER", needed_by=_PD
 )
-requires(_TRANSPORT, "Status.DONE Status.FAILED", needed_by=_PD)
+requires(_TRANSPORT, "Status.DONE Status.FAILED Status.PENDING", needed_by=_PD)
 requires("srt.mem_cache.utils", "maybe_init_custom_mem_pool", needed_by=(*_PD, LAYOUT_CHECK))
 requires(
     "srt.distributed.device_communicators.mooncake_transfer_engine",
-    "get_mooncake_transfer_engine MooncakeTransferEngine.batch_transfer_sync",
+    "get_mooncake_transfer_engine MooncakeTransferEngine.batch_transfer_sync "
+    "MooncakeTransferEngine.get_session_id",
     needed_by=_PD,
 )
 requires("srt.disaggregation.common.bootstrap", "DeferredBootstrap.fail", needed_by=(PAIRING,))

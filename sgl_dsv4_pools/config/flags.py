@@ -23,7 +23,7 @@ from sgl_dsv4_pools.geometry.files import boolean, fraction, whole_number
 from sgl_dsv4_pools.geometry.host_budget import MAX_SWA_FRACTION
 from sgl_dsv4_pools.geometry.model import MAX_LAYERS
 
-DEFAULT_STAGING_MB, MAX_STAGING_MB = 64, 16384
+DEFAULT_STAGING_MB, MAX_STAGING_MB = 256, 16384
 DEFAULT_SCRATCH_MB, MAX_SCRATCH_MB = 256, 65536
 DEFAULT_RETRACTION_MB, MAX_RETRACTION_MB = 8192, 1 << 22
 

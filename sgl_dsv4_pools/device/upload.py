@@ -1,8 +1,8 @@
 """A few numbers for the kernels of one stream, sent without torch's allocators."""
 
-import ctypes
-
 import torch
+
+from sgl_dsv4_pools.device import ipc
 
 # CUDA takes this much pageable memory into the command itself, and so does not wait for the stream.
 _INLINE_BYTES = 64 << 10
@@ -13,8 +13,6 @@ class Upload:
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
-        self._copy = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoDAsync_v2
-        self._copy.argtypes = (ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
         self._make_room(_INLINE_BYTES)
 
     def __call__(self, numbers: bytes) -> int:
@@ -23,8 +21,8 @@ class Upload:
             self._make_room(2 * len(numbers))
         for at in range(0, len(numbers), _INLINE_BYTES):
             part = numbers[at : at + _INLINE_BYTES]
-            if status := self._copy(self._address + at, part, len(part), self._stream.cuda_stream):
-                raise RuntimeError(f"cuMemcpyHtoDAsync gave error {status}")
+            stream = self._stream.cuda_stream
+            ipc.call("cuMemcpyHtoDAsync", self._address + at, part, len(part), stream)
         return self._address
 
     def _make_room(self, size: int) -> None:

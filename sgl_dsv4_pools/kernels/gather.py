@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 ALIGNMENT_BYTES = 16
-_WORD_BYTES = 8
+WORD_BYTES = 8
 _BLOCK_WORDS = tl.constexpr(1024)
 
 
@@ -50,7 +50,7 @@ def row_table(
             raise ValueError(
                 f"pages must be aligned to {ALIGNMENT_BYTES} B, got {size} B a page at {source:#x}"
             )
-    words = [size // _WORD_BYTES for size in page_bytes]
+    words = [size // WORD_BYTES for size in page_bytes]
     rows = zip(sources, words, accumulate(words, initial=0), targets, strict=False)
     return torch.tensor(list(rows), dtype=torch.int64)
 

@@ -112,8 +112,8 @@ class PageCopy:
         device, self._num_peers = mirror.device.device, len(mirror.peers)
         self._table = torch.tensor(rows, dtype=torch.int64, device=device)
         self._table_at, self.device_bytes = self._table.data_ptr(), self._table.nbytes
-        self._launch = DirectLaunch(_copy_pages, PROGRAMS, num_warps=_WARPS)
-        self._store = DirectLaunch(_store_word, 1, num_warps=1)
+        self._launch = DirectLaunch(_copy_pages, num_warps=_WARPS)
+        self._store = DirectLaunch(_store_word, num_warps=1)
 
     def __call__(
         self,
@@ -127,11 +127,11 @@ class PageCopy:
             starts, chosen = self._starts[group], mirrors[group]
             start = starts[chosen.start]
             arguments += (start, starts[chosen.stop] - start, *batches[group])
-        self._launch(stream, *arguments)
+        self._launch(PROGRAMS, stream, *arguments)
 
     def store(self, address: int, value: int, stream: int = 0) -> None:
         """Write one int64 once the stream's earlier copies have landed."""
-        self._store(stream, address, value)
+        self._store(1, stream, address, value)
 
 
 def _pieces(mirror: Mirror) -> list[tuple[int, ...]]:

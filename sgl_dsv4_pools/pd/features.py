@@ -8,11 +8,10 @@ from sgl_dsv4_pools.compat.api_check import Hook, StartupError
 from sgl_dsv4_pools.compat.connectors import PDFunctions
 from sgl_dsv4_pools.compat.feature import Context, Feature, bypassed
 from sgl_dsv4_pools.compat.server import KVCacheConfigurator, SchedulerState
-from sgl_dsv4_pools.config.features import GATHER, HANDOFF, MAPPED, PAIRING
+from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
 from sgl_dsv4_pools.pd.connectors import manager_class
 from sgl_dsv4_pools.pd.hooks import hooks_of
 from sgl_dsv4_pools.pd.options import add_description, options_of
-from sgl_dsv4_pools.pd.transfer import relay
 
 
 class KVTransfer(Feature):
@@ -25,9 +24,6 @@ class KVTransfer(Feature):
         queue = getattr(self.context.scheduler, "disagg_prefill_bootstrap_queue", None)
         if queue is not None and not hasattr(queue.kv_manager, "dsv4_pools"):
             raise bypassed("KV manager", type(queue.kv_manager))
-        if relay.library() is None:
-            for feature in (HANDOFF, GATHER, MAPPED):
-                self.context.turn_off(feature, "no C++ compiler")
 
 
 class Gather(Feature):

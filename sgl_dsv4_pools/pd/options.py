@@ -20,7 +20,6 @@ from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.geometry.sharding import WHOLE, PageShard
 from sgl_dsv4_pools.pd.health import Health, health_of
-from sgl_dsv4_pools.pd.transfer import relay
 from sgl_dsv4_pools.pools.registration import as_regions
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.protocol.checks import items_held
@@ -50,11 +49,10 @@ class Options:
 def options_of(context: Context) -> Options:
     """Once the scheduler has its pools."""
     pool, active = context.scheduler.token_to_kv_pool_allocator.get_kvcache(), context.active
-    sends_shards = HANDOFF in active and bool(relay.library())
     return Options(
         active,
         pool.layout,
-        describe(pool, context.server.backend, sends_shards),
+        describe(pool, context.server.backend, sends_shards=HANDOFF in active),
         context.staging_bytes,
         context.metric_labels,
         stop_server,

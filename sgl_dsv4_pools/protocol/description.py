@@ -20,7 +20,7 @@ ON_PROOF = "acknowledges_on_proof"  # stated by a prefill that will acknowledge 
 CHECKS_LENGTHS = "checks_prompt_lengths"  # stated by a prefill that reads `PromptLength`
 NO_SHARDS_SENT = (
     "decode has --dsv4-pools-shard-kv, and this prefill cannot send each rank its own pages. "
-    "Run prefill on this release of the plugin, with its handoff and a C++ compiler."
+    "Run prefill on this release of the plugin, with its handoff."
 )
 NO_SHARDS_TAKEN = (
     "prefill has --dsv4-pools-shard-kv, and a stock decode would take one rank's pages for all. "

@@ -6,7 +6,7 @@ import pytest
 from support.commands import run
 
 from sgl_dsv4_pools import Layout
-from sgl_dsv4_pools.bench.serve import Deployment
+from sgl_dsv4_pools.bench.serve import Deployment, Schedule
 from sgl_dsv4_pools.bench.trace_prompts import requests_of, shrink_factor
 from sgl_dsv4_pools.geometry.model import PRESETS
 from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
@@ -40,7 +40,7 @@ def test_prompts_share_what_the_traces_turns_share(trace, most_tokens, shrink):
     turns = interleave(read_conversations(trace), 2)[:10]
     assert shrink_factor(turns, most_tokens) == shrink
     requests = requests_of(turns, shrink, 8)
-    prompts = [request.prompt(0) for request in requests]
+    prompts = [request.prompt() for request in requests]
     assert list(map(len, prompts)) == [turn.prompt_tokens // shrink for turn in turns]
     for later, request in enumerate(requests):
         same = [at for at in range(later) if turns[at].branch is turns[later].branch]
@@ -48,7 +48,16 @@ def test_prompts_share_what_the_traces_turns_share(trace, most_tokens, shrink):
         for at in range(later):
             expected = turns[at].pages // shrink if at in same else 0
             assert shared_pages(prompts[at], prompts[later]) == expected
-        assert shared_pages(prompts[later], request.prompt(1)) == 0
+
+
+def test_each_case_goes_on_where_the_last_ended():
+    schedule = Schedule.of(range(11), 2, ["one-client", "load"])
+    assert schedule == (range(2), {"one-client": range(2, 6), "load": range(6, 10)})
+
+
+def test_a_warm_up_that_leaves_nothing_to_time_is_refused(trace):
+    result = run("bench", "serve", "--trace", trace, "--warm-up=59")
+    result.assert_refused("60 requests, which leaves too few after the 59 of --warm-up")
 
 
 @pytest.mark.slow
@@ -56,8 +65,9 @@ def test_prompts_share_what_the_traces_turns_share(trace, most_tokens, shrink):
 def test_plan_predicts_what_the_benchmark_measures(trace, tmp_path):
     traffic = ("--trace", trace, f"--concurrency={CONVERSATIONS}")
     words = ("--backend=mooncake", "--layers=6", "--decode-cache", "--device=cpu")
+    words += ("--warm-up=0", "--case=one-client")
     cases = run("bench", "serve", "--json", *traffic, *words).json["cases"]
-    assert len(cases) == 14
+    assert len(cases) == 7
     assert all(case["verified"] for case in cases)
     measured = {case["name"].removeprefix("mooncake/one-client/"): case for case in cases}
 

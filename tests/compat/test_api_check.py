@@ -80,8 +80,9 @@ OTHER_TYPES = (
 )
 OF_OTHER_LIBRARIES = {
     *(name for kind in OTHER_TYPES for name in dir(kind)),
-    *("_replace", "_asdict", "_max_workers", "mmap", "at_once"),  # Python's, libc's and the relay's
+    *("_replace", "_asdict", "_max_workers", "mmap"),  # Python's and libc's
     *("id", "location", "pci_bus_id", "uuid", "function", "num_warps"),  # CUDA's and Triton's
+    *("transfer", "code"),  # NIXL's and Mooncake's
     *("available", "fd", "agent", "architectures"),  # psutil's, NIXL's and Transformers'
 }
 # Reading these is their check. The first asks the GPU, and no server loads the sharding library.

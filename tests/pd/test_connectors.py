@@ -22,22 +22,6 @@ def test_scattered_chunks_arrive_with_mtp(cluster):
         assert hand_over([prefill], [decode], request) == [True]
     assert prefill.call("gathered_bytes") > 0
 
-    # However many batches there are, one call that has given up the GIL moves them all.
-    prefill.call("note_relay_calls")
-    calls = []
-    for pages in (30, 150):
-        assert hand_over([prefill], [decode], cluster.request(pages, 5, 1)) == [True]
-        calls.append(prefill.call("relay_calls"))
-    assert len(calls[0]) == len(calls[1]) == 1  # with the state and the metadata
-    assert calls[1][0] >= calls[0][0] + 4
-
-    if cluster.spec.backend == "mooncake":
-        prefill.call("misjudge_mooncakes_requests")
-        assert hand_over([prefill], [decode], cluster.request()) == [True]
-        assert "only through Python" in prefill.log
-    prefill.call("post_through_python")
-    assert hand_over([prefill], [decode], cluster.request()) == [True]
-
     # The check can fail: this decode believes that other pages were sent.
     on_all([prefill, decode], "open", request := cluster.request())
     prefill.call("send", request)
@@ -101,6 +85,29 @@ def test_the_custom_memory_pool_branch(cluster):
     prefill, decode = cluster.prefill(variables=variables), cluster.decode(variables=variables)
     assert hand_over([prefill], [decode], cluster.request(60, 12, 12)) == [True]
     assert 0 < prefill.call("gathered_bytes") < 60 * 95_232
+    prefill.call("note_batches")
+    assert hand_over([prefill], [decode], cluster.request(60, 1, 1)) == [True]
+    assert len(prefill.call("batches")) == 1  # SGLang posts one for each entry
+
+
+@only_mooncake
+@pytest.mark.parametrize("pool", [None, pytest.param("True", marks=only_tcp)])
+def test_an_untested_mooncake_gets_its_synchronous_write_and_a_warning(cluster, pool):
+    variables = {"SGLANG_MOONCAKE_CUSTOM_MEM_POOL": pool} if pool else {}
+    prefill = cluster.prefill(variables=variables | {"TEST_MOONCAKE_RELEASE": "9.9"})
+    assert hand_over([prefill], [cluster.decode(variables=variables)], cluster.request()) == [True]
+    assert bool(prefill.call("gathered_bytes")) is not bool(pool)
+    assert "is not a tested release (9.9)" in prefill.log
+
+
+@only_mooncake
+def test_a_failed_batch_is_tried_again_as_often_as_mooncake_would(cluster):
+    prefill, decode = cluster.prefill(), cluster.decode()
+    prefill.call("fail_mooncakes_next_tries", 2)
+    assert hand_over([prefill], [decode], cluster.request(8, 1, 1)) == [True]
+    prefill.call("fail_mooncakes_next_tries", 3)
+    assert hand_over([prefill], [decode], cluster.request(8, 1, 1)) != [True]
+    assert "Mooncake could not finish the write" in prefill.log
 
 
 @only_mooncake

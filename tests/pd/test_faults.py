@@ -185,18 +185,17 @@ def test_an_abort_takes_the_staging_back_from_a_stalled_write(cluster):
     assert eventually(may_reuse_pages(decode, request), within_s=60)
 
 
-@over_a_link
 @pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
-def test_a_submit_that_fails_in_part_keeps_the_pages_until_that_part_has_ended(cluster):
-    prefill, decode = cluster.prefill(variables=OVER_TCP), cluster.decode(plugin=True)
+def test_a_submit_that_may_have_posted_a_part_keeps_the_pages_for_the_whole_hold(cluster):
+    prefill = cluster.prefill(variables={RELEASE_TIMEOUT: "4"})
+    decode = cluster.decode(plugin=True)
     assert hand_over([prefill], [decode], cluster.request()) == [True]
     on_all([prefill, decode], "open", request := cluster.request(60, 1, 1, num_chunks=2))
     prefill.call("refuse_submits_after_posting")
-    with lost_payloads():
-        prefill.call("send", request)
-        assert eventually(has_failed(decode, request))
-        assert not eventually(may_reuse_pages(decode, request), within_s=2.5)
-    assert eventually(may_reuse_pages(decode, request), within_s=60)
+    prefill.call("send", request)
+    assert eventually(has_failed(decode, request))
+    assert not eventually(may_reuse_pages(decode, request), within_s=2.5)
+    assert eventually(may_reuse_pages(decode, request))
     assert decode.call("stays_clear", 1)
 
 

@@ -64,11 +64,10 @@ def test_the_only_prefill_that_decode_knows_may_take_every_slot(fleet):
     assert all(reply.result()["output_ids"] for reply in waiting)
 
 
-def test_a_prefill_without_a_compiler_says_what_is_off(fleet):
-    for feature, is_active in (("handoff", 0), ("gather", 0), ("pairing", 1)):
+def test_a_prefill_needs_no_compiler(fleet):
+    for feature in ("handoff", "gather"):
         label = f'feature="{feature}"'
-        assert fleet.cutting.prefill.metric("sglang:dsv4_pools_feature_active", label) == is_active
-    assert "handoff (no C++ compiler)" in fleet.cutting.prefill.log
+        assert fleet.cutting.prefill.metric("sglang:dsv4_pools_feature_active", label) == 1
 
 
 def test_cached_tokens_leaves_out_what_only_decode_had(fleet):

@@ -1,7 +1,7 @@
 """Runs in the connector processes."""
 
-import ctypes
 import fcntl
+import importlib
 import socket
 import struct
 import threading
@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import numpy as np
 import requests
 import torch
 from prometheus_client import REGISTRY
@@ -20,8 +19,8 @@ from sglang.srt.mem_cache import deepseek_v4_memory_pool
 
 from sgl_dsv4_pools.pd.decode import handshake
 from sgl_dsv4_pools.pd.failure_detector import PeerState
-from sgl_dsv4_pools.pd.transfer import pipeline, relay
 from sgl_dsv4_pools.pd.transfer.costs import LinkCosts
+from sgl_dsv4_pools.pd.transfer.job import TransferJob, WriteFailed
 from sgl_dsv4_pools.testing.rigs import connector
 from sgl_dsv4_pools.testing.rigs.connector import Decode, Prefill
 from support import host_ipc
@@ -36,6 +35,10 @@ class Probed:
         threading.excepthook = lambda event: self.dead_threads.append(repr(event.exc_value))
         if "TEST_SM120" in spec.variables:
             deepseek_v4_memory_pool.get_platform = lambda: SimpleNamespace(is_sm120=True)
+        if release := spec.variables.get("TEST_MOONCAKE_RELEASE"):
+            from sgl_dsv4_pools.pd.transfer import mooncake_engine
+
+            mooncake_engine.TESTED_RELEASES = (release,)
         stands_in = spec.mapped and spec.device == "cpu"
         if stands_in:
             host_ipc.install()
@@ -152,32 +155,6 @@ class EagerPrefill(Probed, Prefill):
         pools = self.manager.dsv4_pools.sender.mapped._pools
         return sum(bool(pool.mappings) for pool in list(pools.values()))
 
-    def post_through_python(self):
-        """As on a release of the transport whose insides we do not know."""
-        transport = self.manager.transport
-        if self.spec.backend == "nixl":
-            transport.calls = []
-        else:
-            transport.seen.relay_posts = False
-
-    def misjudge_mooncakes_requests(self):
-        self.manager.transport.seen._tail = np.zeros(8, np.int64)
-        self.manager.dsv4_pools.sender._links.clear()
-
-    def note_relay_calls(self):
-        self.calls, run = [], relay.run
-
-        def noting(steps, *args, **kwargs):
-            self.calls.append(len(steps))
-            return run(steps, *args, **kwargs)
-
-        relay.run = noting
-
-    def relay_calls(self):
-        """The steps of each."""
-        calls, self.calls[:] = self.calls.copy(), []
-        return calls
-
     def gathered_bytes(self):
         labels = {"rank": "0", "path": "gathered"}
         return REGISTRY.get_sample_value("sglang:dsv4_pools_handoff_bytes_total", labels)
@@ -199,14 +176,19 @@ class EagerPrefill(Probed, Prefill):
 
     def note_batches(self):
         """Their bytes, but for the metadata's."""
-        self.batch_bytes, run = [], pipeline._run
+        self.batch_bytes, post = [], self._wire().post
 
-        def noting(job, wire):
-            sizes = (int(writes[:, 2].sum()) for writes, _ in job.batches.values())
-            self.batch_bytes += [size for size in sizes if size != sum(self.buffers.aux_item_lens)]
-            return run(job, wire)
+        def noting(wire, writes, *more):
+            if (size := sum(writes.lengths)) != sum(self.buffers.aux_item_lens):
+                self.batch_bytes.append(size)
+            return post(wire, writes, *more)
 
-        pipeline._run = noting
+        self._wire().post = noting
+
+    def _wire(self):
+        backend = self.spec.backend
+        module = importlib.import_module(f"sgl_dsv4_pools.pd.transfer.{backend}")
+        return getattr(module, f"{backend.title()}PeerTransport")
 
     def batches(self):
         return self.batch_bytes
@@ -228,14 +210,14 @@ class EagerPrefill(Probed, Prefill):
 
     def stall_next_write(self):
         self.stalled, self.resume = threading.Event(), threading.Event()
-        run = relay.run
+        run = TransferJob.run
 
-        def stall(*args, **kwargs):
+        def stall(job):
             self.stalled.set()
             self.resume.wait()
-            return run(*args, **kwargs)
+            return run(job)
 
-        relay.run = stall
+        TransferJob.run = stall
 
     def wait_until_stalled(self):
         return self.stalled.wait(60)
@@ -245,10 +227,7 @@ class EagerPrefill(Probed, Prefill):
 
     def give_up_next_write(self):
         """As after an error that leaves the write running."""
-        from sgl_dsv4_pools.pd.transfer.nixl import NixlPeerTransport as Wire
-
-        actor, failing = Wire.actor, relay.in_python(lambda _: relay.Outcome.FAILED)
-        Wire.actor = lambda *args: actor(*args)._replace(poll=failing)
+        self._fail_next_step()
 
     def lose_sight_of_next_write(self, error):
         """NIXL repeats its error at every later look, as after a cut link."""
@@ -262,40 +241,32 @@ class EagerPrefill(Probed, Prefill):
 
     def refuse_submits_after_posting(self):
         """As Mooncake does when a card fails in the middle of a batch."""
-        engine, pointer = self.manager.transport.seen, ctypes.c_void_p
-        find, signature = engine._function, ctypes.CFUNCTYPE(*[pointer] * 5)
+        transport = self.manager.transport
+        submit = transport.seen.submit
+        transport.seen.submit, transport.is_tcp = lambda *batch: submit(*batch) and 0, False
 
-        def failing(name):
-            def submit(status, *arguments):
-                ctypes.cast(find(name), signature)(status, *arguments)
-                ctypes.memset(status, 1, 1)
-                return status
+    def fail_mooncakes_next_tries(self, count):
+        """Each reports a failure once its writes have ended. There are two cards to try."""
+        transport, failures = self.manager.transport, [Status.FAILED] * count
+        status, transport.tries = transport.seen.status, 3
 
-            return signature(submit) if "submitTransfer" in name else find(name)
+        def failing(batch_id):
+            found = status(batch_id)
+            return failures.pop() if failures and found is Status.DONE else found
 
-        engine._function, engine.submit = failing, lambda *_: 0
-        self.manager.dsv4_pools.sender._links.clear()
+        transport.seen.status = failing
 
     def forget_decode_before_next_post(self):
         """As when another thread's write fails between the making of a write and its posting."""
-        from sgl_dsv4_pools.pd.transfer import nixl
+        agent = self.manager.transport._agent
 
-        actor = nixl.NixlPeerTransport.actor
+        def forgetful(operation, ours, theirs, peer):
+            del agent.initialize_xfer
+            made = agent.initialize_xfer(operation, ours, theirs, peer)
+            agent.remove_remote_agent(peer)
+            return made
 
-        def forgetful(wire, lists):
-            nixl.NixlPeerTransport.actor = actor
-            agent, peer = wire._agent.agent, wire._remote.agent_name
-
-            def post(step):
-                sides = lists[int(step["writes"])]
-                write = nixl._bindings.NIXL_WRITE
-                step["batch"] = agent.createXferReq(write, *sides, peer, b"", [])
-                wire._agent.remove_remote_agent(peer)
-                agent.postXferReq(int(step["batch"]), b"")
-
-            return actor(wire, lists)._replace(start=relay.in_python(post))
-
-        nixl.NixlPeerTransport.actor = forgetful
+        agent.initialize_xfer = forgetful
 
     def fail_next_write(self):
         if self.spec.plugin:
@@ -312,18 +283,14 @@ class EagerPrefill(Probed, Prefill):
 
     def _fail_next_step(self):
         """Its writes are posted, and the first look at them finds a failure."""
-        run = relay.run
+        wire = self._wire()
+        is_done = wire.is_done
 
-        def fail(steps, pack, wire, *args, **kwargs):
-            relay.run = run
-            failing = wire._replace(poll=relay.in_python(lambda _: relay.Outcome.FAILED))
-            return run(steps, pack, failing, *args, **kwargs)
+        def fail(*_):
+            wire.is_done = is_done
+            raise WriteFailed("cable pulled")
 
-        relay.run = fail
-        if self.spec.backend == "mooncake":  # else it would find the writes done, and go on
-            from sgl_dsv4_pools.pd.transfer.mooncake import MooncakePeerTransport as Wire
-
-            Wire.is_done = staticmethod(lambda _: False)
+        wire.is_done = fail
 
     def scheduler_would_wait(self, room):
         return self.manager.awaits_dequeued_chunk(room)

@@ -2,13 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import copy_context
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import (
     get_mooncake_transfer_engine,
 )
@@ -94,6 +93,8 @@ class Manager(MooncakeKVManager):
         if not is_ours or call.get("dst_device_data_indices") is not None:  # HiSparse
             return stock_send()
         sender, match = prefill_rank(self).sender, partial(self._match, peer, call)
+        if self._posts_entry_by_entry and not (is_kv and sender.is_split(peer)):
+            return stock_send()
         try:
             if is_kv:
                 parts = sender.kv_parts(peer, match, source, target)
@@ -104,15 +105,13 @@ class Manager(MooncakeKVManager):
             return _failed(peer, error)
         if parts is None:
             return stock_send()
-        by_sglang = self._posts_entry_by_entry and not (is_kv and sender.is_split(peer))
-        send_direct = partial(_through_sglang, stock_send) if by_sglang else None
         limit = self.max_transfer_batch_indices  # SGLang's bound on the pages in one batch
         waits, step = (limit <= 0 and self._ends_with_metadata(peer)), max(limit, 0) or len(source)
         for first in range(0, len(source), step):
             for part in parts:
                 some = PagePairs(*(ids[first : first + step] for ids in part.pages))
                 batch = sender.batch_for(peer, part.link)
-                batch.parts.append(part._replace(pages=some, send_direct=send_direct))
+                batch.parts.append(part._replace(pages=some))
             if not waits and self._send_batch(peer):
                 return _FAILED
         return 0
@@ -121,7 +120,7 @@ class Manager(MooncakeKVManager):
         batch = prefill_rank(self).sender.current.batches.get(mooncake_session_id)
         if not batch:
             return super()._transfer_copies(mooncake_session_id, copies)
-        batch.add_copies(copies)
+        batch.copies += copies
         return 0
 
     def send_aux(self, req: MooncakeTransferInfo, *rest: object) -> int:
@@ -154,13 +153,20 @@ class Manager(MooncakeKVManager):
 
     @property
     def _posts_entry_by_entry(self) -> bool:
-        """Whether SGLang spreads zero-copy writes over threads here, which we leave to it."""
+        """Whether we leave the writes to SGLang, which spreads a custom pool's over threads.
+
+        The tested releases of Mooncake queue a batch's NVLink copies, and so need no threads.
+        """
+        return self._has_custom_pool and not self.transport.seen
+
+    @property
+    def _has_custom_pool(self) -> bool:
         return self.enable_custom_mem_pool and self.custom_mem_pool_type != "INTRA_NODE_NVLINK"
 
     def _keep_within_tcp_queue(self) -> None:
         # Each thread has one batch out at a time, and all may be writing to one peer.
         threads = len(self.transfer_queues)
-        if self._posts_entry_by_entry:
+        if self._has_custom_pool:
             threads = sum(executor._max_workers for executor in self.executors)
         queue = os.environ.get("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "")
         capacity = int(queue) if queue.isdecimal() else _TCP_QUEUE_WRITES
@@ -185,12 +191,6 @@ class Manager(MooncakeKVManager):
         if not their_sizes or [their_sizes[at] for at in theirs] != list(sizes):
             return None
         return EntryMatch([call["dst_keys"][at] for at in theirs], sizes)
-
-
-def _through_sglang(stock_send: Callable[..., int], pages: PagePairs) -> None:
-    source, target = map(np.array, pages)
-    if stock_send(prefill_data_indices=source, dst_data_indices=target):
-        raise RuntimeError("a write failed")
 
 
 def _failed(peer: str, why: object) -> int:

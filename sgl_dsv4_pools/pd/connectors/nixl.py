@@ -64,7 +64,7 @@ class Manager(NixlKVManager):
 
     def _prepare_state_xfer(self, peer_info: NixlRegisterInfo) -> None:
         rank = prefill_rank(self)
-        if not (rank.decodes.has_wider_rings(peer_info) or rank.sender.has_relay):
+        if not (rank.decodes.has_wider_rings(peer_info) or rank.sends):
             super()._prepare_state_xfer(peer_info)
 
     def _build_transfer_dst_indices(
@@ -109,7 +109,7 @@ class Manager(NixlKVManager):
     def _transfer_copies(self, peer_name: str, copies: Sequence[Any]) -> list[Handle]:
         if not (batch := prefill_rank(self).sender.current.batches.get(peer_name)):
             return super()._transfer_copies(peer_name, copies)
-        batch.add_copies(copies)
+        batch.copies += copies
         return []
 
     def maybe_send_extra(  # type: ignore[override]

@@ -31,8 +31,7 @@ from sgl_dsv4_pools.pd.options import (
     regions_of,
 )
 from sgl_dsv4_pools.pd.prefill.handshake import DecodePeers
-from sgl_dsv4_pools.pd.transfer import relay
-from sgl_dsv4_pools.pd.transfer.copier import Copier
+from sgl_dsv4_pools.pd.transfer.copier import copier_for
 from sgl_dsv4_pools.pd.transfer.costs import LinkCosts
 from sgl_dsv4_pools.pd.transfer.metrics import HandoffMetrics
 from sgl_dsv4_pools.pd.transfer.p2p import MappedPools
@@ -72,17 +71,18 @@ class KVSender:
         self._last_chunk_queued: dict[int, float] = {}
         self._steered: dict[int, Pipeline] = {}  # by room
         self.current = _CurrentChunk()
-        self.has_relay = False
         self.mapped: MappedPools | None = None
 
     def start(self, first_costs: CostModel) -> None:
-        self.first_costs, self.has_relay = first_costs, relay.library() is not None
+        self.first_costs = first_costs
         bounds, args = bounds_of(self._prefill.kv_args), self._prefill.kv_args
-        gathers = self.has_relay and self._options.staging_bytes and bounds.kv_pages
+        gathers = self._options.staging_bytes and bounds.kv_pages
         staging = self._make_staging() if gathers else None
-        if self.has_relay and MAPPED in self._options.features:
+        if MAPPED in self._options.features:
             most_pages = 2 * (bounds.kv_pages or 1) + sum(bounds.state_items)
-            copiers = [Copier(device_of(args), most_pages) for _ in self._prefill.transfer_queues]
+            copiers = [
+                copier_for(device_of(args), most_pages) for _ in self._prefill.transfer_queues
+            ]
             self.mapped = MappedPools(device_of(args), copiers, self._options.maps_fabric)
         self.pipeline = Pipeline(HandoffMetrics(self._options.metric_labels), staging)
 
@@ -90,8 +90,6 @@ class KVSender:
         self, peer: str, our_keys: Sequence[Key], match: Callable[[], EntryMatch | None]
     ) -> Link | None:
         """The link for the entries `our_keys`; None where only SGLang's own path will do."""
-        if not self.has_relay:
-            return None
         if peer not in self._links:
             self._decodes.note_present(self._address_of(peer))
         imported, links = self._prefill._peers[peer], self._links.setdefault(peer, {})

@@ -1,34 +1,42 @@
-"""The relay's way to copy rows: our kernel on a stream of its own, or on a CPU plain memcpy."""
+"""Copying rows of pages: on a GPU by our kernel on a stream of its own, and on a CPU by torch."""
 
-import ctypes
 from array import array
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 
+from sgl_dsv4_pools.device import ipc
+from sgl_dsv4_pools.device.launch import DirectLaunch
+from sgl_dsv4_pools.device.tensors import page_rows
+from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels import gather
-from sgl_dsv4_pools.pd.transfer import relay
 
-_DRIVER_CALLS = ("cuCtxSetCurrent", "cuLaunchKernel", "cuEventRecord", "cuEventQuery")
+_CPU = torch.device("cpu")
+
+
+class Selection(NamedTuple):
+    """Some pages of each entry of a table. `kernels.gather` numbers their rows."""
+
+    table: torch.Tensor
+    first_id: int  # where the copier keeps their page ids, with the targets' after them
+    num_pages: int
+
+    @property
+    def rows(self) -> range:
+        return range(self.num_pages * len(self.table))
 
 
 class Copier:
-    """For one thread at a time."""
+    """For one thread at a time. On a CPU a copy has ended when `start` returns."""
 
     def __init__(self, device: torch.device, max_pages: int) -> None:
-        """`max_pages` is of all the copies that are under way at once."""
-        self._device, on_gpu = device, device.type == "cuda"
+        """`max_pages` is of all the selections that are in use at once."""
+        self._device = device
         # The kernel reads the ids from pinned memory, which saves a copy call a request.
-        self._ids = torch.zeros(2 * max_pages, dtype=torch.int64, pin_memory=on_gpu).numpy()
-        self._ids_at, self._id_bytes = self._ids.ctypes.data, self._ids.data.cast("B")
-        # High priority: a pack is microseconds of work, and must not queue behind a prefill.
-        self._stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
-        calls = relay.library()
-        pack = (calls.cuda_pack, calls.cuda_packed) if on_gpu else (calls.host_pack, calls.at_once)
-        self.actor = relay.Actor(*pack)
-        self._launch = relay.Words(*self._build_kernel()).words[:] if on_gpu else []
+        self._ids = torch.zeros(2 * max_pages, dtype=torch.int64, pin_memory=device.type == "cuda")
+        self._id_words = self._ids.numpy().data.cast("B").cast("q")
 
     def table(
         self, sources: Sequence[int], page_bytes: Sequence[int], targets: Sequence[int] = ()
@@ -36,51 +44,74 @@ class Copier:
         with self.on_stream():
             return gather.row_table(sources, page_bytes, targets).to(self._device)
 
-    def on_stream(self) -> Any:
-        """Also gives a transfer thread the GPU's context, which the driver's calls need."""
-        if not self._stream:
-            return nullcontext()
-        self._driver.cuCtxSetCurrent(self._context)
-        return torch.cuda.stream(self._stream)
+    def on_stream(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
-    def context(
+    def select(
         self, table: torch.Tensor, pages: list[int], targets: Sequence[int] = (), beside: int = 0
-    ) -> relay.Words:
-        """For a step. `beside` counts the pages of earlier contexts that are still in use."""
-        ids, offset = array("q", [*pages, *targets]).tobytes(), 2 * beside * self._ids.itemsize
-        self._id_bytes[offset : offset + len(ids)] = ids
-        return relay.Words(table.data_ptr(), self._ids_at + offset, len(pages), *self._launch)
+    ) -> Selection:
+        """`beside` counts the pages of earlier selections that are still in use."""
+        ids, first = array("q", [*pages, *targets]), 2 * beside
+        self._id_words[first : first + len(ids)] = ids
+        return Selection(table, first, len(pages))
 
-    def copy(self, context: relay.Words, rows: int, out: int = 0) -> None:
-        """Returns once the first `rows` rows lie at `out`, or without it in their targets."""
-        steps = relay.table_of([relay.Step(copier=context.address, rows=rows, out=out)])
-        if relay.run(steps, self.actor, relay.NO_ACTOR, float("inf")) == 0:
-            raise RuntimeError(relay.why_failed(steps[0]))
+    def start(self, selection: Selection, rows: range, out: int = 0) -> torch.Event:
+        """Pack `rows` at the address `out`, or without it copy all rows to their targets."""
+        table, first, count = selection
+        sources, words, _, targets = table.T.tolist()
+        page_bytes = [gather.WORD_BYTES * each for each in words]
+
+        def entries(addresses: list[int], pages: torch.Tensor) -> list[torch.Tensor]:
+            held, both = int(pages.max()) + 1, zip(addresses, page_bytes, strict=True)
+            return [page_rows(Region(at, held * size, size), _CPU) for at, size in both]
+
+        pages = self._ids[first : first + count]
+        if out:
+            size = sum(page_bytes[row // count] for row in rows)
+            (packed,) = page_rows(Region(out, size, size), _CPU)
+            gather.gather_rows_reference(entries(sources, pages), pages, rows, packed)
+        else:
+            theirs = self._ids[first + count : first + 2 * count]
+            sides = entries(sources, pages), pages, entries(targets, theirs), theirs
+            gather.copy_rows_reference(*sides)
+        return torch.cpu.Event()
 
     def wait(self) -> None:
-        """For packs that nobody wants any more: they still read the ids."""
-        if self._stream:
+        """Until all that was started has ended."""
+
+
+class CudaCopier(Copier):
+    def __init__(self, device: torch.device, max_pages: int) -> None:
+        super().__init__(device, max_pages)
+        # High priority: a pack is microseconds of work, and must not queue behind a prefill.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        (self._context,) = ipc.call("cuDevicePrimaryCtxRetain", device.index)
+        self._launch = DirectLaunch(gather.copy_rows)
+        with self.on_stream():  # Build the kernel now, not in the first request.
+            page = torch.zeros(gather.ALIGNMENT_BYTES, dtype=torch.uint8, device=device)
+            table = self.table([page.data_ptr()], [len(page)], [page.data_ptr()])
+            self.start(self.select(table, [0], [0]), range(1)).synchronize()
+
+    def on_stream(self) -> AbstractContextManager[object]:
+        self._enter_context()
+        return torch.cuda.stream(self._stream)
+
+    def start(self, selection: Selection, rows: range, out: int = 0) -> torch.Event:
+        self._enter_context()
+        table, first, count = selection
+        ids_at = self._ids.data_ptr() + first * self._ids.itemsize
+        stream = self._stream.cuda_stream
+        self._launch(len(rows), stream, table.data_ptr(), ids_at, out, count, rows.start)
+        return self._stream.record_event()
+
+    def wait(self) -> None:
+        if not self._stream.query():  # which keeps the GIL
             self._stream.synchronize()
 
-    def _build_kernel(self) -> tuple[Any, ...]:
-        self._driver, self._context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-        self._driver.cuDevicePrimaryCtxRetain(ctypes.byref(self._context), self._device.index)
-        self._events = [torch.cuda.Event() for _ in range(2)]
-        with self.on_stream():
-            page = torch.zeros(gather.ALIGNMENT_BYTES, dtype=torch.uint8, device=self._device)
-            table = self.table([page.data_ptr()], [len(page)], [page.data_ptr()])
-            kernel = gather.copy_rows[(1,)](table.data_ptr(), self._ids_at, 0, 1, 0)
-            for event in self._events:
-                event.record()
-            self.wait()
-            stream = torch.cuda.current_stream().cuda_stream
-        self._kernel = kernel  # Triton may unload one that nobody holds
-        return (
-            *(self._driver[name] for name in _DRIVER_CALLS),
-            self._context,
-            kernel.function,
-            kernel.metadata.num_warps * 32,
-            kernel.metadata.shared,
-            stream,
-            *(event.cuda_event for event in self._events),
-        )
+    def _enter_context(self) -> None:
+        """A transfer thread starts without the GPU's context."""
+        ipc.call("cuCtxSetCurrent", self._context)
+
+
+def copier_for(device: torch.device, max_pages: int) -> Copier:
+    return (CudaCopier if device.type == "cuda" else Copier)(device, max_pages)

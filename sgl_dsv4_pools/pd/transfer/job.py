@@ -1,54 +1,85 @@
-"""The steps of one call of the relay."""
+"""One chunk's copies, packs and writes, and the loop that runs them.
 
-from array import array
-from functools import cached_property
+A transfer thread shares the GIL with the scheduler, and may wait for it after each call that gave
+it up. So a job posts few and large batches, and queues a pack as soon as its slot is free.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
-from sgl_dsv4_pools.pd.transfer import relay
-from sgl_dsv4_pools.pd.transfer.copier import Copier
-from sgl_dsv4_pools.pd.transfer.plan import Entries, PagePairs, batch_cuts
-from sgl_dsv4_pools.pd.transfer.relay import Step
+from sgl_dsv4_pools.compat.connectors import Copy, Key
+from sgl_dsv4_pools.pd.transfer.copier import Copier, Selection
+from sgl_dsv4_pools.pd.transfer.plan import Entries, PagePairs, batch_cuts, runs_of
 from sgl_dsv4_pools.pd.transfer.staging import Staging
+from sgl_dsv4_pools.pd.transfer.writes import Devices, PackedStream, Writes, direct_writes
 
-Writes = npt.NDArray[np.int64]  # [n, 3]: source address, target address, bytes
-Devices = tuple[int, int]  # of the source and the target, as the backend numbers them
+Handle = Any  # of a batch. Each backend has its own kind.
+
+
+class WriteFailed(Exception):
+    pass
+
+
+class PeerTransport(Protocol):
+    """A backend's way to one decode rank. `source` and `target` are keys of buffers."""
+
+    @property
+    def max_writes(self) -> int | None:
+        """In a batch. With a limit, one batch at a time is on the transport."""
+
+    def devices(self, source: Key, target: Key) -> Devices: ...
+    def addresses(self, source: Key, target: Key) -> tuple[int, int]: ...
+
+    def post(self, writes: Writes, devices: Devices, job_bytes: int) -> Handle:
+        """Start a batch. A failure shows in `is_done`."""
+
+    def is_done(self, handle: Handle) -> bool:
+        """Raises `WriteFailed` for a batch that never will be."""
+
+    def keep_waiting(self, waited_s: float) -> bool:
+        """Called between two looks at a batch that has not ended. It may sleep."""
+
+    def give_up(self, handles: list[Handle], reason: str) -> Sequence[Handle]:
+        """Note that these may still be running, and return failed handles for SGLang."""
+
+
+class _Gather(NamedTuple):
+    staging: Staging
+    selection: Selection
+    stream: PackedStream
+    packs: list[range]  # the rows of each, which fit a slot
+    devices: Devices
 
 
 class TransferJob:
-    def __init__(self, max_writes: int | None = None) -> None:
-        """`max_writes` is for one step."""
-        self._max_writes = max_writes
-        self._steps: list[Step] = []
-        self._contexts: list[relay.Words] = []
-        self._copiers: set[Copier] = set()
-        self._copied_pages = 0
-        self.pack = relay.NO_ACTOR
-        self.batches: dict[int, tuple[Writes, Devices]] = {}  # by step
-        self.size_bytes = self.num_writes = 0  # on the wire
-
-    @cached_property
-    def steps(self) -> relay.Steps:
-        """Nothing can be added from here on."""
-        return relay.table_of(self._steps)
+    def __init__(self, transport: PeerTransport) -> None:
+        self._transport = transport
+        self._copies: list[tuple[Copier, Selection]] = []
+        self._direct: dict[Devices, Writes] = {}
+        self._gather: _Gather | None = None
+        # The batches that have not ended, each with the number of the pack that it reads.
+        self._posted: list[tuple[Handle, int | None]] = []
+        self.size_bytes = self.num_writes = 0  # on the transport; a gather's writes count once run
 
     def add_copy(self, copier: Copier, table: torch.Tensor, pages: PagePairs) -> None:
         """Page to page."""
-        context = self._keep(copier, copier.context(table, *pages, beside=self._copied_pages))
-        self._copied_pages += len(pages.source)
-        self._steps.append(Step(copier=context, rows=len(pages.source) * len(table)))
+        beside = sum(selection.num_pages for _, selection in self._copies)
+        self._copies.append((copier, copier.select(table, *pages, beside=beside)))
 
-    def add_rows(self, rows: list[list[int]], devices: Devices) -> None:
-        self.size_bytes += sum(row[2] for row in rows)
-        self._add_writes(np.array(rows, np.int64), devices, Step())
+    def add_sglang_copies(self, copies: Iterable[Copy]) -> None:
+        for copy in copies:
+            ours, theirs = self._transport.addresses(copy.src, copy.dst)
+            sources, targets, lengths = copy.ranges.T.tolist()
+            writes = Writes([ours + at for at in sources], [theirs + at for at in targets], lengths)
+            self._add_writes(writes, self._transport.devices(copy.src, copy.dst))
 
     def add_direct(self, entries: Entries, pages: PagePairs, devices: Devices) -> None:
-        rows = len(pages.source) * len(entries.page_bytes)
-        self._add_writes(_lay_out(self._stream(entries, pages), 0, rows, 0), devices, Step())
+        self._add_writes(direct_writes(entries, runs_of(pages)), devices)
 
     def add_gathered(
         self,
@@ -58,44 +89,92 @@ class TransferJob:
         devices: Devices,
         staging: Staging,
     ) -> None:
-        """Its batches take turns in the two slots."""
-        copier, stream, last_readers = staging.copier, self._stream(entries, pages), [-1, -1]
-        context = self._keep(copier, copier.context(table, pages.source))
+        """Once for a job."""
         cuts = batch_cuts(entries.page_bytes, len(pages.source), staging.slot_bytes)
-        for number, (first, stop) in enumerate(pairwise(cuts)):
-            out = staging.slots[slot := number % 2]
-            step = Step(0, 0, last_readers[slot], context, first, stop - first, out, slot)
-            self._add_writes(_lay_out(stream, first, stop, out), devices, step)
-            last_readers[slot] = len(self._steps) - 1
-
-    def writes_of(self, step: Any) -> Writes:
-        return next(w for w, _ in self.batches.values() if w.ctypes.data == step["writes"])
-
-    def await_packs(self) -> None:
-        """Of a job that stopped early."""
-        for copier in self._copiers:
-            copier.wait()
-
-    def _keep(self, copier: Copier, context: relay.Words) -> int:
-        self.pack = copier.actor
-        self._copiers.add(copier)
-        self._contexts.append(context)
-        return context.address
-
-    def _stream(self, entries: Entries, pages: PagePairs) -> relay.Words:
+        packs = [range(first, stop) for first, stop in pairwise(cuts)]
+        selection = staging.copier.select(table, pages.source)
+        stream = PackedStream(entries, pages.target)
+        self._gather = _Gather(staging, selection, stream, packs, devices)
         self.size_bytes += len(pages.source) * sum(entries.page_bytes)
-        return relay.Words(*(array("q", ints) for ints in (*entries, *pages)), len(pages.source))
 
-    def _add_writes(self, writes: Writes, devices: Devices, step: Step) -> None:
-        most = self._max_writes or max(len(writes), 1)
-        for first in range(0, len(writes), most):
-            batch = writes[first : first + most]
-            self.batches[len(self._steps)] = batch, devices
-            self._steps.append(step._replace(writes=batch.ctypes.data, num_writes=len(batch)))
-            step = Step()  # the first has packed for all
-        self.num_writes += len(writes)
+    def run(self) -> Sequence[Handle]:
+        """Returns nothing once all has landed. At a failure it stops, and returns failed handles
+        for whatever may still be running. It raises only if nothing is.
+        """
+        try:
+            self._send()
+            return []
+        except WriteFailed as failure:
+            reason = str(failure)
+        except Exception as error:  # from CUDA or Triton
+            if not self._posted:
+                raise
+            reason = f"a pack failed: {error}"
+        finally:
+            # Copies that nobody wants any more still read their page ids, and write.
+            for copier, _ in self._copies:
+                copier.wait()
+            if self._gather:
+                self._gather.staging.copier.wait()
+        return self._transport.give_up([handle for handle, _ in self._posted], reason)
 
+    def _add_writes(self, writes: Writes, devices: Devices) -> None:
+        self._direct.setdefault(devices, Writes.none()).extend(writes)
+        self.size_bytes += sum(writes.lengths)
+        self.num_writes += len(writes.lengths)
 
-def _lay_out(stream: relay.Words, first_row: int, stop: int, out: int) -> Writes:
-    room = np.empty((stop - first_row, 3), np.int64)
-    return room[: relay.library().lay_out(stream.address, first_row, stop, out, room.ctypes.data)]
+    def _send(self) -> None:
+        for copier, selection in self._copies:
+            copier.start(selection, selection.rows)
+        # The packs that are queued, from the next to be posted on.
+        queued: deque[torch.Event] = deque()
+        if gather := self._gather:
+            self._queue_packs(gather, 0, queued)
+        for devices, writes in self._direct.items():
+            self._post(writes, devices, None)
+        if gather:
+            self._send_packs(gather, queued)
+        self._wait_for(len(self._posted))
+
+    def _send_packs(self, gather: _Gather, queued: deque[torch.Event]) -> None:
+        for number, rows in enumerate(gather.packs):
+            writes = gather.stream.writes(rows, gather.staging.slot_of(number))
+            self.num_writes += len(writes.lengths)
+            self._drop_ended()
+            self._queue_packs(gather, number, queued)
+            while not queued:  # its slot is still being read
+                self._wait_for(1)
+                self._queue_packs(gather, number, queued)
+            if not (packed := queued.popleft()).query():  # which keeps the GIL
+                packed.synchronize()
+            self._post(writes, gather.devices, number)
+
+    def _queue_packs(self, gather: _Gather, next_to_post: int, queued: deque[torch.Event]) -> None:
+        """As many as there are free slots."""
+        staging = gather.staging
+        being_read = [number for _, number in self._posted if number is not None]
+        stop = min(min(being_read, default=next_to_post) + staging.num_slots, len(gather.packs))
+        for number in range(next_to_post + len(queued), stop):
+            rows, slot = gather.packs[number], staging.slot_of(number)
+            queued.append(staging.copier.start(gather.selection, rows, slot))
+
+    def _post(self, writes: Writes, devices: Devices, pack: int | None) -> None:
+        transport = self._transport
+        for batch in writes.in_batches(transport.max_writes):
+            if transport.max_writes:
+                self._wait_for(len(self._posted))
+            self._posted.append((transport.post(batch, devices, self.size_bytes), pack))
+
+    def _wait_for(self, num_batches: int) -> None:
+        """Until so many more have ended."""
+        began, num_left = time.monotonic(), len(self._posted) - num_batches
+        self._drop_ended()
+        while len(self._posted) > num_left:
+            if not self._transport.keep_waiting(time.monotonic() - began):
+                raise WriteFailed("its request has failed")
+            self._drop_ended()
+
+    def _drop_ended(self) -> None:
+        for posted in self._posted.copy():
+            if self._transport.is_done(posted[0]):
+                self._posted.remove(posted)

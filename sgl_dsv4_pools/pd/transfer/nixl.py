@@ -1,31 +1,22 @@
-"""NIXL writes whose end can be seen: SGLang's own, which it stops looking at once they have
-failed, and the relay's."""
+"""NIXL writes whose end can be seen: ours, and SGLang's own, which it stops looking at once they
+have failed."""
 
-import ctypes
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from threading import RLock
 from typing import Any
 
-import numpy as np
 from nixl import _bindings
-from nixl._api import nixl_xfer_handle
 from sglang.srt.disaggregation.nixl.transport import NixlHandle, NixlTransport, _mem_kind
 from sglang.srt.disaggregation.transport.base import Copy, Result, Status
 
 from sgl_dsv4_pools.compat.connectors import Key, NixlRemoteBuffers
 from sgl_dsv4_pools.pd.deferred_release import OpenWrites, unprovable_write
-from sgl_dsv4_pools.pd.transfer import relay
-from sgl_dsv4_pools.pd.transfer.job import Devices, TransferJob, Writes
-from sgl_dsv4_pools.pd.transfer.relay import Outcome
+from sgl_dsv4_pools.pd.transfer.job import WriteFailed
+from sgl_dsv4_pools.pd.transfer.writes import Devices, Writes
 
-_METHODS = (
-    "13createXferReqERK14nixl_xfer_op_tRK12nixlDescListI13nixlBasicDescES7_RKNSt7__cxx1112basic_"
-    "stringIcSt11char_traitsIcESaIcEEERP12nixlXferReqHPK21nixlAgentOptionalArgs",
-    "11postXferReqEP12nixlXferReqHPK21nixlAgentOptionalArgs",
-    "13getXferStatusEP12nixlXferReqH",
-    "14releaseXferReqEP12nixlXferReqH",
-)
 _LOOK_AT_REQUEST_S = 1.0
 
 
@@ -45,7 +36,6 @@ class ObservedNixlTransport(NixlTransport):
         self._is_gone, self.is_wanted, self._spreads_batches = is_gone, is_wanted, spreads_batches
         # The watch reloads a peer, which must not rebuild descriptors that are being posted.
         self._locks = [RLock() for _ in range(64)]
-        self.calls = _native_calls(self._agent.agent)
 
     def to_peer(self, remote: NixlRemoteBuffers) -> "NixlPeerTransport":
         return NixlPeerTransport(self, remote)
@@ -113,72 +103,40 @@ class NixlPeerTransport:
     def addresses(self, source: Key, target: Key) -> tuple[int, int]:
         return self._transport._registrations[source][0], self._remote.bases[target]
 
-    def run(self, job: TransferJob) -> list[NixlHandle]:
-        steps, lists = job.steps, {}
-        for at, (writes, devices) in job.batches.items():
-            lists[int(steps["writes"][at])] = sides = self._lists(writes, devices)
-            if self._transport.calls:
-                steps["source_list"][at], steps["target_list"][at] = map(_address_in, sides)
-        actor, failed = self.actor(lists), None
-        # NIXL has no timeout, so a frozen decode would keep this thread and the staging for good.
-        while failed is None:
-            failed = relay.run(steps, job.pack, actor, _LOOK_AT_REQUEST_S, may_nap=False)
-            if not self._transport.is_wanted():
-                break
-        if failed == len(steps):
-            return []
-        cause = "its request has failed" if failed is None else relay.why_failed(steps[failed])
-        why = Result(Status.FAILED, f"NIXL: {cause}")
-        requests = filter(None, steps["batch"].tolist())
-        handles = [
-            NixlHandle(xfer=nixl_xfer_handle(self._agent.agent, request), result=why)
-            for request in requests
-        ]
-        if not handles:
-            raise RuntimeError(why.reason)
-        return self._transport.noted(self._remote, handles)
+    def post(self, writes: Writes, devices: Devices, job_bytes: int) -> NixlHandle:
+        handle = NixlHandle()
+        ours = self._descriptors(writes.sources, writes.lengths, devices[0])
+        theirs = self._descriptors(writes.targets, writes.lengths, devices[1])
+        try:
+            handle.xfer = self._agent.initialize_xfer(
+                "WRITE", ours, theirs, self._remote.agent_name
+            )
+            if self._agent.transfer(handle.xfer) == "DONE":  # which saves a look
+                handle.result = Result(Status.DONE)
+        except Exception as error:  # NIXL's errors have no common class
+            handle.result = Result(Status.FAILED, f"NIXL did not post the write: {error}")
+        return handle
 
-    def actor(self, lists: Mapping[int, Sequence[object]]) -> relay.Actor:
-        """`lists` are by the address of their writes."""
-        agent, peer, write = self._agent.agent, self._remote.agent_name, _bindings.NIXL_WRITE
-        if calls := self._transport.calls:
-            context = relay.Words(*calls, ctypes.c_char_p(peer.encode()), int(write))
-            return relay.Actor(relay.library().nixl_post, relay.library().nixl_poll, context)
+    def is_done(self, handle: NixlHandle) -> bool:
+        if (result := self._transport.status(handle)).status is Status.FAILED:
+            raise WriteFailed(result.reason)
+        return result.status is Status.DONE
 
-        def post(step: Any) -> Outcome:  # each call raises for a failure
-            step["batch"] = agent.createXferReq(write, *lists[int(step["writes"])], peer, b"", [])
-            agent.postXferReq(int(step["batch"]), b"")
-            return Outcome.DONE
+    def keep_waiting(self, waited_s: float) -> bool:
+        """NIXL has no timeout, so a frozen decode would keep this thread and the staging."""
+        time.sleep(0)  # no longer: UCX may move bytes only while it is polled
+        return waited_s < _LOOK_AT_REQUEST_S or self._transport.is_wanted()
 
-        def poll(step: Any) -> Outcome:
-            if agent.getXferStatus(request := int(step["batch"])) != _bindings.NIXL_SUCCESS:
-                return Outcome.PENDING
-            step["batch"] = 0
-            agent.releaseXferReq(request)
-            return Outcome.DONE
+    def give_up(self, handles: list[NixlHandle], reason: str) -> list[NixlHandle]:
+        why = Result(Status.FAILED, reason)
+        failed = [NixlHandle(xfer=handle.xfer, result=why) for handle in handles if handle.xfer]
+        if not failed:
+            raise RuntimeError(reason)
+        return self._transport.noted(self._remote, failed)
 
-        return relay.Actor(relay.in_python(post), relay.in_python(poll))
-
-    def _lists(self, writes: Writes, devices: Devices) -> list[object]:
-        rows, lists = np.empty(writes.shape, np.uint64), []
-        writes_at, rows_at = writes.ctypes.data, rows.ctypes.data
-        for side, device in enumerate(devices):
-            relay.library().one_side(writes_at, len(rows), side, max(device, 0), rows_at)
-            lists.append(_bindings.nixlXferDList(self._agent.nixl_mems[_mem_kind(device)], rows))
-        return lists
-
-
-def _native_calls(agent: object) -> list[int]:
-    """The agent's address and its methods'. Empty on a release whose insides we do not know."""
-    library, names = ctypes.CDLL(_bindings.__file__), [f"_ZNK9nixlAgent{m}" for m in _METHODS]
-    if type(type(agent)).__name__ != "pybind11_type" or not all(hasattr(library, n) for n in names):
-        return []
-    return relay.Words(_address_in(agent), *(library[name] for name in names)).words[:]
-
-
-def _address_in(bound: object) -> int:
-    """pybind11 keeps the address of its C++ object right after the Python object's head."""
-    return ctypes.c_int64.from_address(id(bound) + object.__basicsize__).value
+    def _descriptors(self, addresses: list[int], lengths: list[int], device: int) -> object:
+        rows = list(zip(addresses, lengths, repeat(max(device, 0))))  # the host is device 0
+        return self._agent.get_xfer_descs(rows, _mem_kind(device))
 
 
 def _is_done(handle: NixlHandle) -> bool:

@@ -2,36 +2,22 @@
 a mapped pool, or else long runs zero-copy and the rest through staging."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
+from sgl_dsv4_pools.compat.connectors import Copy
 from sgl_dsv4_pools.pd.transfer.copier import Copier
 from sgl_dsv4_pools.pd.transfer.costs import Choice, LinkCosts, OtherWrites
-from sgl_dsv4_pools.pd.transfer.job import Devices, TransferJob
+from sgl_dsv4_pools.pd.transfer.job import PeerTransport, TransferJob
 from sgl_dsv4_pools.pd.transfer.metrics import HandoffMetrics
 from sgl_dsv4_pools.pd.transfer.plan import Entries, PagePairs, WritePlan, pages_of, runs_of
 from sgl_dsv4_pools.pd.transfer.staging import Staging
 from sgl_dsv4_pools.pd.transfer.turns import MAX_WAIT_S
+from sgl_dsv4_pools.pd.transfer.writes import Devices
 from sgl_dsv4_pools.protocol.canary import DIRECT, GATHERED, MAPPED
-
-
-class PeerTransport(Protocol):
-    """A backend's way to one decode rank. `source` and `target` are keys of buffers."""
-
-    @property
-    def max_writes(self) -> int | None:
-        """In a step. With a limit, one step at a time is on the transport."""
-
-    def devices(self, source: object, target: object) -> Devices: ...
-    def addresses(self, source: object, target: object) -> tuple[int, int]: ...
-
-    def run(self, job: TransferJob) -> Sequence[object]:
-        """Returns nothing once all has landed. At a failure it stops, and returns failed handles
-        for whatever may still be running. It raises only if nothing is.
-        """
 
 
 class MappedEntries(Protocol):
@@ -59,7 +45,6 @@ class PageGroup(NamedTuple):
     link: Link
     pages: PagePairs
     is_kv: bool = False  # state is a page or two, with nothing to gather
-    send_direct: Callable[[PagePairs], None] | None = None  # in place of our zero-copy writes
 
 
 class TransferBatch:
@@ -67,14 +52,7 @@ class TransferBatch:
 
     def __init__(self, transport: PeerTransport) -> None:
         self.transport, self.parts = transport, list[PageGroup]()
-        self.rows: dict[Devices, list[list[int]]] = {}
-
-    def add_copies(self, copies: Iterable[Any]) -> None:
-        """SGLang's `Copy`s."""
-        for copy in copies:
-            ours, theirs = self.transport.addresses(copy.src, copy.dst)
-            rows = self.rows.setdefault(self.transport.devices(copy.src, copy.dst), [])
-            rows += ([ours + a, theirs + b, size] for a, b, size in copy.ranges.tolist())
+        self.copies: list[Copy] = []  # as SGLang describes them
 
 
 class Pipeline(NamedTuple):
@@ -87,23 +65,20 @@ class Pipeline(NamedTuple):
     on_sent: Callable[[Mapping[str, int]], None] = lambda bytes_by_path: None
 
     def send(self, batch: TransferBatch) -> Sequence[object]:
-        """Returns as `PeerTransport.run` does."""
-        job, parts = (
-            TransferJob(batch.transport.max_writes),
-            [p for p in batch.parts if p.pages.source],
-        )
+        """Returns as `TransferJob.run` does."""
+        job = TransferJob(batch.transport)
+        parts = [part for part in batch.parts if part.pages.source]
         with ExitStack() as borrowed:
             unmapped = self._add_mapped(job, parts, borrowed)
-            for devices, rows in batch.rows.items():
-                job.add_rows(rows, devices)
+            job.add_sglang_copies(batch.copies)
             for part in unmapped:
                 if not part.is_kv:
-                    _add_direct(job, part, part.pages)
+                    job.add_direct(part.link.entries, part.pages, part.link.devices)
             by_transport = [part for part in unmapped if part.is_kv]
-            unfinished = () if by_transport else _run(job, batch.transport)
+            unfinished = () if by_transport else job.run()
             for kv in by_transport:  # two, where either side is sharded
                 unfinished = unfinished or self._send_with_kv(job, kv)
-                job = TransferJob(batch.transport.max_writes)
+                job = TransferJob(batch.transport)
             for part in () if unfinished else parts:
                 if part.is_kv and not any(part is kv for kv in by_transport):
                     self._count(part.link, 1, {MAPPED: len(part.pages.source)})
@@ -134,11 +109,12 @@ class Pipeline(NamedTuple):
         plan, began, unfinished = choice.plan, time.perf_counter(), list[object]()
         try:
             if plan.direct:
-                _add_direct(job, kv, pages_of(plan.direct) if staging else kv.pages)
+                pages = pages_of(plan.direct) if staging else kv.pages
+                job.add_direct(link.entries, pages, link.devices)
             if staging:
                 pages = pages_of(plan.gathered) if plan.direct else kv.pages
                 job.add_gathered(link.entries, link.pack_table, pages, link.devices, staging)
-            unfinished += _run(job, link.transport)
+            unfinished += job.run()
         finally:
             # A failed write may go on reading, but only into pages whose request has failed.
             if staging:
@@ -146,8 +122,6 @@ class Pipeline(NamedTuple):
         if not unfinished:
             link.costs.observe(choice, (time.perf_counter() - began) * 1e6)
             writes = job.num_writes - beside.writes
-            if kv.send_direct:  # SGLang posted those, so the job has not counted them
-                writes += len(plan.direct) * len(link.entries.page_bytes)
             self._count(
                 link, writes, dict(zip((DIRECT, GATHERED), plan.page_counts(), strict=True))
             )
@@ -175,20 +149,3 @@ class Pipeline(NamedTuple):
         sent = {path: pages * page_bytes for path, pages in pages_by_path.items()}
         self.metrics.count_chunk(writes, sent)
         self.on_sent(sent)
-
-
-def _add_direct(job: TransferJob, part: PageGroup, pages: PagePairs) -> None:
-    if part.send_direct:
-        part.send_direct(pages)
-    else:
-        job.add_direct(part.link.entries, pages, part.link.devices)
-
-
-def _run(job: TransferJob, transport: PeerTransport) -> Sequence[object]:
-    unfinished = None
-    try:
-        unfinished = transport.run(job) if len(job.steps) else []
-    finally:
-        if unfinished is None or unfinished:
-            job.await_packs()
-    return unfinished

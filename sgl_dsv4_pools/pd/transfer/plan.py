@@ -59,6 +59,11 @@ def runs_of(pages: PagePairs) -> list[Run]:
     return [(source[start], target[start], stop - start) for start, stop in spans]
 
 
+def runs_of_pages(pages: list[int]) -> list[Run]:
+    """From a buffer that holds them end to end."""
+    return runs_of(PagePairs(list(range(len(pages))), pages))
+
+
 def pages_of(runs: Iterable[Run]) -> PagePairs:
     sources: list[int] = []
     targets: list[int] = []

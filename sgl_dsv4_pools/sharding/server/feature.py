@@ -43,7 +43,7 @@ class Sharding(Feature):
         context.pool_class = PageShardPool.of(shard, self._peers_of)
         context.least_of_ranks = least_of_ranks
         if shard.world > 1 and "prefill" in context.server.roles:
-            context.adapt_manager = self._as_shard_sender
+            context.adapt_manager = lambda manager: as_shard_sender(manager, shard)
 
     def hooks(self) -> Iterator[Hook]:
         yield ShardingScheduler.init_model_config, "AFTER", self._require_shardable
@@ -64,14 +64,6 @@ class Sharding(Feature):
     @cached_property
     def _sizes(self) -> ExchangeSizes:
         return exchange_sizes(self.context.scheduler.model_config)
-
-    def _as_shard_sender(self, manager: Any) -> type:
-        if not manager.options.description.fields.get("sends_shards"):
-            raise StartupError(
-                f"dsv4-pools: a prefill with {FLAG} needs the KV transfer's compiled loop. "
-                "Install a C++ compiler, or name one in CXX."
-            )
-        return as_shard_sender(manager, self._shard)
 
     def _require_shardable(self, *_: object) -> None:
         require_shardable(self.context.settings, self.context.scheduler.model_config)

@@ -1,7 +1,7 @@
-"""The pipeline and its compiled loop, over a wire that is as late as SGLang's contract allows."""
+"""The pipeline and its loop, over a wire that is as late as SGLang's contract allows."""
 
 import ctypes
-import math
+import itertools
 import sys
 import threading
 
@@ -11,17 +11,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import REGISTRY
-from sglang.srt.disaggregation.transport.base import Copy
 from support.page_strategies import ALWAYS_GATHER, POOL_PAGES, costs, page_pairs
 
 from sgl_dsv4_pools.geometry.regions import Region
-from sgl_dsv4_pools.pd.transfer import relay
 from sgl_dsv4_pools.pd.transfer.costs import LinkCosts
+from sgl_dsv4_pools.pd.transfer.job import WriteFailed
 from sgl_dsv4_pools.pd.transfer.metrics import HandoffMetrics
-from sgl_dsv4_pools.pd.transfer.mooncake import bounded_batches
 from sgl_dsv4_pools.pd.transfer.pipeline import Link, PageGroup, Pipeline, TransferBatch
 from sgl_dsv4_pools.pd.transfer.plan import Entries, PagePairs
-from sgl_dsv4_pools.pd.transfer.relay import Outcome
 from sgl_dsv4_pools.pd.transfer.staging import Staging
 
 SCATTERED = PagePairs([*range(0, 40, 2)], [*range(20)])
@@ -32,36 +29,33 @@ class LateWire:
 
     def __init__(self, polls, failing_write, max_writes):
         self.polls, self.failing_write, self.max_writes = polls, failing_write, max_writes
-        self.handles, self.is_still_writing, self.most_on_wire = [], True, 0
+        self.handles, self.most_on_wire = [], 0
 
-    def run(self, job):
-        first = len(self.handles)
-
-        def post(step):
-            step["batch"] = len(self.handles)
-            self.handles.append({"rows": job.writes_of(step).tolist(), "polls": self.polls})
-            on_wire = sum(not self.is_done(handle) for handle in self.handles[first:])
-            self.most_on_wire = max(self.most_on_wire, on_wire)
-            return Outcome.DONE
-
-        def poll(step):
-            handle = self.handles[step["batch"]]
-            handle["polls"] -= 1
-            if step["batch"] + 1 == self.failing_write:
-                return Outcome.FAILED
-            if handle["polls"] >= 0:
-                return Outcome.PENDING
-            for source, target, size in handle["rows"]:
-                ctypes.memmove(target, source, size)
-            handle["done"] = True
-            return Outcome.DONE
-
-        actor = relay.Actor(relay.in_python(post), relay.in_python(poll))
-        relay.run(job.steps, job.pack, actor, math.inf, bool(self.max_writes))
-        return [handle for handle in self.handles[first:] if not self.is_done(handle)]
+    def post(self, writes, devices, job_bytes):
+        rows, number = list(zip(*writes, strict=True)), len(self.handles) + 1
+        self.handles.append({"rows": rows, "polls": self.polls, "number": number})
+        on_wire = sum("done" not in handle for handle in self.handles)
+        self.most_on_wire = max(self.most_on_wire, on_wire)
+        return self.handles[-1]
 
     def is_done(self, handle):
-        return "done" in handle
+        handle["polls"] -= 1
+        if handle["number"] == self.failing_write:
+            raise WriteFailed("cable pulled")
+        if handle["polls"] >= 0:
+            return False
+        for source, target, size in handle["rows"]:
+            ctypes.memmove(target, source, size)
+        handle["done"] = True
+        return True
+
+    def keep_waiting(self, waited_s):
+        return True
+
+    def give_up(self, handles, reason):
+        assert handles == [handle for handle in self.handles if "done" not in handle]
+        self.reason = reason
+        return handles
 
 
 class Rig:
@@ -143,7 +137,8 @@ def test_the_next_batch_is_posted_while_the_last_is_on_the_wire():
 
 def test_laying_out_a_job_never_gives_up_the_gil():
     rig, turns, is_done = Rig([16] * 62, 1 << 16, pool_pages=4000), [0], threading.Event()
-    rig.wire.run = lambda job: []
+    rig.wire.is_done = lambda handle: True
+    rig.staging.copier.start = lambda *_: torch.cpu.Event()
 
     def take_every_chance():
         while not is_done.wait(1e-5):
@@ -187,25 +182,30 @@ def test_a_failed_write_stops_the_chunk_and_leaves_the_staging_to_the_others(pol
 
 def test_a_wire_that_raises_before_any_write_frees_the_staging():
     rig = Rig([160], 480)
-    rig.wire.run = lambda job: 1 / 0
+    rig.wire.post = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):
         rig.send(SCATTERED)
     assert rig.staging.turns.is_free
 
 
-def test_without_a_compiler_it_says_so(monkeypatch, caplog):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert relay.library.__wrapped__() is None
-    assert "Install a C++ compiler" in caplog.text
+def test_a_pack_that_fails_reports_the_writes_that_are_still_running():
+    rig = Rig([160, 48], 480, polls=3)
+    start, packs = rig.staging.copier.start, itertools.count()
+    rig.staging.copier.start = lambda *pack: start(*pack) if next(packs) < 2 else 1 / 0
+    assert not rig.send(SCATTERED)
+    assert rig.wire.reason == "a pack failed: division by zero"
+    assert rig.staging.turns.is_free
 
 
-@given(st.lists(st.integers(0, 9), max_size=6), st.integers(1, 7))
-def test_bounded_batches_keep_every_write(counts, limit):
-    copies = [Copy(i, i, np.arange(3 * n).reshape(n, 3)) for i, n in enumerate(counts)]
-    batches = list(bounded_batches(copies, limit))
+def test_a_slot_is_not_packed_again_while_an_earlier_batch_outlasts_a_later_one():
+    rig = Rig([160, 48], 480, polls=0)
+    post = rig.wire.post
 
-    def writes(some):
-        return [(copy.src, *row) for copy in some for row in copy.ranges.tolist()]
+    def post_every_third_slowly(*batch):
+        handle = post(*batch)
+        handle["polls"] = 20 if handle["number"] % 3 == 1 else 0
+        return handle
 
-    assert [write for batch in batches for write in writes(batch)] == writes(copies)
-    assert all(0 < len(writes(batch)) <= limit for batch in batches)
+    rig.wire.post = post_every_third_slowly
+    assert rig.send(SCATTERED)
+    assert rig.holds_exactly(SCATTERED)

@@ -1,10 +1,10 @@
+from itertools import pairwise
+
 import pytest
-import torch
 from hypothesis import given
 from support.page_strategies import ALWAYS_GATHER, costs, page_pairs
 
 from sgl_dsv4_pools import Layout
-from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.pd.transfer.costs import Work
 from sgl_dsv4_pools.pd.transfer.job import TransferJob
 from sgl_dsv4_pools.pd.transfer.plan import (
@@ -12,11 +12,12 @@ from sgl_dsv4_pools.pd.transfer.plan import (
     Entries,
     PagePairs,
     WritePlan,
+    batch_cuts,
     pages_of,
     plan_runs,
     runs_of,
 )
-from sgl_dsv4_pools.pd.transfer.staging import Staging
+from sgl_dsv4_pools.pd.transfer.writes import PackedStream
 
 SIZES = [entry.page_bytes for entry in Layout.from_config("flash").kv_entries]
 FLASH = Entries(range(0, 62 << 32, 1 << 32), range(0, 62 << 32, 1 << 32), SIZES)
@@ -36,7 +37,7 @@ def test_no_plan_costs_more_than_all_zero_copy(pages, cost):
 
 def test_long_runs_go_zero_copy_and_short_ones_are_gathered():
     source = [*range(2000, 2600), *range(1, 40, 2), *range(3000, 3700)]
-    plan, job = plan_of(source, range(len(source)), GPU), TransferJob()
+    plan, job = plan_of(source, range(len(source)), GPU), TransferJob(None)
     assert pages_of(plan.gathered).source == list(range(1, 40, 2))
     job.add_direct(FLASH, pages_of(plan.direct), (0, 0))
     assert (job.num_writes, plan.writes_an_entry()) == (2 * 62, 3)
@@ -49,11 +50,11 @@ def test_pages_that_are_apart_on_decode_are_never_gathered():
 @pytest.mark.parametrize("num_pages", [2, 391, 3907])
 @pytest.mark.parametrize("slot_bytes", [2 << 20, 32 << 20])
 def test_a_bounded_buffer_adds_at_most_one_write_a_batch(num_pages, slot_bytes):
-    pages, job = PagePairs([*range(0, 2 * num_pages, 2)], [*range(num_pages)]), TransferJob()
-    regions = [Region(0, 2 * num_pages * size, size) for size in SIZES]
-    job.add_gathered(
-        FLASH, torch.zeros(1), pages, (0, 0), Staging(regions, 2 * slot_bytes, torch.device("cpu"))
+    stream, cuts = (
+        PackedStream(FLASH, [*range(num_pages)]),
+        batch_cuts(SIZES, num_pages, slot_bytes),
     )
-    assert job.num_writes < 62 + len(job.batches)
-    assert len(job.batches) <= num_pages * sum(SIZES) // (slot_bytes - max(SIZES)) + 1
-    assert all(batch[:, 2].sum() <= slot_bytes for batch, _ in job.batches.values())
+    batches = [stream.writes(range(*rows), 0).lengths for rows in pairwise(cuts)]
+    assert sum(map(len, batches)) < 62 + len(batches)
+    assert len(batches) <= num_pages * sum(SIZES) // (slot_bytes - max(SIZES)) + 1
+    assert max(map(sum, batches)) <= slot_bytes
