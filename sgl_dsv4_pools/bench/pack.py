@@ -32,7 +32,7 @@ class PackBench:
         sources, _, sizes = zip(*regions, strict=True)
         self._table = self._staging.copier.table(sources, sizes)
         # Each batch takes new pages of every entry, so that the cache cannot serve them.
-        count = self._staging.slot_bytes // layout.page_bytes
+        count = self._staging.size_bytes // layout.page_bytes
         self._batches = torch.randperm(spec.num_pages).split(count)[:-1]
         self._rows = range(count * len(self._entries))
         self._batch_bytes = count * layout.page_bytes
@@ -56,7 +56,8 @@ class PackBench:
     def _pack(self, pages: torch.Tensor) -> None:
         copier, table = self._staging.copier, self._table
         selection = copier.select(table, pages.tolist())
-        copier.start(selection, self._rows, self._staging.slot_of(0)).synchronize()
+        copier.start(selection, self._rows, self._staging.address)
+        copier.wait()
 
     def _rate(self, pack: Callable[[torch.Tensor], None]) -> float:
         pack(self._batches[0])

@@ -26,7 +26,7 @@ from sgl_dsv4_pools.testing.weightless.setup import Weightless
 
 CLIENTS = 4  # under load
 CASES = {"one-client": 1, "load": CLIENTS}  # with the clients of each
-_ROUNDS = 10
+_ROUNDS, _LEAST_ROUNDS_FOR_INTERVAL = 10, 4
 # DeepGEMM builds a kernel for about every 128 rows of a batch, and for smaller steps below that.
 WARM_LENGTHS = (8, 24, 48, 96, 192, *range(128, 4097, 128))
 _WARM_PREFIX_TOKENS = 9216  # from 8,192 on, the indexer takes another route
@@ -214,7 +214,8 @@ class _Bench:
         cases = []
         for figure_name, (unit, figure) in _FIGURES.items():
             figures = figure(stock), figure(ours)
-            difference = interval(rounds, partial(_difference, figure))
+            has_interval = len(rounds) >= _LEAST_ROUNDS_FOR_INTERVAL
+            difference = interval(rounds, partial(_difference, figure)) if has_interval else None
             cases.append(Case(f"{name}/{figure_name}", unit, *figures, verified, difference))
         # Stock counts no bytes. It sends those too that our decode already had.
         sent, unsent = sent - sent_before, unsent - unsent_before

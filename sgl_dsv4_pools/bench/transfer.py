@@ -44,13 +44,14 @@ class Workload(NamedTuple):
     staging_mb: int
     rdma_device: str | None = None
     mapped: bool = True
+    custom_pool: bool = False
 
 
 def measure_transfer(
     backends: Sequence[str], load: Workload, folder: Path, progress: Callable[[str], None]
 ) -> BenchReport:
     spec = PeerSpec(backends[0], load.device, load.shape, 0, 0, staging_mb=load.staging_mb)
-    spec = replace(spec, mapped=load.mapped and load.device == "cuda")
+    spec = replace(spec, mapped=load.mapped and load.device == "cuda", custom_pool=load.custom_pool)
     progress("Laying out the requests")
     allocated = cache(partial(_allocated, load.maps, spec, folder))
     trials = {name: _trials(name, load, allocated) for name in load.cases}

@@ -70,6 +70,9 @@ def add_parser(commands: Commands) -> None:
     transfer.add_argument("--layers", type=int, metavar="N", help="use the first N layers only")
     transfer.add_argument("--staging-mb", default=DEFAULT_STAGING_MB, metavar="MIB")
     transfer.add_argument("--rdma-device", metavar="NAME", help="write through this card's port 1")
+    transfer.add_argument(
+        "--custom-pool", action="store_true", help="take SGLang's path for Mooncake's custom pool"
+    )
     first = add("ttft", _ttft, "what a pair of servers adds to the time to the first token")
     first.add_argument("--backend", choices=BACKENDS, help="default: both")
     first.add_argument(
@@ -188,6 +191,8 @@ def _figure(value: float) -> str:
 
 
 def _transfer(args: argparse.Namespace) -> BenchReport:
+    if args.custom_pool and args.backend != "mooncake":
+        raise ConfigError("--custom-pool is Mooncake's. Add --backend mooncake.")
     backends = [args.backend] if args.backend else BACKENDS
     load = Workload(
         shape=load_paged_model(args.model, args.layers),
@@ -197,6 +202,7 @@ def _transfer(args: argparse.Namespace) -> BenchReport:
         staging_mb=whole_number(args.staging_mb, "--staging-mb", 0, MAX_STAGING_MB),
         rdma_device=args.rdma_device,
         mapped=not args.no_mapped,
+        custom_pool=args.custom_pool,
     )
     with workspace(backends, args.device, True, args.rdma_device) as folder:
         return measure_transfer(backends, load, folder, progress)

@@ -83,6 +83,8 @@ def loopback_environment(site: Path, device: str, backend: str | None) -> dict[s
             "MC_FORCE_TCP": "1",
         }
     elif backend == "mooncake":  # CUDA IPC between processes on one machine
-        settings["MC_INTRANODE_NVLINK"] = "1"
-        inherited.setdefault("SGLANG_MOONCAKE_CUSTOM_MEM_POOL", "INTRA_NODE_NVLINK")
+        settings |= {
+            "MC_INTRANODE_NVLINK": "1",
+            "SGLANG_MOONCAKE_CUSTOM_MEM_POOL": "INTRA_NODE_NVLINK",
+        }
     return inherited | settings

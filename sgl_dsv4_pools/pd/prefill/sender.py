@@ -203,7 +203,7 @@ class KVSender:
         args, size = self._prefill.kv_args, self._options.staging_bytes
         with reachable_memory():
             staging = Staging(kv_regions_of(args), size, device_of(args))
-        self._prefill._register_staging_memory(staging.buffer.data_ptr(), size)
+        self._prefill._register_staging_memory(staging.address, size)
         return staging
 
     def _make_link(

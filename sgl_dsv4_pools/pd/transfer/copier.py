@@ -1,5 +1,7 @@
 """Copying rows of pages: on a GPU by our kernel on a stream of its own, and on a CPU by torch."""
 
+import threading
+import time
 from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +15,8 @@ from sgl_dsv4_pools.device.tensors import page_rows
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.kernels import gather
 
+# For so long a wait keeps the GIL, which could take longer to come back. It covers a whole pack.
+SPIN_S = 300e-6
 _CPU = torch.device("cpu")
 
 
@@ -55,7 +59,7 @@ class Copier:
         self._id_words[first : first + len(ids)] = ids
         return Selection(table, first, len(pages))
 
-    def start(self, selection: Selection, rows: range, out: int = 0) -> torch.Event:
+    def start(self, selection: Selection, rows: range, out: int = 0) -> None:
         """Pack `rows` at the address `out`, or without it copy all rows to their targets."""
         table, first, count = selection
         sources, words, _, targets = table.T.tolist()
@@ -74,7 +78,6 @@ class Copier:
             theirs = self._ids[first + count : first + 2 * count]
             sides = entries(sources, pages), pages, entries(targets, theirs), theirs
             gather.copy_rows_reference(*sides)
-        return torch.cpu.Event()
 
     def wait(self) -> None:
         """Until all that was started has ended."""
@@ -86,31 +89,37 @@ class CudaCopier(Copier):
         # High priority: a pack is microseconds of work, and must not queue behind a prefill.
         self._stream = torch.cuda.Stream(device, priority=-1)
         (self._context,) = ipc.call("cuDevicePrimaryCtxRetain", device.index)
+        self._thread = threading.local()
         self._launch = DirectLaunch(gather.copy_rows)
         with self.on_stream():  # Build the kernel now, not in the first request.
             page = torch.zeros(gather.ALIGNMENT_BYTES, dtype=torch.uint8, device=device)
             table = self.table([page.data_ptr()], [len(page)], [page.data_ptr()])
-            self.start(self.select(table, [0], [0]), range(1)).synchronize()
+            self.start(self.select(table, [0], [0]), range(1))
+            self.wait()
 
     def on_stream(self) -> AbstractContextManager[object]:
         self._enter_context()
         return torch.cuda.stream(self._stream)
 
-    def start(self, selection: Selection, rows: range, out: int = 0) -> torch.Event:
+    def start(self, selection: Selection, rows: range, out: int = 0) -> None:
         self._enter_context()
         table, first, count = selection
         ids_at = self._ids.data_ptr() + first * self._ids.itemsize
         stream = self._stream.cuda_stream
         self._launch(len(rows), stream, table.data_ptr(), ids_at, out, count, rows.start)
-        return self._stream.record_event()
 
     def wait(self) -> None:
-        if not self._stream.query():  # which keeps the GIL
-            self._stream.synchronize()
+        """A look at a stream keeps the GIL, where an event gives it up several times."""
+        deadline = time.monotonic() + SPIN_S
+        while not self._stream.query():
+            if time.monotonic() > deadline:
+                return self._stream.synchronize()
 
     def _enter_context(self) -> None:
-        """A transfer thread starts without the GPU's context."""
-        ipc.call("cuCtxSetCurrent", self._context)
+        """A transfer thread starts without the GPU's context. Setting it gives up the GIL."""
+        if not hasattr(self._thread, "has_context"):
+            ipc.call("cuCtxSetCurrent", self._context)
+            self._thread.has_context = True
 
 
 def copier_for(device: torch.device, max_pages: int) -> Copier:

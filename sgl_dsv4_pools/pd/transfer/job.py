@@ -1,11 +1,11 @@
 """One chunk's copies, packs and writes, and the loop that runs them.
 
 A transfer thread shares the GIL with the scheduler, and may wait for it after each call that gave
-it up. So a job posts few and large batches, and queues a pack as soon as its slot is free.
+it up. So a job posts few and large batches: each pack fills the whole staging buffer. Two halves
+would hide the packing behind the writes, but lose more than that to a busy scheduler.
 """
 
 import time
-from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -52,7 +52,7 @@ class _Gather(NamedTuple):
     staging: Staging
     selection: Selection
     stream: PackedStream
-    packs: list[range]  # the rows of each, which fit a slot
+    packs: list[range]  # the rows of each, which fit the staging buffer
     devices: Devices
 
 
@@ -62,8 +62,7 @@ class TransferJob:
         self._copies: list[tuple[Copier, Selection]] = []
         self._direct: dict[Devices, Writes] = {}
         self._gather: _Gather | None = None
-        # The batches that have not ended, each with the number of the pack that it reads.
-        self._posted: list[tuple[Handle, int | None]] = []
+        self._posted: list[Handle] = []  # and not ended
         self.size_bytes = self.num_writes = 0  # on the transport; a gather's writes count once run
 
     def add_copy(self, copier: Copier, table: torch.Tensor, pages: PagePairs) -> None:
@@ -90,7 +89,7 @@ class TransferJob:
         staging: Staging,
     ) -> None:
         """Once for a job."""
-        cuts = batch_cuts(entries.page_bytes, len(pages.source), staging.slot_bytes)
+        cuts = batch_cuts(entries.page_bytes, len(pages.source), staging.size_bytes)
         packs = [range(first, stop) for first, stop in pairwise(cuts)]
         selection = staging.copier.select(table, pages.source)
         stream = PackedStream(entries, pages.target)
@@ -105,18 +104,13 @@ class TransferJob:
             self._send()
             return []
         except WriteFailed as failure:
-            reason = str(failure)
-        except Exception as error:  # from CUDA or Triton
-            if not self._posted:
-                raise
-            reason = f"a pack failed: {error}"
+            return self._transport.give_up(self._posted, str(failure))
         finally:
             # Copies that nobody wants any more still read their page ids, and write.
             for copier, _ in self._copies:
                 copier.wait()
             if self._gather:
                 self._gather.staging.copier.wait()
-        return self._transport.give_up([handle for handle, _ in self._posted], reason)
 
     def _add_writes(self, writes: Writes, devices: Devices) -> None:
         self._direct.setdefault(devices, Writes.none()).extend(writes)
@@ -126,55 +120,37 @@ class TransferJob:
     def _send(self) -> None:
         for copier, selection in self._copies:
             copier.start(selection, selection.rows)
-        # The packs that are queued, from the next to be posted on.
-        queued: deque[torch.Event] = deque()
-        if gather := self._gather:
-            self._queue_packs(gather, 0, queued)
+        if self._gather:
+            self._send_packs(self._gather)
         for devices, writes in self._direct.items():
-            self._post(writes, devices, None)
-        if gather:
-            self._send_packs(gather, queued)
-        self._wait_for(len(self._posted))
+            self._post(writes, devices)
+        self._wait()
 
-    def _send_packs(self, gather: _Gather, queued: deque[torch.Event]) -> None:
-        for number, rows in enumerate(gather.packs):
-            writes = gather.stream.writes(rows, gather.staging.slot_of(number))
-            self.num_writes += len(writes.lengths)
-            self._drop_ended()
-            self._queue_packs(gather, number, queued)
-            while not queued:  # its slot is still being read
-                self._wait_for(1)
-                self._queue_packs(gather, number, queued)
-            if not (packed := queued.popleft()).query():  # which keeps the GIL
-                packed.synchronize()
-            self._post(writes, gather.devices, number)
-
-    def _queue_packs(self, gather: _Gather, next_to_post: int, queued: deque[torch.Event]) -> None:
-        """As many as there are free slots."""
+    def _send_packs(self, gather: _Gather) -> None:
         staging = gather.staging
-        being_read = [number for _, number in self._posted if number is not None]
-        stop = min(min(being_read, default=next_to_post) + staging.num_slots, len(gather.packs))
-        for number in range(next_to_post + len(queued), stop):
-            rows, slot = gather.packs[number], staging.slot_of(number)
-            queued.append(staging.copier.start(gather.selection, rows, slot))
+        for rows in gather.packs:
+            self._wait()  # for the writes that read the last pack
+            staging.copier.start(gather.selection, rows, staging.address)
+            writes = gather.stream.writes(rows, staging.address)
+            self.num_writes += len(writes.lengths)
+            if direct := self._direct.pop(gather.devices, None):  # which saves a post
+                writes.extend(direct)
+            staging.copier.wait()
+            self._post(writes, gather.devices)
 
-    def _post(self, writes: Writes, devices: Devices, pack: int | None) -> None:
+    def _post(self, writes: Writes, devices: Devices) -> None:
         transport = self._transport
         for batch in writes.in_batches(transport.max_writes):
             if transport.max_writes:
-                self._wait_for(len(self._posted))
-            self._posted.append((transport.post(batch, devices, self.size_bytes), pack))
+                self._wait()
+            self._posted.append(transport.post(batch, devices, self.size_bytes))
 
-    def _wait_for(self, num_batches: int) -> None:
-        """Until so many more have ended."""
-        began, num_left = time.monotonic(), len(self._posted) - num_batches
-        self._drop_ended()
-        while len(self._posted) > num_left:
-            if not self._transport.keep_waiting(time.monotonic() - began):
+    def _wait(self) -> None:
+        """Until all that is posted has landed."""
+        began = time.monotonic()
+        while self._posted:
+            for handle in self._posted.copy():
+                if self._transport.is_done(handle):
+                    self._posted.remove(handle)
+            if self._posted and not self._transport.keep_waiting(time.monotonic() - began):
                 raise WriteFailed("its request has failed")
-            self._drop_ended()
-
-    def _drop_ended(self) -> None:
-        for posted in self._posted.copy():
-            if self._transport.is_done(posted[0]):
-                self._posted.remove(posted)

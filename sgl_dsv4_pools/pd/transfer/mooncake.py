@@ -11,6 +11,7 @@ from sglang.srt.disaggregation.transport.base import Copy, Result, Status
 
 from sgl_dsv4_pools.compat.connectors import Key, MooncakeRemoteBuffers
 from sgl_dsv4_pools.pd.deferred_release import OpenWrites, unprovable_write
+from sgl_dsv4_pools.pd.transfer.copier import SPIN_S
 from sgl_dsv4_pools.pd.transfer.job import TransferJob, WriteFailed
 from sgl_dsv4_pools.pd.transfer.mooncake_engine import (
     MooncakeEngine,
@@ -24,7 +25,7 @@ from sgl_dsv4_pools.pd.transfer.writes import Devices, Writes
 _TCP_DEADLINES = ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC")
 _A_YEAR_S = 365 * 86400
 # A wait sleeps for this share of its length so far, which bounds how late it sees the end.
-_SPIN_S, _SLEEP_SHARE, _LONGEST_SLEEP_S = 50e-6, 1 / 16, 1e-3
+_SLEEP_SHARE, _LONGEST_SLEEP_S = 1 / 16, 1e-3
 _PENDING, _DONE = Result(Status.PENDING), Result(Status.DONE)
 
 
@@ -82,7 +83,7 @@ class MooncakePeerTransport:
 
     def keep_waiting(self, waited_s: float) -> bool:
         """A batch gives up by itself."""
-        if waited_s > _SPIN_S:
+        if waited_s > SPIN_S:
             time.sleep(min(waited_s * _SLEEP_SHARE, _LONGEST_SLEEP_S))
         return True
 

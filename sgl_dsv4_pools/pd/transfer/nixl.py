@@ -14,6 +14,7 @@ from sglang.srt.disaggregation.transport.base import Copy, Result, Status
 
 from sgl_dsv4_pools.compat.connectors import Key, NixlRemoteBuffers
 from sgl_dsv4_pools.pd.deferred_release import OpenWrites, unprovable_write
+from sgl_dsv4_pools.pd.transfer.copier import SPIN_S
 from sgl_dsv4_pools.pd.transfer.job import WriteFailed
 from sgl_dsv4_pools.pd.transfer.writes import Devices, Writes
 
@@ -124,7 +125,8 @@ class NixlPeerTransport:
 
     def keep_waiting(self, waited_s: float) -> bool:
         """NIXL has no timeout, so a frozen decode would keep this thread and the staging."""
-        time.sleep(0)  # no longer: UCX may move bytes only while it is polled
+        if waited_s > SPIN_S:
+            time.sleep(0)  # no longer: UCX may move bytes only while it is polled
         return waited_s < _LOOK_AT_REQUEST_S or self._transport.is_wanted()
 
     def give_up(self, handles: list[NixlHandle], reason: str) -> list[NixlHandle]:

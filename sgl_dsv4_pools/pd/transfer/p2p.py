@@ -171,7 +171,8 @@ class MappedPools:
         ours = torch.empty(NONCE_BYTES, dtype=torch.uint8, device=self._device)
         for target, pages in ((theirs, ([0], [1])), (ours.data_ptr(), ([1], [0]))):
             table = copier.table([theirs], [NONCE_BYTES], [target])
-            copier.start(copier.select(table, *pages), range(1)).synchronize()
+            copier.start(copier.select(table, *pages), range(1))
+            copier.wait()
         if bytes(ours.tolist()) != pool.offer.nonce:
             raise ValueError("what was written through the mapping did not come back")
 

@@ -47,7 +47,7 @@ class WritePlan(NamedTuple):
         return [sum([run[2] for run in runs]) for runs in (self.direct, self.gathered)]
 
     def writes_an_entry(self) -> int:
-        """But for the few that a slot's end adds."""
+        """But for the few that the staging buffer's end adds."""
         return len(self.direct) + len(self.gathered) - sum(_joins(self.gathered))
 
 
@@ -102,20 +102,22 @@ def plan_runs(runs: list[Run], page_bytes: Sequence[int], cost: CostModel) -> Wr
     return WritePlan(direct, gathered, saving_us) if saving_us > 0 else WritePlan(runs, [])
 
 
-def batch_cuts(page_bytes: Sequence[int], count: int, slot_bytes: int) -> list[int]:
-    """The gathered stream of `count` pages (see `kernels.gather`) in batches of a slot's worth:
+def batch_cuts(page_bytes: Sequence[int], count: int, staging_bytes: int) -> list[int]:
+    """The gathered stream of `count` pages (see `kernels.gather`) in batches that fit staging:
     the first row of each, then the row past the last.
 
-    Only the entry that crosses a slot's end is split. So a bounded buffer adds at most one write
-    a batch to what an unbounded one needs.
+    Only the entry that crosses the buffer's end is split. So a bounded buffer adds at most one
+    write a batch to what an unbounded one needs.
     """
-    if max(page_bytes) > slot_bytes:
-        raise ValueError(f"a page of {max(page_bytes):,} B does not fit a slot of {slot_bytes:,} B")
+    if max(page_bytes) > staging_bytes:
+        raise ValueError(
+            f"a page of {max(page_bytes):,} B does not fit staging of {staging_bytes:,} B"
+        )
     entry_starts = [before * count for before in accumulate(page_bytes, initial=0)]
     cuts, position = [0], 0
-    while position + slot_bytes < entry_starts[-1]:
-        entry = bisect_right(entry_starts, position + slot_bytes) - 1
-        page = (position + slot_bytes - entry_starts[entry]) // page_bytes[entry]
+    while position + staging_bytes < entry_starts[-1]:
+        entry = bisect_right(entry_starts, position + staging_bytes) - 1
+        page = (position + staging_bytes - entry_starts[entry]) // page_bytes[entry]
         cuts.append(entry * count + page)
         position = entry_starts[entry] + page * page_bytes[entry]
     return [*cuts, len(page_bytes) * count]

@@ -25,5 +25,8 @@ class Real(NamedTuple):
         return loopback_environment(Path(__file__).with_name("site"), "cuda", backend) | {
             "SGLANG_TOPK_V2_MODE": "2",  # of equal scores, the same keys every time
             "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # every shape takes over ten minutes
+            # Inductor times several forms of a reduction, and two servers may keep different ones.
+            "TORCHINDUCTOR_DETERMINISTIC": "1",
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool of workers can hang
             "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": str(not self.shares_gpu),
         }

@@ -57,6 +57,9 @@ class Endpoint:
             self.bootstrap = self.stock_class("BOOTSTRAP_SERVER")("127.0.0.1", spec.port)
         mode = pd.DisaggregationMode(self.role)
         self.manager = self._manager_class()(self.buffers, mode, server_args, True)
+        if spec.custom_pool:
+            # Not "NVLINK", whose metadata lies on the host: CUDA IPC cannot register that.
+            self.manager.enable_custom_mem_pool, self.manager.custom_mem_pool_type = True, "BAREX"
         self.in_flight: dict[int, Any] = {}
 
     def stock_class(self, kind: str) -> Any:

@@ -42,6 +42,7 @@ class PeerSpec:
     layers: range | None = None
     rdma_device: str | None = None
     mapped: bool = False
+    custom_pool: bool = False  # Mooncake's manager acts as if its pools came from one
 
     def over_rdma(self, name: str) -> "PeerSpec":
         """Both transports would otherwise find a shorter way within one machine."""

@@ -25,7 +25,7 @@ SCATTERED = PagePairs([*range(0, 40, 2)], [*range(20)])
 
 
 class LateWire:
-    """Reads a write's source only as it completes, so a slot reused too soon shows."""
+    """Reads a write's source only as it completes, so staging reused too soon shows."""
 
     def __init__(self, polls, failing_write, max_writes):
         self.polls, self.failing_write, self.max_writes = polls, failing_write, max_writes
@@ -54,7 +54,6 @@ class LateWire:
 
     def give_up(self, handles, reason):
         assert handles == [handle for handle in self.handles if "done" not in handle]
-        self.reason = reason
         return handles
 
 
@@ -62,7 +61,7 @@ class Rig:
     def __init__(
         self,
         sizes,
-        slot_bytes,
+        staging_bytes,
         cost=ALWAYS_GATHER,
         polls=3,
         failing_write=None,
@@ -73,7 +72,7 @@ class Rig:
         self.sources = [rng.integers(1, 256, (pool_pages, size), np.uint8) for size in sizes]
         self.targets = list(map(np.zeros_like, self.sources))
         regions = [Region(rows.ctypes.data, rows.nbytes, rows.shape[1]) for rows in self.sources]
-        self.staging = Staging(regions, 2 * slot_bytes, torch.device("cpu"))
+        self.staging = Staging(regions, staging_bytes, torch.device("cpu"))
         self.wire = LateWire(polls, failing_write, max_writes)
         starts = ([rows.ctypes.data for rows in side] for side in (self.sources, self.targets))
         entries = Entries(*starts, sizes)
@@ -107,16 +106,16 @@ def metric(name, **labels):
 @given(
     pages=page_pairs(),
     sizes=st.lists(st.sampled_from([16, 48, 160]), min_size=1, max_size=5),
-    slot_bytes=st.integers(160, 4000),
+    staging_bytes=st.integers(160, 4000),
     cost=costs,
     polls=st.integers(0, 6),
     max_writes=st.none() | st.integers(1, 9),
     staging_is_busy=st.booleans(),
 )
 def test_any_plan_moves_exactly_the_asked_bytes(
-    pages, sizes, slot_bytes, cost, polls, max_writes, staging_is_busy
+    pages, sizes, staging_bytes, cost, polls, max_writes, staging_is_busy
 ):
-    rig = Rig(sizes, slot_bytes, cost, polls, max_writes=max_writes)
+    rig = Rig(sizes, staging_bytes, cost, polls, max_writes=max_writes)
     if staging_is_busy:
         rig.staging.turns.take()
     assert rig.send(pages)
@@ -129,16 +128,18 @@ def test_any_plan_moves_exactly_the_asked_bytes(
         assert rig.wire.most_on_wire == 1
 
 
-def test_the_next_batch_is_posted_while_the_last_is_on_the_wire():
-    rig = Rig([160, 48], 480, polls=10)
-    assert rig.send(SCATTERED)
-    assert rig.wire.most_on_wire == 2
+def test_a_chunk_takes_one_batch_for_each_fill_of_the_staging_buffer():
+    rig = Rig([160, 48], 2240, pool_pages=64)
+    runs = PagePairs([*range(0, 40, 2), *range(41, 61)], [*range(20), *range(30, 50)])
+    assert rig.send(runs)
+    assert rig.holds_exactly(runs)
+    assert [len(handle["rows"]) for handle in rig.wire.handles] == [3, 2]
 
 
 def test_laying_out_a_job_never_gives_up_the_gil():
     rig, turns, is_done = Rig([16] * 62, 1 << 16, pool_pages=4000), [0], threading.Event()
     rig.wire.is_done = lambda handle: True
-    rig.staging.copier.start = lambda *_: torch.cpu.Event()
+    rig.staging.copier.start = lambda *_: None
 
     def take_every_chance():
         while not is_done.wait(1e-5):
@@ -188,24 +189,11 @@ def test_a_wire_that_raises_before_any_write_frees_the_staging():
     assert rig.staging.turns.is_free
 
 
-def test_a_pack_that_fails_reports_the_writes_that_are_still_running():
+def test_a_pack_that_raises_frees_the_staging_with_no_write_running():
     rig = Rig([160, 48], 480, polls=3)
     start, packs = rig.staging.copier.start, itertools.count()
     rig.staging.copier.start = lambda *pack: start(*pack) if next(packs) < 2 else 1 / 0
-    assert not rig.send(SCATTERED)
-    assert rig.wire.reason == "a pack failed: division by zero"
+    with pytest.raises(ZeroDivisionError):
+        rig.send(SCATTERED)
+    assert ["done" in handle for handle in rig.wire.handles] == [True, True]
     assert rig.staging.turns.is_free
-
-
-def test_a_slot_is_not_packed_again_while_an_earlier_batch_outlasts_a_later_one():
-    rig = Rig([160, 48], 480, polls=0)
-    post = rig.wire.post
-
-    def post_every_third_slowly(*batch):
-        handle = post(*batch)
-        handle["polls"] = 20 if handle["number"] % 3 == 1 else 0
-        return handle
-
-    rig.wire.post = post_every_third_slowly
-    assert rig.send(SCATTERED)
-    assert rig.holds_exactly(SCATTERED)

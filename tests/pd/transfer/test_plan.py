@@ -48,13 +48,13 @@ def test_pages_that_are_apart_on_decode_are_never_gathered():
 
 
 @pytest.mark.parametrize("num_pages", [2, 391, 3907])
-@pytest.mark.parametrize("slot_bytes", [2 << 20, 32 << 20])
-def test_a_bounded_buffer_adds_at_most_one_write_a_batch(num_pages, slot_bytes):
+@pytest.mark.parametrize("staging_bytes", [2 << 20, 32 << 20])
+def test_a_bounded_buffer_adds_at_most_one_write_a_batch(num_pages, staging_bytes):
     stream, cuts = (
         PackedStream(FLASH, [*range(num_pages)]),
-        batch_cuts(SIZES, num_pages, slot_bytes),
+        batch_cuts(SIZES, num_pages, staging_bytes),
     )
     batches = [stream.writes(range(*rows), 0).lengths for rows in pairwise(cuts)]
     assert sum(map(len, batches)) < 62 + len(batches)
-    assert len(batches) <= num_pages * sum(SIZES) // (slot_bytes - max(SIZES)) + 1
-    assert max(map(sum, batches)) <= slot_bytes
+    assert len(batches) <= num_pages * sum(SIZES) // (staging_bytes - max(SIZES)) + 1
+    assert max(map(sum, batches)) <= staging_bytes
