@@ -43,6 +43,11 @@ requires(
     "MooncakeTransferEngine.get_session_id",
     needed_by=_PD,
 )
+requires(
+    "srt.distributed.device_communicators.kv_transfer_engine",
+    "TransferIntent.FOREGROUND",
+    needed_by=_PD,
+)
 requires("srt.disaggregation.common.bootstrap", "DeferredBootstrap.fail", needed_by=(PAIRING,))
 requires(
     "srt.managers.scheduler_components.request_list", "IndexedReqList.items", needed_by=(PAIRING,)

@@ -12,6 +12,7 @@ from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
 from sgl_dsv4_pools.pd.connectors import manager_class
 from sgl_dsv4_pools.pd.hooks import hooks_of
 from sgl_dsv4_pools.pd.options import add_description, options_of
+from sgl_dsv4_pools.pd.rank import rank_of
 
 
 class KVTransfer(Feature):
@@ -24,6 +25,8 @@ class KVTransfer(Feature):
         queue = getattr(self.context.scheduler, "disagg_prefill_bootstrap_queue", None)
         if queue is not None and not hasattr(queue.kv_manager, "dsv4_pools"):
             raise bypassed("KV manager", type(queue.kv_manager))
+        if queue is not None and not rank_of(queue.kv_manager).options.staging_bytes:
+            self.context.turn_off(GATHER, "see the warning about Mooncake")
 
 
 class Gather(Feature):

@@ -25,7 +25,7 @@ def test_transfer_prints_the_agreed_json(tmp_path, capsys):
     ]
     assert main(["bench", "transfer", "--json", "--maps", str(maps), *words]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert keys_of(report) == set(RELEASED["bench_keys"].split())
+    assert keys_of(report) == {*RELEASED["bench_keys"].split(), "cases.difference"}
     names = [case["name"] for case in report["cases"]]
     assert names == ["mooncake/aged-both", "mooncake/contiguous", "mooncake/raw-write"]
     assert all(case["verified"] for case in report["cases"])

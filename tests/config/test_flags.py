@@ -30,7 +30,7 @@ def test_every_flag_has_a_variable():
 
 
 def test_a_flag_wins_over_its_variable():
-    assert read(**ON).staging_bytes == 64 << 20
+    assert read(**ON).staging_bytes == 256 << 20
     assert (
         read("--dsv4-pools-staging-mb 0", **ON, SGLANG_DSV4_POOLS_STAGING_MB="8").staging_bytes == 0
     )

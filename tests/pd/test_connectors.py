@@ -96,7 +96,8 @@ def test_an_untested_mooncake_gets_its_synchronous_write_and_a_warning(cluster, 
     variables = {"SGLANG_MOONCAKE_CUSTOM_MEM_POOL": pool} if pool else {}
     prefill = cluster.prefill(variables=variables | {"TEST_MOONCAKE_RELEASE": "9.9"})
     assert hand_over([prefill], [cluster.decode(variables=variables)], cluster.request()) == [True]
-    assert bool(prefill.call("gathered_bytes")) is not bool(pool)
+    assert prefill.call("gathered_bytes") == 0
+    assert bool(prefill.call("direct_bytes")) is not bool(pool)
     assert "is not a tested release (9.9)" in prefill.log
 
 

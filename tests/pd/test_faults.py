@@ -191,12 +191,21 @@ def test_a_submit_that_may_have_posted_a_part_keeps_the_pages_for_the_whole_hold
     decode = cluster.decode(plugin=True)
     assert hand_over([prefill], [decode], cluster.request()) == [True]
     on_all([prefill, decode], "open", request := cluster.request(60, 1, 1, num_chunks=2))
-    prefill.call("refuse_submits_after_posting")
+    prefill.call("refuse_submits", True)
     prefill.call("send", request)
     assert eventually(has_failed(decode, request))
     assert not eventually(may_reuse_pages(decode, request), within_s=2.5)
     assert eventually(may_reuse_pages(decode, request))
     assert decode.call("stays_clear", 1)
+
+
+@pytest.mark.parametrize("cluster", ["mooncake"], indirect=True)
+def test_a_submit_to_a_segment_that_does_not_open_holds_nothing(cluster, pair):
+    on_all(pair, "open", request := cluster.request(8, 4, 2))
+    pair[0].call("refuse_submits", False)
+    pair[0].call("send", request)
+    assert eventually(has_failed(pair[1], request))
+    assert eventually(may_reuse_pages(pair[1], request))
 
 
 @pytest.mark.parametrize("cluster", ["nixl"], indirect=True)

@@ -147,7 +147,7 @@ def test_plan_is_what_the_configurator_and_the_pools_give(seed, tmp_path, monkey
     assert ranges == stage_layers(len(shape.ratios), stages)
     with runtime_context.get_exec().kernel.override(enable_deepseek_v4_fp4_indexer=bool(fp4)):
         sizers = [configurator(shape, layers, attn_dp) for layers in ranges]
-        budget -= (64 << 20) * (role == "prefill")
+        budget -= (256 << 20) * (role == "prefill")
         if host:  # as the server's own hook has it
             parallel = SimpleNamespace(
                 tp_size=server_args.tp_size,
@@ -264,7 +264,7 @@ def test_v41s_swa_pages_are_sized_by_its_requests_as_sglang_does(seed, tmp_path)
     publish(resolved(plan["flags"].replace("--speculative-algorithm DSPARK", "")))
     # SGLang resolves DSpark only beside a GPU.
     dspark = {"speculative_algorithm": "DSPARK", "speculative_num_draft_tokens": 6}
-    budget = 60 * 10**9 - (64 << 20) * (role == "prefill")
+    budget = 60 * 10**9 - (256 << 20) * (role == "prefill")
     with runtime_context.get_spec().override(**dspark if seed % 2 else {}):
         sizes = configurator(V41_FLASH, range(40), attn_dp).calculate_pool_sizes(budget, 256)
     assert (plan["device_tokens"], plan["device_windows"] * 256) == (

@@ -67,7 +67,9 @@ def test_server_defaults():
         "--dsv4-pools-indexer-scratch-mb": defaults.scratch_bytes,
         "--dsv4-pools-retraction-mb": defaults.retraction_bytes,
     }
-    assert {flag: size >> 20 for flag, size in sizes.items()} == RELEASED["server_defaults_mib"]
+    changed = {"--dsv4-pools-staging-mb": 256}  # each has an upgrade step in the changelog
+    expected = RELEASED["server_defaults_mib"] | changed
+    assert {flag: size >> 20 for flag, size in sizes.items()} == expected
 
 
 def test_the_test_models_variables():

@@ -39,12 +39,23 @@ def every_byte_arrives(cluster, prefill, decode):
         assert packets_sent() - packets > moved / 4096 > 0  # the largest packet
 
 
+def cut_in_a_write(cluster, prefill, decode):
+    """On a busy host the whole write can pass while decode's emulated CPU waits for its turn."""
+    for _ in range(4):
+        on_all([prefill, decode], "open", request := cluster.request(150, 1, 8))
+        decode.begin("cut_link_once_bytes_arrive", request, LINK)
+        prefill.call("send", request)
+        if decode.result():
+            return request
+        subprocess.run(["ip", "link", "set", LINK, "up"], check=True)
+        on_all([prefill, decode], "wait", request.room)
+        decode.call("clear")
+    raise AssertionError("the write always ended before the cut")
+
+
 def a_cut_link_leaves_no_late_write(cluster, prefill, decode):
-    on_all([prefill, decode], "open", request := cluster.request(150, 1, 8))
-    decode.begin("cut_link_once_bytes_arrive", request, LINK)
-    prefill.call("send", request)
     try:
-        assert decode.result(), "the write had ended before the cut"
+        request = cut_in_a_write(cluster, prefill, decode)
         _, error = prefill.call("wait", request.room)
         assert error
         print(f"  prefill says: {error}")

@@ -239,19 +239,24 @@ class EagerPrefill(Probed, Prefill):
         self.manager.transport._agent.check_xfer_state = look
         self._fail_next_step()
 
-    def refuse_submits_after_posting(self):
-        """As Mooncake does when a card fails in the middle of a batch."""
+    def refuse_submits(self, is_reachable):
+        """As Mooncake does when a card fails in the middle of a batch, or a peer is cut off."""
         transport = self.manager.transport
         submit = transport.seen.submit
-        transport.seen.submit, transport.is_tcp = lambda *batch: submit(*batch) and 0, False
+
+        def refuse(session, *writes):
+            batch_id = submit(session, *writes) if is_reachable else 0
+            return 0 if writes[0] else batch_id
+
+        transport.seen.submit, transport.is_tcp = refuse, False
 
     def fail_mooncakes_next_tries(self, count):
         """Each reports a failure once its writes have ended. There are two cards to try."""
         transport, failures = self.manager.transport, [Status.FAILED] * count
         status, transport.tries = transport.seen.status, 3
 
-        def failing(batch_id):
-            found = status(batch_id)
+        def failing(*batch):
+            found = status(*batch)
             return failures.pop() if failures and found is Status.DONE else found
 
         transport.seen.status = failing

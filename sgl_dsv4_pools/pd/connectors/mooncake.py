@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -52,7 +53,9 @@ class Manager(MooncakeKVManager):
 
     def __init__(self, args: Any, disaggregation_mode: object, *rest: Any, **kwargs: Any) -> None:
         sees_ends = engine_of(get_mooncake_transfer_engine()) is not None
-        self.dsv4_pools = rank = make_rank(self, self.options, disaggregation_mode, sees_ends)
+        # The synchronous write may report success while its first try still reads the staging.
+        options = self.options if sees_ends else replace(self.options, staging_bytes=0)
+        self.dsv4_pools = rank = make_rank(self, options, disaggregation_mode, sees_ends)
         super().__init__(args, disaggregation_mode, *rest, **kwargs)
         if isinstance(rank, PrefillRank):
             if rank.sends and uses_tcp():
@@ -157,16 +160,13 @@ class Manager(MooncakeKVManager):
 
         The tested releases of Mooncake queue a batch's NVLink copies, and so need no threads.
         """
-        return self._has_custom_pool and not self.transport.seen
-
-    @property
-    def _has_custom_pool(self) -> bool:
-        return self.enable_custom_mem_pool and self.custom_mem_pool_type != "INTRA_NODE_NVLINK"
+        has_pool = self.enable_custom_mem_pool and self.custom_mem_pool_type != "INTRA_NODE_NVLINK"
+        return has_pool and not self.transport.seen
 
     def _keep_within_tcp_queue(self) -> None:
         # Each thread has one batch out at a time, and all may be writing to one peer.
         threads = len(self.transfer_queues)
-        if self._has_custom_pool:
+        if self._posts_entry_by_entry:
             threads = sum(executor._max_workers for executor in self.executors)
         queue = os.environ.get("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "")
         capacity = int(queue) if queue.isdecimal() else _TCP_QUEUE_WRITES

@@ -3,11 +3,11 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from sglang.srt.disaggregation.mooncake.transport import MooncakeHandle, MooncakeTransport
 from sglang.srt.disaggregation.transport.base import Copy, Result, Status
+from sglang.srt.distributed.device_communicators.kv_transfer_engine import TransferIntent
 
 from sgl_dsv4_pools.compat.connectors import Key, MooncakeRemoteBuffers
 from sgl_dsv4_pools.pd.deferred_release import OpenWrites, unprovable_write
@@ -71,9 +71,8 @@ class MooncakePeerTransport:
     def post(self, writes: Writes, devices: Devices, job_bytes: int) -> "Batch":
         transport, session = self._transport, self._remote.session_id
         if engine := transport.seen:
-            submit = partial(engine.submit, session, *writes)
-            return FollowedBatch(engine, submit, transport, transport.limit_s(job_bytes))
-        code = transport.shared.batch_transfer_sync(session, *writes)
+            return FollowedBatch(engine, session, writes, transport, transport.limit_s(job_bytes))
+        code = transport.shared.batch_transfer_sync(session, *writes, TransferIntent.FOREGROUND)
         return Batch(_failure(f"Mooncake's write returned {code}") if code else _DONE)
 
     def is_done(self, handle: "Batch") -> bool:
@@ -112,12 +111,14 @@ class FollowedBatch(Batch):
     def __init__(
         self,
         engine: MooncakeEngine,
-        submit: Callable[[], int],
+        session: str,
+        writes: Writes,
         transport: ObservedMooncakeTransport,
         limit_s: float,
     ) -> None:
         super().__init__(_PENDING)
-        self._engine, self._submit, self._is_tcp = engine, submit, transport.is_tcp
+        self._engine, self._session, self._writes = engine, session, writes
+        self._is_tcp = transport.is_tcp
         self._tries_left, self._limit_s = transport.tries, limit_s
         self._deadline = time.monotonic() + limit_s
         self._is_overdue: Callable[[], bool] | None = None
@@ -128,7 +129,7 @@ class FollowedBatch(Batch):
         """A failed batch is tried again as Mooncake would, but only once all of it has ended."""
         if self.result.status is not Status.PENDING:
             return self.result
-        status = self._engine.status(self._id)
+        status = self._engine.status(self._id, len(self._writes.lengths))
         if status is Status.DONE:
             self._engine.free(self._id)
             self._id, self.result = 0, _DONE
@@ -153,12 +154,13 @@ class FollowedBatch(Batch):
         return not self._id
 
     def _try(self) -> None:
-        self._id, self._num_ended = self._submit(), 0
+        self._id, self._num_ended = self._engine.submit(self._session, *self._writes), 0
         self._tries_left -= 1
         if not self._id:
             self.result = _failure("Mooncake refused the write")
             # It may have posted a part, which cannot be followed without an id. TCP never has.
-            self._is_overdue = None if self._is_tcp else unprovable_write()
+            if not self._is_tcp and self._engine.can_reach(self._session):
+                self._is_overdue = unprovable_write()
 
 
 def _failure(reason: str) -> Result:

@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 TESTED_RELEASES = ("0.3.13.post1", "0.3.14")
 _CANCELED, _COMPLETED, _TIMEOUT, _FAILED = 3, 4, 5, 6  # of Mooncake's TransferStatusEnum
 _STATUS = "RNS_9Transport14TransferStatusE"
+_BATCH_STATUS = f"22getBatchTransferStatusEm{_STATUS}"
+_LONG_BATCH_WRITES = 512  # a look at a batch visits each of its writes
 
 
 class _Reply(ctypes.Structure):
@@ -37,9 +39,12 @@ class _Reply(ctypes.Structure):
 
 class MooncakeEngine:
     def __init__(self, binding: Any, library_path: str) -> None:
-        library = ctypes.PyDLL(library_path)  # these calls are too short to give up the GIL
+        # Most of these calls are too short to give up the GIL.
+        with_gil, without_gil = ctypes.PyDLL(library_path), ctypes.CDLL(library_path)
 
-        def method(mangled: str, *arguments: type) -> Callable[..., _Reply]:
+        def method(
+            mangled: str, *arguments: type, library: ctypes.CDLL = with_gil
+        ) -> Callable[..., _Reply]:
             function = library[f"_ZN8mooncake14TransferEngine{mangled}"]
             function.restype, function.argtypes = _Reply, (ctypes.c_void_p, *arguments)
             return partial(function, binding.get_engine_ptr())
@@ -47,13 +52,15 @@ class MooncakeEngine:
         word, out = ctypes.c_uint64, ctypes.POINTER(_Reply)
         self.submit = binding.batch_transfer_async_write  # returns the batch's id, or 0
         self._free = method("11freeBatchIDEm", word)
-        self._batch_status = method(f"22getBatchTransferStatusEm{_STATUS}", word, out)
+        self._batch_status = method(_BATCH_STATUS, word, out)
+        self._long_batch_status = method(_BATCH_STATUS, word, out, library=without_gil)
         self._write_status = method(f"17getTransferStatusEmm{_STATUS}", word, word, out)
 
-    def status(self, batch_id: int) -> Status:
+    def status(self, batch_id: int, num_writes: int) -> Status:
         """A batch has failed once one of its writes has. The others may still run."""
         reply = _Reply()
-        if self._batch_status(batch_id, reply).code or reply.code in (_CANCELED, _TIMEOUT, _FAILED):
+        look = self._long_batch_status if num_writes > _LONG_BATCH_WRITES else self._batch_status
+        if look(batch_id, reply).code or reply.code in (_CANCELED, _TIMEOUT, _FAILED):
             return Status.FAILED
         return Status.DONE if reply.code == _COMPLETED else Status.PENDING
 
@@ -70,12 +77,17 @@ class MooncakeEngine:
         """Mooncake frees only a batch whose writes have all ended."""
         return not self._free(batch_id).code
 
+    def can_reach(self, session: str) -> bool:
+        """Mooncake opens a peer's segment before it posts anything, for an empty batch too."""
+        batch_id = self.submit(session, [], [], [])
+        return bool(batch_id) and self.free(batch_id)
+
     def answers_as_expected(self, own_session: str) -> bool:
         """An empty batch is done at once and has no first write, on every transport."""
         batch_id = self.submit(own_session, [], [], [])
         return bool(
             batch_id
-            and self.status(batch_id) is Status.DONE
+            and self.status(batch_id, 0) is Status.DONE
             and self._write_status(batch_id, 0, _Reply()).code
             and self.free(batch_id)
         )
@@ -87,17 +99,19 @@ def engine_of(shared_engine: Any) -> MooncakeEngine | None:
     if isinstance(engine := _checked_engine(shared_engine), MooncakeEngine):
         return engine
     logger.warning(
-        "dsv4-pools: %s, so the plugin uses Mooncake's synchronous write, as SGLang does", engine
+        "dsv4-pools: %s, so prefill uses its synchronous write and does not gather", engine
     )
     return None
 
 
 def _checked_engine(shared_engine: Any) -> MooncakeEngine | str:
     """The engine, or why it cannot be used."""
-    from mooncake import engine as module
-
     if "MC_USE_TENT" in os.environ or "MC_USE_TEV1" in os.environ:
         return "Mooncake's TENT engine does not show a write's end"
+    try:
+        from mooncake import engine as module
+    except ImportError:
+        return "this engine is not that of the mooncake package"
     installed = distributions(path=[str(Path(module.__file__).parents[1])])
     release = next((d.version for d in installed if "mooncake" in (d.name or "")), "of no version")
     if release not in TESTED_RELEASES:
