@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -49,6 +50,12 @@ def cluster(request, tmp_path):
     started = Cluster(request.param, tmp_path)
     yield started
     started.stop()
+
+
+@pytest.fixture
+def host_dir():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -9,15 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
-from sgl_dsv4_pools.testing.model import ServedModel
 from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import Server
-from sgl_dsv4_pools.testing.weightless.setup import Weightless
 
 Target = Server | Pair
 # Otherwise decode's first token waits for the second, which is no part of the KV transfer.
 STREAM_AT_ONCE = "--disaggregation-decode-first-token-stream=admission"
+# Stock's best settings for prefill. Our pair gets them too.
+BEST_PREFILL = (
+    "SGLANG_ENABLE_DISAGG_PREFILL_CONTINUOUS_INPUT_POLLING=1",
+    "SGLANG_DISAGG_PREFILL_POLL_TRANSFERS_WHILE_WAITING=1",
+)
+BEST_NIXL = f"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS={json.dumps({'split_batch_size': '8'})}"
+_SETTLE_S = 0.03  # for the timers that fell due while a server was frozen
 # The only way in which stock's HiCache copies on a CPU.
 CPU_COPIES = ("--hicache-io-backend=direct", "--hicache-mem-layout=layer_first")
 
@@ -47,14 +52,14 @@ def servers_of(target: Target) -> list[Server]:
 
 
 @contextmanager
-def alone(target: Target, targets: Sequence[Target], test_model: ServedModel) -> Iterator[Target]:
-    """Idle servers spin, and on a CPU would take the cores of the one that is timed."""
+def alone(target: Target, targets: Sequence[Target]) -> Iterator[Target]:
+    """Idle servers spin, and would take cores from the one that is timed."""
     with ExitStack() as thaw:
-        if isinstance(test_model, Weightless):
-            others = (each for each in targets if each is not target)
-            for server in (server for other in others for server in servers_of(other)):
-                thaw.callback(server.send_signal, signal.SIGCONT)
-                server.send_signal(signal.SIGSTOP)
+        others = (each for each in targets if each is not target)
+        for server in (server for other in others for server in servers_of(other)):
+            thaw.callback(server.send_signal, signal.SIGCONT)
+            server.send_signal(signal.SIGSTOP)
+        time.sleep(_SETTLE_S)
         yield target
 
 

@@ -1,6 +1,5 @@
 """Recorded conversations through a stock pair and ours, which take turns."""
 
-import json
 import random
 import statistics
 import time
@@ -12,7 +11,16 @@ from itertools import count, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_dsv4_pools.bench.client import CPU_COPIES, STREAM_AT_ONCE, Streamed, Target, alone, stream
+from sgl_dsv4_pools.bench.client import (
+    BEST_NIXL,
+    BEST_PREFILL,
+    CPU_COPIES,
+    STREAM_AT_ONCE,
+    Streamed,
+    Target,
+    alone,
+    stream,
+)
 from sgl_dsv4_pools.bench.intervals import interval
 from sgl_dsv4_pools.bench.results import Case, Unit
 from sgl_dsv4_pools.bench.trace_prompts import Request
@@ -32,12 +40,6 @@ WARM_LENGTHS = (8, 24, 48, 96, 192, *range(128, 4097, 128))
 _WARM_PREFIX_TOKENS = 9216  # from 8,192 on, the indexer takes another route
 _MOST_CHUNK_TOKENS, _LEAST_CHUNK_TOKENS = 4096, 1024  # the first is a DP rank's in the recipes
 _CHUNKS_OF_SWA = 5  # with fewer, stock's prefill can stall
-# Stock's best settings. Our pair gets them too.
-_BEST_PREFILL = (
-    "SGLANG_ENABLE_DISAGG_PREFILL_CONTINUOUS_INPUT_POLLING=1",
-    "SGLANG_DISAGG_PREFILL_POLL_TRANSFERS_WHILE_WAITING=1",
-)
-_BEST_NIXL = f"SGLANG_DISAGGREGATION_NIXL_BACKEND_PARAMS={json.dumps({'split_batch_size': '8'})}"
 
 
 class Deployment(NamedTuple):
@@ -62,10 +64,10 @@ class Deployment(NamedTuple):
         words = [f"--context-length={context}", f"--chunked-prefill-size={chunk}"]
         words += [f"--max-total-tokens={pool}", f"--swa-full-tokens-ratio={swa_tokens / pool:.3f}"]
         if role == "prefill":
-            words += [*_BEST_PREFILL, "--enable-hierarchical-cache"]
+            words += [*BEST_PREFILL, "--enable-hierarchical-cache"]
             words += ["--hicache-write-policy=write_back"]
             words += [f"--hicache-ratio={ceil_div(self.conversations * context, pool)}"]
-            words += CPU_COPIES if self.is_on_cpu else ["--hicache-io-backend=direct", _BEST_NIXL]
+            words += CPU_COPIES if self.is_on_cpu else ["--hicache-io-backend=direct", BEST_NIXL]
         else:
             words.append(STREAM_AT_ONCE)
             if is_ours and self.has_decode_cache:
@@ -236,7 +238,7 @@ class _Bench:
             part, served = requests[start : start + size], {}
             prompts = [request.prompt() for request in part]
             for side in (0, 1) if number % 2 else (1, 0):
-                with alone(pair := self._pairs[side], self._pairs, self._deployment.test_model):
+                with alone(pair := self._pairs[side], self._pairs):
                     served[side] = _serve(pair, part, prompts, clients)
             rounds.append((served[0], served[1]))
         return rounds

@@ -10,7 +10,15 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_dsv4_pools.bench.client import CPU_COPIES, STREAM_AT_ONCE, Target, alone, stream
+from sgl_dsv4_pools.bench.client import (
+    BEST_NIXL,
+    BEST_PREFILL,
+    CPU_COPIES,
+    STREAM_AT_ONCE,
+    Target,
+    alone,
+    stream,
+)
 from sgl_dsv4_pools.bench.intervals import interval
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
@@ -46,9 +54,12 @@ class Setup(NamedTuple):
             words += [f"--max-total-tokens={_CLIENTS * room}", "--swa-full-tokens-ratio=0.1"]
             return [*words, STREAM_AT_ONCE]
         words += [f"--max-total-tokens={room}", f"--swa-full-tokens-ratio={5 * chunk / room:.2f}"]
+        is_on_cpu = isinstance(self.test_model, Weightless)
+        if role == "prefill":
+            words += BEST_PREFILL if is_on_cpu else (*BEST_PREFILL, BEST_NIXL)
         if "host" in self.cases:
             words += ["--enable-hierarchical-cache", "--hicache-ratio=4"]
-            if isinstance(self.test_model, Weightless):
+            if is_on_cpu:
                 words += CPU_COPIES
         return words
 
@@ -98,7 +109,7 @@ class _Bench:
         list(self._threads.map(work, self._targets))
 
     def _only(self, at: int) -> AbstractContextManager[Target]:
-        return alone(self._targets[at], self._targets, self._setup.test_model)
+        return alone(self._targets[at], self._targets)
 
     def _cache_scattered(self, target: Target) -> None:
         """Another prompt takes a page between any two turns."""

@@ -9,6 +9,7 @@ from sgl_dsv4_pools.bench import serve, sharding, ttft
 from sgl_dsv4_pools.bench.allocator import measure_allocator
 from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
 from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
+from sgl_dsv4_pools.bench.host_moves import measure_moves
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, BenchReport, Case
 from sgl_dsv4_pools.bench.trace_prompts import requests_of, shrink_factor
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
@@ -109,7 +110,10 @@ def add_parser(commands: Commands) -> None:
     )
     host = add("host", _host, "the host tier: capacity, hit rate, and copies on a GPU")
     host.add_argument(
-        "--case", choices=(*GROUPS, "forward"), action="append", help="run only this; repeatable"
+        "--case",
+        choices=(*GROUPS, "forward", "moves"),
+        action="append",
+        help="run only this; repeatable",
     )
     host.add_argument("--model", default="flash", help=MODEL_HELP)
     host.add_argument("--trace", type=Path, help="conversations for hit-rate")
@@ -288,6 +292,9 @@ def _host(args: argparse.Namespace) -> BenchReport:
 
             device = "cuda"
             shares += measure_forward(*_test_model(shape, device, folder), folder, progress)
+        if "moves" in groups:  # and so does this, or on a CPU the weightless one
+            device = args.device
+            shares += measure_moves(*_test_model(shape, device, folder), folder, progress)
     return BenchReport(device, cases + copies + shares)
 
 

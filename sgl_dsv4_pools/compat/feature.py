@@ -23,6 +23,11 @@ class Context:
     off: dict[str, str]  # the features that this rank goes without, each with its reason
     metric_labels: Mapping[str, str]
     weights: WeightDigests = field(default_factory=dict)
+    # Between the host tier, the storage check, and the neighbours and host folder on top of both.
+    cache_class: type | None = None
+    tier_files: Any = None
+    host_copy: Any = None
+    sole_author: Callable[[], str | None] = lambda: None
     # Sharding replaces these three.
     pool_class: type | None = None
     least_of_ranks: Callable[[int], int] = int

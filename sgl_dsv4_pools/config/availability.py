@@ -21,6 +21,7 @@ class ServerKind:
     checksum: bool = False
     dp_size: int = 1
     pp_size: int = 1
+    attn_cp_size: int = 1
     on_gpu: bool = True
     untested_platform: str | None = None
     may_store: bool = False  # it has a storage backend, or one could be attached
@@ -64,6 +65,10 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.ASKED_SHARDS: settings.shard_kv,
         features.WHOLE_PREFILL: not (settings.shard_kv and "prefill" in server.roles),
         features.GPU: server.on_gpu,
+        features.ASKED_DIR: settings.host_dir is not None,
+        features.NEIGHBOURED: server.dp_size > 1 or settings.host_dir is not None,
+        features.NO_CP: server.attn_cp_size == 1,
+        features.NAMED_WEIGHTS: features.STORAGE_CHECK not in settings.disabled,
         features.ONE_ROLE: len(server.roles) == 1,
         features.ONE_STAGE: server.pp_size == 1,
     }

@@ -16,6 +16,8 @@ KV_CHECKSUM, OLDER = "--disaggregation-enable-kv-checksum", f"SGLang before {FUL
 GPU, ASKED_SHARDS, WHOLE_PREFILL = "a GPU", "--dsv4-pools-shard-kv", "a prefill with whole pools"
 ONE_ROLE, ONE_STAGE = "servers that keep their role", "one pipeline stage"
 STORAGE = "a storage backend"
+ASKED_DIR, NEIGHBOURED = "--dsv4-pools-host-dir", "data parallelism or --dsv4-pools-host-dir"
+NO_CP, NAMED_WEIGHTS = "servers without context parallelism", "servers that keep storage-check"
 
 
 class Feature(NamedTuple):
@@ -69,6 +71,13 @@ EARLY_SEND = _declare("early-send", Feature("sending early", (PREFILL,), HANDOFF
 SHARD = _declare("shard", Feature("sharded KV", (ASKED_SHARDS,)))
 STORAGE_CHECK = _declare(
     "storage-check", Feature("tying stored pages to the weights", (STORAGE,), since=_OLDEST)
+)
+_SHARED_TIER = (HICACHE, ONE_STAGE, NO_CP, NAMED_WEIGHTS)
+NEIGHBOURS = _declare(
+    "neighbours", Feature("reading other ranks' host tiers", (*_SHARED_TIER, NEIGHBOURED), HOST)
+)
+HOST_DIR = _declare(
+    "host-dir", Feature("a host tier that outlives its server", (ASKED_DIR, *_SHARED_TIER), HOST)
 )
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

@@ -4,6 +4,7 @@ A new flag is one field of `Settings`. The server's parser, the variable and `ch
 """
 
 import argparse
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from sgl_dsv4_pools.config.features import (
     CHECKSUM,
     GATHER,
     HOST,
+    HOST_DIR,
     INDEXER,
     MAPPED,
     OPTIONAL_FEATURES,
@@ -65,6 +67,12 @@ def _mib(least: int, most: int) -> Parse:
     return lambda text, source: whole_number(text, f"{source} (MiB)", least, most)
 
 
+def _folder(text: str, source: str) -> str:
+    if not text.strip():
+        raise ConfigError(f"{source} is empty. Name a folder on a tmpfs, such as /dev/shm/dsv4.")
+    return os.path.expanduser(text.strip())
+
+
 def _layers(text: str, source: str) -> tuple[int, ...] | str:
     words = text.lower().replace(",", " ").split() or [""]
     if words == ["all"]:
@@ -105,6 +113,13 @@ class Settings:
         HOST,
         metavar="FRACTION",
         help="The share of host bytes reserved for SWA pages (default: stock SGLang's).",
+    )
+    host_dir: str | None = _flag(
+        "--dsv4-pools-host-dir",
+        _folder,
+        HOST_DIR,
+        metavar="DIR",
+        help="Keep the host tier in this folder of a tmpfs, where it outlives the server.",
     )
     indexer: bool = _flag(
         "--dsv4-pools-indexer",

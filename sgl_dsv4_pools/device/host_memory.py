@@ -5,6 +5,7 @@ kernel frees it with the last process that holds it, however that process ends.
 """
 
 import ctypes
+import fcntl
 import mmap
 import os
 import re
@@ -44,6 +45,10 @@ class Handle(NamedTuple):
 def create_file() -> Handle:
     descriptor = os.memfd_create(NAME)
     os.fchmod(descriptor, 0o600)
+    return handle_of(descriptor)
+
+
+def handle_of(descriptor: int) -> Handle:
     return Handle(os.getpid(), descriptor, os.fstat(descriptor).st_ino)
 
 
@@ -63,6 +68,7 @@ class HostMemory:
 
     def __init__(self, size: int, descriptor: int | None = None) -> None:
         self.size, self._shared = size, descriptor is not None
+        self.kept_file: int | None = None  # a descriptor, while a file with a name is filled
         self._pinned: list[torch.Tensor] = []
         private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         # Huge pages need an aligned address, which mmap does not promise.
@@ -71,6 +77,7 @@ class HostMemory:
         if descriptor is None:
             _map(self._address, size, _READ_WRITE, private | _MAP_FIXED, -1)
         else:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # for as long as it is mapped
             os.ftruncate(descriptor, size)
             _map(self._address, size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
         try:
@@ -152,9 +159,16 @@ class HostMemory:
         if self._shared:
             # Most machines give shared memory no huge pages, except by collapsing touched ones.
             for at in range(0, size, HUGE_PAGE_BYTES):
-                ctypes.memset(address + at, 0, 1)
+                self._touch(start + at, 1)
             _libc.madvise(address, size, _MADV_COLLAPSE)
-        ctypes.memset(address, 0, size)
+        self._touch(start, size)
+
+    def _touch(self, start: int, size: int) -> None:
+        if self.kept_file is None:
+            ctypes.memset(self._address + start, 0, size)
+        else:  # It may hold an earlier server's pages. In a full folder a touch would kill us.
+            os.posix_fallocate(self.kept_file, start, size)
+            self.bytes.numpy()[start : start + size : mmap.PAGESIZE].max()
 
 
 def _bound_to(nodes: Collection[int]) -> str:

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_parallel
 from sgl_dsv4_pools.compat import sglang_0_5
 from sgl_dsv4_pools.device import system_memory
 from sgl_dsv4_pools.device.collectives import GlooGroup
-from sgl_dsv4_pools.device.host_memory import Handle, HostMemory, create_file, open_file
+from sgl_dsv4_pools.device.host_memory import Handle, HostMemory, create_file, handle_of, open_file
 from sgl_dsv4_pools.geometry.host_budget import (
     HostPlan,
     HostRank,
@@ -27,6 +27,7 @@ class Ranks(GlooGroup):
     node: int = 0
     tp_group: int = 0  # equal on TP replicas, whose caches hold the same bytes
     replicas: int = 1  # data-parallel copies of the whole server
+    reclaimable_bytes: int = 0  # in the files of tiers whose servers have ended
 
     def groups(self) -> tuple[list[int], bool]:
         """This rank's TP replicas on its node, itself included, and whether any rank has one."""
@@ -37,7 +38,8 @@ class Ranks(GlooGroup):
 
     def agree(self, request: HostRequest, sizes: HostRank) -> HostPlan:
         """The one plan of the host tier that fits every rank."""
-        limits = {"limit_bytes": system_memory.memory_limit_bytes(), "free_bytes": free_bytes()}
+        free = free_bytes(self.reclaimable_bytes)
+        limits = {"limit_bytes": system_memory.memory_limit_bytes(), "free_bytes": free}
         ours = replace(sizes, node=self.node, replicas=self.replicas, **limits)
         every = [HostRank(**facts) for facts in self.all_gather_json(asdict(ours))]
         return plan_host(request, every)
@@ -54,9 +56,9 @@ def this_rank() -> Ranks:
     )
 
 
-def free_bytes() -> int:
+def free_bytes(reclaimable_bytes: int = 0) -> int:
     dram = min(sglang_0_5.available_host_bytes(), system_memory.available_dram_bytes())
-    return usable_bytes(dram, system_memory.memory_limit_bytes())
+    return usable_bytes(dram + reclaimable_bytes, system_memory.memory_limit_bytes())
 
 
 def share_memory(
@@ -65,8 +67,12 @@ def share_memory(
     size: int,
     nodes: Sequence[int] = (),
     pinned: Sequence[range] = (),
+    given_file: int | None = None,
 ) -> HostMemory | str:
-    """One region for the ranks of `group`, or why some rank could not have its own."""
+    """One region for the ranks of `group`, or why some rank could not have its own.
+
+    The first of them may give the descriptor of a file for it. A named file keeps its contents.
+    """
     share = group.index(ranks.index)
     handle: Handle | None = None
     descriptor: int | None = None
@@ -74,9 +80,11 @@ def share_memory(
 
     def create() -> None:
         nonlocal handle, descriptor
-        if len(group) > 1 and share == 0:
+        if given_file is not None:
+            handle = handle_of(os.dup(given_file))
+        elif len(group) > 1 and share == 0:
             handle = create_file()
-            descriptor = handle.descriptor
+        descriptor = handle and handle.descriptor
 
     def join() -> None:
         nonlocal descriptor, memory
@@ -84,6 +92,8 @@ def share_memory(
         if share > 0:
             descriptor = open_file(Handle(*leader))
         memory = HostMemory(size, descriptor)
+        if descriptor is not None and os.fstat(descriptor).st_nlink:
+            memory.kept_file = descriptor
         memory.placement = memory.place(nodes)
 
     def pin() -> None:
@@ -97,7 +107,7 @@ def share_memory(
         or ranks.attempt(pin)
     )
     if descriptor is not None:
-        os.close(descriptor)  # the mappings hold the memory, and nobody else can open it now
+        os.close(descriptor)  # the mappings hold the memory
     if failure is None:
         return memory
     if memory is not None:

@@ -17,6 +17,7 @@ class HostTierFeature(Feature):
     def hooks(self) -> Iterator[Hook]:
         context = self.context
         tier = self._tier = tier_of_this_rank(context.settings, context.off, context.metric_labels)
+        tier.files, tier.cache_class = context.tier_files, context.cache_class or HostCache
         if context.server.on_gpu:
             yield KVCacheConfigurator._profile_available_bytes, "AFTER", tier.less_pinning
         yield SizingFunctions.auto_size_hicache, "AROUND", tier.sizing
@@ -27,6 +28,7 @@ class HostTierFeature(Feature):
         tier, cache = self._tier, self.context.scheduler.tree_cache
         if not tier.is_decided or (tier.copy is not None and not isinstance(cache, HostCache)):
             raise bypassed("prefix cache", type(cache))
+        self.context.host_copy = tier.copy
         if tier.plan is None:
             self.context.turn_off(HOST, _WHY)
         if tier.copy is None or tier.copy.sizes.sharers == 1:

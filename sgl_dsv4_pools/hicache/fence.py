@@ -48,6 +48,10 @@ class Fence:
     def landed(self, kind: int, number: int) -> None:
         self._rows[self.share, kind] = number
 
+    def has_landed(self, kind: int, number: int) -> bool:
+        """On every rank."""
+        return self._rows[:, kind].min() >= number
+
     def settle(self, blocks: HostIds) -> None:
         """Wait until no rank is copying these blocks. A storage thread may call it."""
         for kind in (BACKUP, LOAD):
@@ -69,7 +73,7 @@ class Fence:
 
     def _wait(self, kind: int, number: int) -> None:
         deadline = time.monotonic() + TIMEOUT_S
-        while self._rows[:, kind].min() < number:
+        while not self.has_landed(kind, number):
             if time.monotonic() > deadline:
                 raise RanksDiverged(
                     f"dsv4-pools: rank {self._rows[:, kind].argmin()} of those that share the host "

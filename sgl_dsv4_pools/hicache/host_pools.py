@@ -81,9 +81,11 @@ class Blocks:
     def __init__(self, rows: torch.Tensor, first_number: int = 0, sharers: int = 1) -> None:
         self.rows, self.stretch = rows, max(ceil_div(len(rows), sharers), 1)
         self.first_number = first_number  # among all the blocks of a host copy
+        self.on_free: Callable[[HostIds | slice], None] = lambda numbers: None
         self.clear()
 
     def clear(self) -> None:
+        self.on_free(slice(self.first_number, self.first_number + len(self.rows)))
         self._free = self._stacked_in_turn(np.arange(len(self.rows)))
         self.num_free = self._num_stacked = len(self.rows)
 
@@ -94,7 +96,13 @@ class Blocks:
         self.num_free = self._num_stacked = self.num_free - count
         return self._free[self.num_free : self.num_free + count][::-1].copy()
 
+    def take_these(self, ids: HostIds) -> None:
+        free = self._free[: self.num_free]
+        self.num_free = self._num_stacked = self.num_free - len(ids)
+        self._free[: self.num_free] = free[~np.isin(free, ids)]
+
     def give_back(self, ids: HostIds) -> None:
+        self.on_free(ids + self.first_number)
         self._free[self.num_free : self.num_free + len(ids)] = ids
         self.num_free += len(ids)
 
@@ -140,11 +148,21 @@ class HostPool(LogicalHostPool):
     def alloc(self, need_size: int) -> torch.Tensor | None:
         if need_size > self.available_size():
             return None
-        taken = self.blocks.take(_whole_pages(need_size) * self.width).reshape(-1, self.width)
+        return self._hold(self.blocks.take(_whole_pages(need_size) * self.width))
+
+    def adopt(self, groups: Sequence[HostIds]) -> Sequence[torch.Tensor]:
+        """Allocate these very blocks. Returns the indices of each group."""
+        if not groups:
+            return []
+        self.blocks.take_these(ids := np.concatenate(groups))
+        return self._hold(ids).split([len(g) // self.width * LOGICAL_PAGE_TOKENS for g in groups])
+
+    def _hold(self, ids: HostIds) -> torch.Tensor:
+        taken = ids.reshape(-1, self.width)
         self.num_held += len(taken)
         if self.width > 1:
             self._by_first[taken[:, 0]] = taken
-        slots = torch.empty(need_size, dtype=torch.int64, device="cpu")
+        slots = torch.empty(len(taken) * LOGICAL_PAGE_TOKENS, dtype=torch.int64, device="cpu")
         firsts, by_page = torch.from_numpy(taken[:, :1]), slots.view(-1, LOGICAL_PAGE_TOKENS)
         torch.add(_PAGE_SLOTS, firsts, alpha=LOGICAL_PAGE_TOKENS, out=by_page)
         return slots
@@ -158,6 +176,14 @@ class HostPool(LogicalHostPool):
         """[pages, width]"""
         first = indices.numpy()[::LOGICAL_PAGE_TOKENS] // LOGICAL_PAGE_TOKENS
         return first[:, None] if self.width == 1 else self._by_first[first].astype(np.int64)
+
+    def block_numbers(self, indices: torch.Tensor) -> HostIds:
+        """Among all the blocks of the host copy, page after page."""
+        return self.blocks_of(indices).ravel() + self.blocks.first_number
+
+    def rows_of(self, indices: torch.Tensor) -> list[npt.NDArray[np.uint8]]:
+        rows = self.blocks.rows.numpy()
+        return [rows[block] for block in self.blocks_of(indices).ravel().tolist()]
 
 
 def _laid_out(buffers: Sequence[Buffer], rows: torch.Tensor) -> Iterator[Piece]:

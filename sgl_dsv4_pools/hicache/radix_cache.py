@@ -4,7 +4,8 @@ SGLang keeps one LRU order for each, and the tree is unchanged. We only choose w
 gives up its oldest entry. That choice reads no clock, so every rank makes the same one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
@@ -20,6 +21,7 @@ from sgl_dsv4_pools.hicache.metrics import HostMetrics
 FULL, SWA = ComponentType.FULL, ComponentType.SWA
 # SGLang evicts whole nodes until it has the tokens asked for, so this takes just the oldest.
 _ONE_NODE = 1
+HostLocks = list[tuple[int, object]]  # each node, with SGLang's receipt
 _IS_COUNTED = "_dsv4_pools_counted"  # on a request
 
 
@@ -57,19 +59,25 @@ class HostCache(UnifiedRadixCache):
         device_value: Tensor,
         comp_xfers: object,
         sidecar_xfers: object,
-        **options: object,
+        **options: Any,
     ) -> Tensor | None:
-        lock = None
+        locks = []
         if self.is_write_back and not len(device_value):
             # Only the SWA page is missing. Making room for it must not take the node's KV pages,
             # which SGLang sees as duplicates of the device's.
-            lock = self.inc_host_lock_ref(node_id).to_dec_params()
+            locks = self.lock_host(options.get("node_ids") or [node_id])
         try:
             # Sidecars name what storage holds. Our copies move a page whole.
             return super()._execute_kv_backup(node_id, device_value, comp_xfers, [], **options)
         finally:
-            if lock is not None:
-                self.dec_host_lock_ref(node_id, lock)
+            self.unlock_host(locks)
+
+    def lock_host(self, node_ids: Iterable[int]) -> HostLocks:
+        return [(each, self.inc_host_lock_ref(each).to_dec_params()) for each in node_ids]
+
+    def unlock_host(self, locks: HostLocks) -> None:
+        for node_id, receipt in locks:
+            self.dec_host_lock_ref(node_id, receipt)
 
     def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
         kv, swa = self.full_kv_pool_host, self.swa_kv_pool_host

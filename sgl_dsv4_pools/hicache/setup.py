@@ -27,7 +27,7 @@ from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
 from sgl_dsv4_pools.hicache.metrics import publish
 from sgl_dsv4_pools.hicache.radix_cache import HostCache, evicts_by_lru
 from sgl_dsv4_pools.hicache.settings import host_request, setting, unserved_storage, untested
-from sgl_dsv4_pools.hicache.shared_region import HostCopy, map_host_copy
+from sgl_dsv4_pools.hicache.shared_region import CopyFiles, HostCopy, map_host_copy
 from sgl_dsv4_pools.hicache.storage.objects import unserved_layout
 
 logger = logging.getLogger(__name__)
@@ -57,6 +57,8 @@ class HostTier(_DeepSeekV4Strategy):
         self.plan: HostPlan | None = None
         self.copy: HostCopy | None = None
         self.is_decided = False
+        self.files: CopyFiles | None = None
+        self.cache_class: type = HostCache
         self._more_alone = 0  # GPU bytes beyond the budget, were each rank to pin its own copy
 
     def less_pinning(self, available_bytes: int, *_: object, **__: object) -> int:
@@ -136,7 +138,9 @@ class HostTier(_DeepSeekV4Strategy):
             )
         else:
             reasons = self._unshared_because, self._no_exchange_because
-            self.copy = map_host_copy(ranks, self._request, sizes, self._buffers, *reasons)
+            self.copy = map_host_copy(
+                ranks, self._request, sizes, self._buffers, *reasons, self.files
+            )
             self.plan = self.copy.plan
             failure = self.copy.no_exchange_because or self.copy.unshared_because
             if failure and self._has_tried_exchange and not self._no_exchange_because:
@@ -167,7 +171,7 @@ class HostTier(_DeepSeekV4Strategy):
         self, stock: Callable[..., object], context: object, *, cache_class: type | None = None
     ) -> object:
         """Around `create_unified_radix_cache`."""
-        ours = HostCache if self.copy is not None else None
+        ours = self.cache_class if self.copy is not None else None
         return stock(context, cache_class=cache_class or ours)
 
     def matches(self, kvcache: object, components: object) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import time
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sgl_dsv4_pools.device import numa
 from sgl_dsv4_pools.device.host_memory import HostMemory
@@ -28,6 +28,16 @@ class HostCopy(NamedTuple):
     no_exchange_because: str | None = None
 
 
+class CopyFiles(Protocol):
+    """Puts a copy in a file that others can open."""
+
+    def reclaimable_bytes(self) -> int: ...
+    def open_pages(
+        self, ranks: Ranks, share: int, plan: HostPlan, sizes: HostRank, buffers: DeviceBuffers
+    ) -> int | None: ...
+    def give_up_folder(self, why: str) -> bool: ...
+
+
 def map_host_copy(
     ranks: Ranks,
     request: HostRequest,
@@ -35,9 +45,12 @@ def map_host_copy(
     buffers: DeviceBuffers,
     unshared_because: str | None,
     no_exchange_because: str | None,
+    files: CopyFiles | None = None,
 ) -> HostCopy:
     """One copy for a node's TP replicas, or one a rank where that cannot be."""
     device = buffers.device
+    if files:
+        ranks = replace(ranks, reclaimable_bytes=files.reclaimable_bytes())
     tp_replicas, anyone_shares = ranks.groups()
     rooms = numa.room_bytes()  # before the exchange, as no rank fills its copy until after it
     machines, numa_nodes = zip(
@@ -56,9 +69,13 @@ def map_host_copy(
         # Replicas' GPUs are not known here, and may be beside the same nodes.
         near, everyones = [numa_nodes[at] for at in group], here * ranks.replicas
         nodes = numa.stretch_nodes(near, everyones, size // len(group), rooms, numa.cpu_nodes())
-        memory = share_memory(ranks, group, size, nodes, pinned)
+        file = files.open_pages(ranks, share, plan, ours, buffers) if files else None
+        memory = share_memory(ranks, group, size, nodes, pinned, file)
         if isinstance(memory, str):
-            return memory
+            return mapped(group, pins_all) if files and files.give_up_folder(memory) else memory
+        if files:
+            memory.bytes[: ours.progress_bytes] = 0  # it may have an earlier server's counts
+            ranks.wait_for_all()
         placement = checked_placement(memory)
         return HostCopy(plan, ours, memory, share, placement, time.perf_counter() - started)
 

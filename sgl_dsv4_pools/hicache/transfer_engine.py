@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -45,6 +46,7 @@ class CopyEngine(L2TransferEngine):
         super().__init__("kernel")
         self._pools, self._num_layers = pools, num_layers
         self.fence, self._exchange, self._barrier_numbers = fence, exchange, count(1)
+        self._last_backup: tuple[int, torch.Event] = 0, _ClockEvent()  # its number, and its end
         # By pool, for each layer: the mirrors to copy before it, and their bytes a page.
         self._mirrors_before = [_mirrors_before(pool, num_layers) for pool in pools]
         self._bytes_before = [
@@ -69,6 +71,11 @@ class CopyEngine(L2TransferEngine):
     ) -> TransferCompletion:
         """It waits for all that the current stream holds, which includes `start_event`."""
         return self._submit(LOAD, transfers, self.host_to_device_stream, on_layer_done)
+
+    def backup_mark(self) -> Callable[[], bool]:
+        """Says whether the backups submitted until now have landed, on every rank."""
+        number, finish = self._last_backup
+        return partial(self.fence.has_landed, BACKUP, number) if self.fence else finish.query
 
     def _submit(
         self,
@@ -115,6 +122,8 @@ class CopyEngine(L2TransferEngine):
             self._count(self.fence, kind, number, stream)
         finish = self._mark(stream)
         self._keep(slots, stream)
+        if kind == BACKUP:
+            self._last_backup = number, finish
         return TransferCompletion(start, finish, True)
 
     def _stages(self, counts: Sequence[int]) -> Iterator[range]:

@@ -17,7 +17,7 @@ from sgl_dsv4_pools.compat.checksum import PDArgumentFunctions, allow_checksum
 from sgl_dsv4_pools.compat.decode import DataParallelController
 from sgl_dsv4_pools.compat.server import READY_ROUTE, Scheduler, ServerArgs, TokenizerManager
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
-from sgl_dsv4_pools.config.features import AFFINITY, CHECKSUM, PAIRING, POOLS
+from sgl_dsv4_pools.config.features import AFFINITY, CHECKSUM, HOST_DIR, PAIRING, POOLS
 from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
 from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -170,12 +170,17 @@ def _start_scheduler(
     start.finish()
 
 
-def _start_tokenizer(_: None, __: object, server_args: Any, *___: object, **____: object) -> None:
+def _start_tokenizer(_: None, tokenizer: Any, server_args: Any, *__: object, **___: object) -> None:
     settings = read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
     roles = frozenset({server_args.disaggregation_mode} - {"null"})
     kind = ServerKind(sglang.__version__, roles, server_args.disaggregation_transfer_backend)
     if settings.enabled and PAIRING not in reasons_off(settings, kind):
         _report_rejections()
+    if settings.host_dir and HOST_DIR not in settings.disabled:
+        from sgl_dsv4_pools.hicache.node.shutdown import stop_schedulers_gently
+
+        require_api([HOST_DIR], sglang.__version__)
+        stop_schedulers_gently(tokenizer)
 
 
 def _start_controller(

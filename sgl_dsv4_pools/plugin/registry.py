@@ -18,6 +18,8 @@ FEATURE_CLASSES = {
     features.WEIGHTS_CHECK: "pd.weights:WeightsCheck",
     features.HOST: "hicache.feature:HostTierFeature",
     features.STORAGE_CHECK: "hicache.storage.check:StorageCheckFeature",
+    features.NEIGHBOURS: "hicache.node.feature:NodeTierFeature",
+    features.HOST_DIR: "hicache.node.feature:NodeTierFeature",
     features.INDEXER: "indexer.hooks:IndexerFeature",
     features.WINDOW_FIT: "pools.swa_fit:SWAFit",
     features.RETRACTION: "pd.decode.retraction:Retractions",

@@ -47,12 +47,12 @@ class Startup:
         if features.POOLS in context.off:
             return
         asked_for = {features.SHARD} if context.settings.shard_kv else set()
-        for name in FEATURE_CLASSES:
-            if name in asked_for or name not in context.off:
-                try:
-                    self._features.append(make_feature(name, context))
-                except ImportError as error:
-                    raise api_check.moved([name], release, f"an import fails ({error})") from error
+        wanted = (name for name in FEATURE_CLASSES if name in asked_for or name not in context.off)
+        for name in {FEATURE_CLASSES[name]: name for name in wanted}.values():  # each class once
+            try:
+                self._features.append(make_feature(name, context))
+            except ImportError as error:
+                raise api_check.moved([name], release, f"an import fails ({error})") from error
         for feature in self._features:
             for hook in feature.hooks():
                 api_check.apply_hook(*hook)
@@ -106,6 +106,7 @@ def _this_server() -> ServerKind:
         decode_radix=getattr(disagg, "disaggregation_decode_enable_radix_cache", False),
         checksum=getattr(disagg, "disaggregation_enable_kv_checksum", False),
         dp_size=sglang_0_5.num_dp_ranks(get_parallel()),
+        attn_cp_size=get_parallel().attn_cp_size,
         pp_size=get_parallel().pp_size,
         on_gpu=device == "cuda",
         untested_platform=platform,

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+_GRACE_S = 30
 _Self = TypeVar("_Self", bound="Process")
 
 
@@ -90,6 +91,16 @@ class Process:
     def send_signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
+
+    def stop_gently(self) -> float:
+        """As Kubernetes stops a pod. Returns the seconds until it had ended, or was killed."""
+        began = time.monotonic()
+        os.kill(self.pid, signal.SIGTERM)
+        while self.is_running and time.monotonic() < began + _GRACE_S:
+            time.sleep(0.05)
+        seconds = time.monotonic() - began
+        self.stop()
+        return seconds
 
     def stop(self) -> None:
         """Kill the whole process group, and wait until it is gone."""

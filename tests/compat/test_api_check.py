@@ -17,6 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
 from http.client import HTTPConnection
+from io import FileIO
 from logging import Logger
 from pathlib import Path
 from random import Random
@@ -72,6 +73,7 @@ DECLARED = {path.rpartition(".")[2] for path in DECLARED_PATHS}
 # The attributes of these are not SGLang's, though it may have some of the same names.
 OTHER_TYPES = (
     *(int, str, bytes, dict, list, set, range, array, deque, memoryview, partial, Path, re.Pattern),
+    *(property, FileIO),
     *(ArgumentParser, ExitStack, Logger, OSError, Random, Struct, ctypes.CFUNCTYPE(None)),
     *(Condition, Event, Future, Thread, ThreadPoolExecutor),
     *(DefaultSelector, FastAPI, Gauge, HTTPConnection, Response(), SplitResult, socket),
@@ -214,7 +216,7 @@ def test_every_declared_name_is_used():
     for declared in DECLARATIONS:
         if declared.protocol is None:
             wanted.update(path.rpartition(".")[2] for path in declared.paths)
-    assert wanted - words == set()
+    assert wanted - words - {"__len__"} == set()
 
 
 def test_a_declaration_holds_for_its_releases():

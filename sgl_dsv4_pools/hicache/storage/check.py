@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -46,7 +47,8 @@ class StorageCheckFeature(Feature):
         return self._check.hooks()
 
     def start(self) -> None:
-        if not self._check.start():
+        self.context.sole_author = self._check.sole_author
+        if not self._check.start(names_weights_anyway=self.context.tier_files is not None):
             self.context.turn_off(STORAGE_CHECK, f"for {STORAGE}")
 
 
@@ -58,6 +60,7 @@ class StorageCheck:
         self._flushed_at: int | None = None  # the count of forward passes, while it may be empty
         self._is_in_session = self._has_loaded = False
         self._nobody = Author(secrets.token_hex(), may_own=False)
+        self._sole_authors: dict[tuple[int, ...], str | None] = {}
         self._scheduler_thread = threading.current_thread()
 
     def hooks(self) -> Iterator[Hook]:
@@ -69,10 +72,11 @@ class StorageCheck:
         yield StorageUpdater.begin_weight_update, "AFTER", self._began_session
         yield StorageUpdater.end_weight_update, "AFTER", self._ended_session
 
-    def start(self) -> bool:
+    def start(self, names_weights_anyway: bool = False) -> bool:
         """Every rank calls it before its first request. False if there can never be a backend."""
         controller: Any = getattr(self._scheduler.tree_cache, "cache_controller", None)
-        if controller is None or not getattr(controller, "takes_storage", True):
+        takes_storage = controller is not None and getattr(controller, "takes_storage", True)
+        if not (takes_storage or (controller and names_weights_anyway)):
             return False
         ranks = this_rank()
         began, self._names = time.perf_counter(), WeightNames(ranks.world)
@@ -89,32 +93,46 @@ class StorageCheck:
         )
         if controller.storage_backend is not None:
             self._attached(None, controller)
-        return True
+        return takes_storage
+
+    def sole_author(self) -> str | None:
+        """The name of the cache's weights and format, unless several sets of weights made it."""
+        if self._names is None or self._is_in_session:
+            return None
+        if (versions := tuple(self._versions)) not in self._sole_authors:
+            if (author := self._named(may_wait=False)) is self._nobody:
+                return None
+            self._sole_authors[versions] = author.name if author.may_own else None
+        return self._sole_authors[versions]
+
+    @cached_property
+    def _cache_format(self) -> str:
+        layout = self._scheduler.token_to_kv_pool_allocator.get_kvcache().layout
+        return name_of([_format_of(layout), _numbers_of(self._scheduler.model_config.hf_config)])
 
     def _attached(self, _: None, controller: StorageController, *__: object, **___: object) -> None:
         if self._names is None:
             return
-        layout = self._scheduler.token_to_kv_pool_allocator.get_kvcache().layout
-        config = self._scheduler.model_config.hf_config
-        cache_format = name_of([_format_of(layout), _numbers_of(config)])
         hashes_pairs = self._scheduler.tree_cache.tree_core.is_eagle
         marker = marker_of(controller, "pairs" if hashes_pairs else "tokens")
         controller.storage_backend = KeyedBackend.around(
-            controller.storage_backend, marker, lambda: self._author(cache_format)
+            controller.storage_backend, marker, self._author
         )
 
-    def _author(self, cache_format: str) -> Author:
+    def _author(self) -> Author:
         """An update that flushes nothing leaves the cache with pages of both weights."""
-        assert self._names
         if self._is_in_session:
             return self._nobody
         self._flushed_at = None  # a read fills the cache with no forward pass
-        may_wait = threading.current_thread() is not self._scheduler_thread
+        return self._named(may_wait=threading.current_thread() is not self._scheduler_thread)
+
+    def _named(self, may_wait: bool) -> Author:
+        assert self._names
         stated = (self._names.name(version, may_wait) for version in self._versions)
         names = [name for name, _ in groupby(stated)]
         if None in names:
             return self._nobody
-        return Author(name_of([cache_format, *names]), may_own=len(names) == 1)
+        return Author(name_of([self._cache_format, *names]), may_own=len(names) == 1)
 
     def _flushed(self, has_flushed: bool, *_: object, **__: object) -> None:
         if has_flushed:

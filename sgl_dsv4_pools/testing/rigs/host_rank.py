@@ -15,10 +15,12 @@ from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.mem_cache import common, registry
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
+from sglang.srt.mem_cache.cpp_utils.native_hash import get_native_hash
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hicache_auto_size import auto_size_hicache
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from sgl_dsv4_pools.compat.api_check import apply_hook
@@ -29,11 +31,16 @@ from sgl_dsv4_pools.geometry.host_budget import HostPlan, HostRequest
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
+from sgl_dsv4_pools.hicache.node.cache import NodeCache
+from sgl_dsv4_pools.hicache.node.files import TierFiles
+from sgl_dsv4_pools.hicache.node.folder import TierFolder
+from sgl_dsv4_pools.hicache.node.hashes import chained_hashes
+from sgl_dsv4_pools.hicache.node.tier import NodeTier
 from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.hicache.setup import HostTier
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.rigs import runtime
-from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, Prompt, Served
+from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, NodePlace, Prompt, Served
 
 _KEPT_BYTES = 64  # of each page, in a tier that only replays
 
@@ -43,6 +50,8 @@ class HostRankBench:
         self.spec, self._served = spec, 0
         self.cache: Any = None
         self.tier: Any = None
+        self.node: NodeTier | None = None
+        self.author = "weights"
         self.no_exchange_because = "for a GPU" if spec.device == "cpu" else None
         flags = ["--enable-hierarchical-cache", *spec.flags]
         if spec.device == "cpu":  # the only copy that stock SGLang can make there
@@ -70,8 +79,13 @@ class HostRankBench:
     def _host_pages(self, stock: Any, **arguments: Any) -> tuple[int, int, int]:
         return stock(**arguments) if self._plan is None else (*self._plan[:2], self._plan.pages)
 
-    def start(self, ours: bool, request: Any = None, tp_group: int = 0) -> HostPlan:
-        """Build a cache. `request` is a `HostRequest` for ours, or a `HostPlan` for either."""
+    def start(
+        self, ours: bool, request: Any = None, tp_group: int = 0, place: NodePlace | None = None
+    ) -> HostPlan:
+        """Build a cache. `request` is a `HostRequest` for ours, or a `HostPlan` for either.
+
+        With a `place`, ours reads its neighbours' host tiers.
+        """
         self.stop()
         context = runtime.cache_context(
             self._server_args,
@@ -84,21 +98,28 @@ class HostRankBench:
         )
         params = context.params
         self._plan = request if isinstance(request, HostPlan) else None
-        with self._ours(request, tp_group, params) if ours else unlimited_host_memory():
-            cache_class = HostCache if ours else None
+        world = dist.group.WORLD if self.spec.world_size > 1 else None
+        ranks = _PlannedRanks(world, tp_group=tp_group, plan=self._plan)
+        files = place and _files_at(place)
+        with self._ours(request, ranks, params, files) if ours else unlimited_host_memory():
+            cache_class = NodeCache if files else HostCache if ours else None
             self.cache = registry.create_unified_radix_cache(context, cache_class=cache_class)
+        if files:
+            get_native_hash.register(RadixKey, chained_hashes)
+            self.node = NodeTier(self.cache, self.tier.copy, files, lambda: self.author)
+            if reason := self.node.start(ranks, reads_neighbours=True):
+                raise RuntimeError(reason)
         if ours:
             return self.tier.plan
         pools = (self.cache.full_kv_pool_host, self.cache.swa_kv_pool_host)
         return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS for pool in pools))
 
     @contextmanager
-    def _ours(self, request: Any, tp_group: int, params: Any) -> Any:
-        world = dist.group.WORLD if self.spec.world_size > 1 else None
-        ranks = _PlannedRanks(world, tp_group=tp_group, plan=self._plan)
+    def _ours(self, request: Any, ranks: Ranks, params: Any, files: TierFiles | None) -> Any:
         tier_class = HostTier if self.spec.copies_bytes else _HollowTier
         request = HostRequest() if self._plan else request
         self.tier = tier_class(request, lambda: ranks, None, self.no_exchange_because)
+        self.tier.files = files
         assembler.register_stack_strategy(self.tier)
         try:
             with self.tier.sizing(auto_size_hicache, params, None, enabled=True):
@@ -111,7 +132,7 @@ class HostRankBench:
             self.cache.release_host_resources()
             for entry in self.cache.host_pool_group.entries:  # the cache lives on in `atexit`
                 entry.host_pool.__dict__.clear()
-        self.cache = None
+        self.cache = self.node = None
 
     def memory_bytes(self) -> int:
         """Resident memory, a shared page counted in equal parts by those that map it."""
@@ -150,7 +171,11 @@ class HostRankBench:
         if session:
             req.session_id = session
             req.session_generation = cache.ensure_session_generation(session)
+        if self.node:
+            self.node.note_arrival(req)
         cache.check_hicache_events()
+        while self.node and self.node.imports.holds(req):
+            self.step()
         req.init_next_round_input(cache)
         on_device = req.prefix_len
         if req.needs_host_load_back():
@@ -181,6 +206,10 @@ class HostRankBench:
         cache.check_hicache_events()
         return Served(len(prompt), on_device, cached - on_device)
 
+    def step(self) -> None:
+        """As a scheduler that has no batch to run."""
+        self.cache.check_hicache_events()
+
     def _extend(self, req: Any, row: torch.Tensor, allocated: int, end: int) -> int:
         allocator = self.cache.token_to_kv_pool_allocator
         tokens = ceil_div(end, LOGICAL_PAGE_TOKENS) * LOGICAL_PAGE_TOKENS - allocated
@@ -195,6 +224,11 @@ class HostRankBench:
             row[allocated : allocated + tokens] = slots
         req.kv.set_row_len(end)
         return allocated + tokens
+
+
+def _files_at(place: NodePlace) -> TierFiles:
+    host_dir = TierFolder.given(place.host_dir, "the host folder") if place.host_dir else None
+    return TierFiles(host_dir, TierFolder(place.launch), "model", place.rank, {})
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,14 @@ class HostSpec:
     backend: None = None
 
 
+class NodePlace(NamedTuple):
+    """Where a DP rank and its neighbours find each other."""
+
+    launch: Path
+    rank: int = 0
+    host_dir: Path | None = None
+
+
 class Served(NamedTuple):
     tokens: int
     from_device: int
