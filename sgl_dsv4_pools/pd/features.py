@@ -8,7 +8,7 @@ from sgl_dsv4_pools.compat.api_check import Hook, StartupError
 from sgl_dsv4_pools.compat.connectors import PDFunctions
 from sgl_dsv4_pools.compat.feature import Context, Feature, bypassed
 from sgl_dsv4_pools.compat.server import KVCacheConfigurator, SchedulerState
-from sgl_dsv4_pools.config.features import HANDOFF, PAIRING
+from sgl_dsv4_pools.config.features import GATHER, HANDOFF, PAIRING
 from sgl_dsv4_pools.pd.connectors import manager_class
 from sgl_dsv4_pools.pd.hooks import hooks_of
 from sgl_dsv4_pools.pd.options import add_description, options_of

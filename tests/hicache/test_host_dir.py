@@ -153,9 +153,7 @@ def test_after_sigkill_what_had_reached_the_host_still_hits(cleanup, tmp_path, r
     time.sleep(0.15)
     killed[0].stop()
     serve_at(ended, place)
-    assert all(
-        found <= hit for found, hit in zip(hits(ended, ranks[1]), HITS, strict=True)
-    )
+    assert all(found <= hit for found, hit in zip(hits(ended, ranks[1]), HITS, strict=True))
     assert "found 0 tokens" not in ended[0].log
 
 
