@@ -6,7 +6,8 @@ from pathlib import Path
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.planning.replay.decode import busiest, by_prefix
+from sgl_dsv4_pools.planning.replay.dealing import by_decode_router, in_turn
+from sgl_dsv4_pools.planning.replay.decode import busiest
 from sgl_dsv4_pools.planning.replay.traces import Turn
 from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, prompts_of
 from sgl_dsv4_pools.testing.rigs.process_object import Peer
@@ -21,7 +22,7 @@ def measure_bytes(
     shape: ModelShape, turns: Sequence[Turn], pages: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
     """A one-layer model stands in, with `pages` on each rank."""
-    layout, dealt = Layout(shape), by_prefix(turns, _DP)
+    layout, dealt = Layout(shape), by_decode_router(turns, _DP)
     whole = sum(layout.transfer_bytes(turn.prompt_tokens) for turn in turns)
     spec = HostSpec(ModelShape((128,)), pages, _SWA_PAGES, folder / "decode")
     with Peer("decode", RANK, spec, folder) as rank:
@@ -33,10 +34,10 @@ def measure_bytes(
                 name, "MiB", whole / _MIB, (whole - unsent * layout.page_bytes) / _MIB, None
             )
 
-        in_turn = [turns[at::_DP] for at in range(_DP)]
+        round_robin = in_turn(turns, _DP)
         return [
             sent("bytes/agentic", [turns]),
             sent("bytes/agentic-dp", dealt),
-            sent("bytes/agentic-dp-round-robin", in_turn),
-            Case("busiest-rank/agentic-dp", "x mean", busiest(in_turn), busiest(dealt), None),
+            sent("bytes/agentic-dp-round-robin", round_robin),
+            Case("busiest-rank/agentic-dp", "x mean", busiest(round_robin), busiest(dealt), None),
         ]

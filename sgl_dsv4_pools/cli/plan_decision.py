@@ -57,6 +57,7 @@ _PURPOSES = {
     features.RETRACTION: "keeps a retracted request in host memory, to resume it",
     features.DECODE_CACHE: "keeps prefixes, so that they are not sent again",
     features.AFFINITY: "returns a conversation to its DP rank",
+    features.PREFILL_AFFINITY: "prefills on the DP rank that has the prefix, if none is named",
     features.WINDOW_FIT: "keeps a long prompt from hanging on a small SWA pool",
     features.HOST: "gives HiCache one pool for all pages, and faster loads",
     features.HOST_SHARING: "keeps one host copy for a TP group, not one a rank",

@@ -1,12 +1,12 @@
-"""Decode's queues: its prefix cache, its retractions, and the choice of a DP rank."""
+"""Decode's queues: its prefix cache and its retractions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from sgl_dsv4_pools.compat.api_check import describes, requires
 from sgl_dsv4_pools.compat.connectors import KVManager
 from sgl_dsv4_pools.compat.pools import SWATokenToKVPoolAllocator
-from sgl_dsv4_pools.config.features import AFFINITY, DECODE_CACHE, RETRACTION, STORAGE_CHECK
+from sgl_dsv4_pools.config.features import DECODE_CACHE, RETRACTION, STORAGE_CHECK
 
 _QUEUE = "srt.disaggregation.decode.DecodePreallocQueue"
 
@@ -106,17 +106,3 @@ class RetractionScheduler(Protocol):
 
     def _get_new_prebuilt_batch(self, running_batch: object) -> object: ...
     def pause_generation(self, recv_req: object) -> None: ...
-
-
-@describes("srt.managers.io_struct.", needed_by=(AFFINITY,))
-class TokenizedGenerateReqInput(Protocol):
-    input_ids: Sequence[int] | None
-    routed_dp_rank: int | None
-
-
-@describes("srt.managers.data_parallel_controller.", needed_by=(AFFINITY,))
-class DataParallelController(Protocol):
-    dispatching: Callable[[TokenizedGenerateReqInput], None]
-
-    def constructor(self, server_args: object, *rest: object) -> None: ...
-    def _routable_workers(self) -> list[int]: ...

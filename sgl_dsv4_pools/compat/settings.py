@@ -28,6 +28,9 @@ requires(
     needed_by=(POOLS,),
 )
 requires("srt.utils", "is_hip", needed_by=(POOLS,))
+requires(
+    _VARIABLES, "SGLANG_RUST_SERVER SGLANG_RADIX_FORCE_MISS", needed_by=(POOLS,), since=FULL_RELEASE
+)
 requires(f"{_FIELDS}.device.Device", "device use_ray", needed_by=(POOLS,))
 requires(
     _DISAGG,

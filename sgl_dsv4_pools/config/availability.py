@@ -24,6 +24,8 @@ class ServerKind:
     on_gpu: bool = True
     untested_platform: str | None = None
     may_store: bool = False  # it has a storage backend, or one could be attached
+    reuses_prefixes: bool = True
+    rust_server: bool = False
 
 
 def refuse_unavailable(settings: Settings, release: str) -> None:
@@ -64,7 +66,9 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.ASKED_SHARDS: settings.shard_kv,
         features.WHOLE_PREFILL: not (settings.shard_kv and "prefill" in server.roles),
         features.GPU: server.on_gpu,
-        features.ONE_ROLE: len(server.roles) == 1,
+        features.ONE_ROLE: len(server.roles) <= 1,
+        features.RADIX: server.reuses_prefixes,
+        features.CONTROLLER: not server.rust_server,
         features.ONE_STAGE: server.pp_size == 1,
     }
     rules = (

@@ -15,7 +15,8 @@ DECODE_RADIX, DP = "--disaggregation-decode-enable-radix-cache", "data paralleli
 KV_CHECKSUM, OLDER = "--disaggregation-enable-kv-checksum", f"SGLang before {FULL_RELEASE}"
 GPU, ASKED_SHARDS, WHOLE_PREFILL = "a GPU", "--dsv4-pools-shard-kv", "a prefill with whole pools"
 ONE_ROLE, ONE_STAGE = "servers that keep their role", "one pipeline stage"
-STORAGE = "a storage backend"
+STORAGE, RADIX = "a storage backend", "servers that reuse prefixes"
+CONTROLLER = "SGLang's Python server"  # the Rust one has a listener for each DP rank
 
 
 class Feature(NamedTuple):
@@ -56,6 +57,14 @@ DECODE_CACHE = _declare(
 )
 AFFINITY = _declare(
     "affinity", Feature("routing by prefix", (DECODE, ONE_ROLE, DECODE_RADIX, DP), DECODE_CACHE)
+)
+PREFILL_AFFINITY = _declare(
+    "prefill-affinity",
+    Feature(
+        "routing prefill by prefix",
+        (PREFILLING, DP, ONE_ROLE, RADIX, CONTROLLER),
+        needs_backend=True,
+    ),
 )
 LAYOUT_CHECK = _declare(
     "layout-check", Feature("the layout check", (PD, OLDER), PAIRING, True, since=_OLDEST)

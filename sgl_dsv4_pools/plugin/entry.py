@@ -14,10 +14,10 @@ import sglang
 from sgl_dsv4_pools.compat import dynamo
 from sgl_dsv4_pools.compat.api_check import StartupError, apply_hook, path_of, require_api
 from sgl_dsv4_pools.compat.checksum import PDArgumentFunctions, allow_checksum
-from sgl_dsv4_pools.compat.decode import DataParallelController
+from sgl_dsv4_pools.compat.routing import DataParallelController, RoomBootstrapServer
 from sgl_dsv4_pools.compat.server import READY_ROUTE, Scheduler, ServerArgs, TokenizerManager
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
-from sgl_dsv4_pools.config.features import AFFINITY, CHECKSUM, PAIRING, POOLS
+from sgl_dsv4_pools.config.features import CHECKSUM, PAIRING, POOLS, PREFILL_AFFINITY
 from sgl_dsv4_pools.config.flags import Settings, add_flags, given_flags, read_settings
 from sgl_dsv4_pools.config.releases import gets_every_feature
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -66,6 +66,8 @@ def _launch_settings(flags: dict[str, str]) -> Settings:
                 and not {PAIRING, CHECKSUM} & settings.disabled
             ):
                 _allow_checksum()
+            if gets_every_feature(sglang.__version__) and PREFILL_AFFINITY not in settings.disabled:
+                _follow_bootstrap_server()
     except ConfigError as error:
         raise SystemExit(f"dsv4-pools: {error}") from None
     except StartupError as error:
@@ -80,6 +82,11 @@ def _serve_descriptions() -> None:
     from sgl_dsv4_pools.pd.bootstrap import add_routes
 
     apply_hook(CommonKVBootstrapServer._setup_routes, "AFTER", add_routes)
+
+
+@cache
+def _follow_bootstrap_server() -> None:
+    apply_hook(RoomBootstrapServer.run, "BEFORE", _start_bootstrap_server)
 
 
 def _serve_under_dynamo() -> None:
@@ -150,7 +157,7 @@ def _start_scheduler(
     *args: object,
     **kwargs: object,
 ) -> None:
-    settings = read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
+    settings = _settings_of(server_args)
     if not settings.enabled:
         init(scheduler, server_args, *args, **kwargs)
         return
@@ -171,7 +178,7 @@ def _start_scheduler(
 
 
 def _start_tokenizer(_: None, __: object, server_args: Any, *___: object, **____: object) -> None:
-    settings = read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
+    settings = _settings_of(server_args)
     roles = frozenset({server_args.disaggregation_mode} - {"null"})
     kind = ServerKind(sglang.__version__, roles, server_args.disaggregation_transfer_backend)
     if settings.enabled and PAIRING not in reasons_off(settings, kind):
@@ -181,20 +188,23 @@ def _start_tokenizer(_: None, __: object, server_args: Any, *___: object, **____
 def _start_controller(
     _: None, controller: DataParallelController, server_args: Any, *__: object, **___: object
 ) -> None:
-    settings = read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
-    if not settings.enabled:
-        return
-    kind = ServerKind(
-        sglang.__version__,
-        frozenset({server_args.disaggregation_mode}),
-        decode_radix=getattr(server_args, "disaggregation_decode_enable_radix_cache", False),
-        dp_size=2,  # or more, or there would be no controller
-    )
-    if AFFINITY not in reasons_off(settings, kind):
-        from sgl_dsv4_pools.routing.controller import route_by_prefix
+    settings = _settings_of(server_args)
+    if settings.enabled and gets_every_feature(sglang.__version__):
+        from sgl_dsv4_pools.plugin.routing import start_controller
 
-        require_api([AFFINITY], sglang.__version__)
-        route_by_prefix(controller)
+        start_controller(controller, settings)
+
+
+def _start_bootstrap_server(server: RoomBootstrapServer) -> None:
+    from sglang.srt.runtime_context import get_server_args
+
+    from sgl_dsv4_pools.plugin.routing import start_bootstrap_server
+
+    start_bootstrap_server(server, _settings_of(get_server_args()))
+
+
+def _settings_of(server_args: object) -> Settings:
+    return read_settings(getattr(server_args, _FLAGS_ATTRIBUTE, {}), os.environ)
 
 
 def _given_fraction(server_args: ServerArgs) -> float | None:

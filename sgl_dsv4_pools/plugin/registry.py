@@ -8,7 +8,7 @@ import pkgutil
 from sgl_dsv4_pools.compat.feature import Context, Feature
 from sgl_dsv4_pools.config import features
 
-# The features that are not here are parts of one that is, and `affinity` runs in another process.
+# The features that are not here are parts of one that is, or run in the DP controller.
 FEATURE_CLASSES = {
     features.POOLS: "pools.features:Pools",
     features.HANDOFF: "pd.features:KVTransfer",

@@ -4,6 +4,7 @@ import logging
 
 import sglang
 from sglang.srt.configs.model_config import is_deepseek_v4
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import (
     get_device,
     get_disagg,
@@ -20,7 +21,7 @@ from sgl_dsv4_pools.compat.server import Scheduler, patch_release
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
 from sgl_dsv4_pools.config.flags import Settings
-from sgl_dsv4_pools.config.releases import TESTED_RELEASES
+from sgl_dsv4_pools.config.releases import TESTED_RELEASES, gets_every_feature
 from sgl_dsv4_pools.plugin.registry import FEATURE_CLASSES, make_feature
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 class Startup:
     def __init__(self, settings: Settings, scheduler: Scheduler) -> None:
-        server = _this_server()
+        server = this_server()
         off = reasons_off(settings, server)
         self._context = Context(settings, server, scheduler, off, _rank_labels())
         self._features: list[Feature] = []
@@ -90,11 +91,13 @@ class Startup:
             gauge.labels(**labels, feature=feature).set(feature not in context.off)
 
 
-def _this_server() -> ServerKind:
+def this_server() -> ServerKind:
     disagg, device = get_disagg(), get_device().device
     both = frozenset({"prefill", "decode"})
     roles = both & {disagg.disaggregation_mode}
     platform = "ROCm" if is_hip() else None if device in ("cuda", "cpu") else device.upper()
+    is_full = gets_every_feature(sglang.__version__)
+    always_misses = is_full and envs.SGLANG_RADIX_FORCE_MISS.get()
     return ServerKind(
         release=sglang.__version__,
         roles=both if roles and getattr(disagg, "enable_pd_role_switch", False) else roles,
@@ -110,6 +113,8 @@ def _this_server() -> ServerKind:
         on_gpu=device == "cuda",
         untested_platform=platform,
         may_store=get_memory().enable_hierarchical_cache,
+        reuses_prefixes=not (get_memory().disable_radix_cache or always_misses),
+        rust_server=is_full and envs.SGLANG_RUST_SERVER.get(),
     )
 
 

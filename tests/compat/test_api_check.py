@@ -83,6 +83,7 @@ OF_OTHER_LIBRARIES = {
     *("_replace", "_asdict", "_max_workers", "mmap", "at_once"),  # Python's, libc's and the relay's
     *("id", "location", "pci_bus_id", "uuid", "function", "num_warps"),  # CUDA's and Triton's
     *("available", "fd", "agent", "architectures"),  # psutil's, NIXL's and Transformers'
+    "handler",  # aiohttp's
 }
 # Reading these is their check. The first asks the GPU, and no server loads the sharding library.
 READ_AT_START = {"is_sm120", "_sm120_sparse_decode_fwd", "flash_mla_sparse_decode_triton"}
@@ -168,9 +169,9 @@ def test_every_name_that_we_use_is_declared():
 @pytest.mark.parametrize(
     ("source", "name"),
     [
-        ("req.fill_ids_of_ours, req.lora_id", "lora_id"),
-        ("req.lora_id = None", "lora_id"),
-        ("getattr(req, 'lora_id', None)", "lora_id"),
+        ("req.fill_ids_of_ours, req.routing_key", "routing_key"),
+        ("req.routing_key = None", "routing_key"),
+        ("getattr(req, 'routing_key', None)", "routing_key"),
         ("req._never_heard_of", "_never_heard_of"),
         ("get_memory().radix_eviction_policy", "radix_eviction_policy"),
         ("from sglang.srt.utils import is_npu", "sglang.srt.utils.is_npu"),

@@ -16,7 +16,7 @@ from sgl_dsv4_pools.config.features import FEATURES
 from sgl_dsv4_pools.config.releases import is_at_least
 from sgl_dsv4_pools.device.ranks import this_rank
 from sgl_dsv4_pools.hicache.storage.markers import MooncakeMarker, marker_of
-from sgl_dsv4_pools.plugin.start import _this_server
+from sgl_dsv4_pools.plugin.start import this_server
 
 IS_OLDEST = sglang.__version__ == "0.5.21"
 DP_ATTENTION = "--dp-size=4 --enable-dp-attention" if IS_OLDEST else "--attn-dp-size=4"
@@ -32,7 +32,7 @@ def test_dp_ranks_are_counted_once(flags, replicas):
     world = SimpleNamespace(world_size=4, cpu_group=None)
     attn_tp = SimpleNamespace(ranks=[0])
     with runtime_context.get_parallel().override(world_group=world, attn_tp_group=attn_tp):
-        assert (this_rank().replicas, _this_server().dp_size) == (replicas, 4)
+        assert (this_rank().replicas, this_server().dp_size) == (replicas, 4)
 
 
 def test_every_feature_of_this_release_finds_the_names_that_it_uses():

@@ -4,12 +4,13 @@ import pytest
 
 from sgl_dsv4_pools import ConfigError
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off, refuse_unavailable
-from sgl_dsv4_pools.config.features import FEATURES
+from sgl_dsv4_pools.config.features import CONTROLLER, FEATURES, RADIX
 from sgl_dsv4_pools.config.flags import Settings
 from sgl_dsv4_pools.config.sglang_settings import CHANGES
 
 PREFILL = ServerKind("1.0.1", frozenset({"prefill"}))
 DECODE = ServerKind("1.0.1", frozenset({"decode"}))
+ROUTED = ServerKind("1.0.1", dp_size=2)
 PAIRS = "pairing weights-check"
 HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
 
@@ -68,6 +69,15 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
             replace(DECODE, decode_radix=True, dp_size=2),
             "pools best-fit decode-cache affinity",
             "--dsv4-pools-disable",
+        ),
+        ({}, ROUTED, "pools window-fit prefill-affinity", "for PD decode"),
+        ({}, replace(ROUTED, reuses_prefixes=False), "pools window-fit", f"for {RADIX}"),
+        ({}, replace(ROUTED, rust_server=True), "pools window-fit", f"for {CONTROLLER}"),
+        (
+            {"disabled": {"handoff", "pairing", "best-fit"}},
+            replace(ROUTED, roles=frozenset({"prefill", "decode"})),
+            "pools window-fit",
+            "for servers that keep their role",
         ),
         (
             {"disabled": {"handoff"}},

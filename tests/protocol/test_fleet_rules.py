@@ -1,6 +1,3 @@
-import random
-from collections import Counter
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +6,6 @@ from sgl_dsv4_pools.compat.failures import sglang_cause
 from sgl_dsv4_pools.protocol.canary import Canary, locate, syndromes
 from sgl_dsv4_pools.protocol.causes import Cause, stated_cause
 from sgl_dsv4_pools.protocol.readiness import Peers, why_not_ready
-from sgl_dsv4_pools.routing.prefix_router import PrefixRouter
 
 NAMES = [f"c4/{layer}" for layer in range(150)]
 digests = st.lists(st.integers(0, 2**64 - 1), min_size=2, max_size=len(NAMES))
@@ -68,25 +64,3 @@ def test_a_canary_is_known_by_its_prompt(prompt):
     assert Canary.of(prompt) is None
     assert Canary.of(canary.marked(prompt)) == canary
     assert len(canary.marked(prompt)) == len(prompt)
-
-
-def prefixes(talk, steps, shared=2):
-    return [("system" if step < shared else talk, step) for step in range(steps)]
-
-
-def test_conversations_return_though_they_share_a_system_prompt():
-    router, rng, last, moves, loads = PrefixRouter(), random.Random(0), {}, 0, Counter()
-    for _ in range(4000):
-        rank = router.pick(prefixes(talk := rng.randrange(64), 20), 40_000, range(8))
-        moves += last.setdefault(talk, rank) != rank
-        last[talk] = rank
-        loads[rank] += 1
-    assert moves < 200
-    assert max(loads.values()) < 1.25 * 500
-
-
-def test_one_hot_prompt_is_spread_and_a_rank_that_leaves_gets_none():
-    router = PrefixRouter()
-    loads = Counter(router.pick(prefixes("hot", 20), 40_000, range(4)) for _ in range(2000))
-    assert max(loads.values()) < 1.25 * 500
-    assert {router.pick(prefixes("hot", 20), 40_000, [0, 2]) for _ in range(200)} == {0, 2}

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from sgl_dsv4_pools.config.features import AFFINITY
 from sgl_dsv4_pools.planning.replay.curve import Workers, caches_with_host
+from sgl_dsv4_pools.planning.replay.dealing import by_decode_router, in_turn, over_mean
 from sgl_dsv4_pools.planning.replay.model import Replay
 from sgl_dsv4_pools.planning.replay.ranks import sampled
 from sgl_dsv4_pools.planning.replay.traces import Turn
 from sgl_dsv4_pools.planning.replay.traffic import Traffic
-from sgl_dsv4_pools.routing.prefix_router import STEP_PAGES, PrefixRouter
 
 
 class Saving(NamedTuple):
@@ -19,25 +19,8 @@ class Saving(NamedTuple):
     busiest_rank: float  # its prompt tokens, over the mean
 
 
-def by_prefix(turns: Sequence[Turn], num_ranks: int) -> list[list[Turn]]:
-    """Each DP rank's turns, as decode's controller deals them."""
-    if num_ranks == 1:
-        return [list(turns)]
-    router, ranks = PrefixRouter(), range(num_ranks)
-    dealt: list[list[Turn]] = [[] for _ in ranks]
-    for turn in turns:
-        prefixes = [
-            (branch, step)
-            for branch, stop in turn.path()
-            for step in range(branch.start // STEP_PAGES, stop // STEP_PAGES)
-        ]
-        dealt[router.pick(prefixes, turn.prompt_tokens, ranks)].append(turn)
-    return dealt
-
-
 def busiest(dealt: Sequence[Sequence[Turn]]) -> float:
-    tokens = [sum(turn.prompt_tokens for turn in turns) for turns in dealt]
-    return round(max(tokens) * len(tokens) / sum(tokens), 3)
+    return over_mean([sum(turn.prompt_tokens for turn in turns) for turns in dealt])
 
 
 def decode_saving(workers: Workers, traffic: Traffic) -> Saving:
@@ -45,9 +28,9 @@ def decode_saving(workers: Workers, traffic: Traffic) -> Saving:
     capacity, turns = workers[0][0], traffic.turns
     caches = sampled(caches_with_host(workers, 0, ours=True), traffic.share)
     if AFFINITY in capacity.launch.plugin.disabled:
-        dealt = [turns[at :: len(caches)] for at in range(len(caches))]
+        dealt = in_turn(turns, len(caches))
     else:
-        dealt = by_prefix(turns, len(caches))
+        dealt = by_decode_router(turns, len(caches))
     whole = sum(capacity.layout.transfer_bytes(turn.prompt_tokens) for turn in turns)
     ranks = zip(dealt, caches, strict=True)
     pages = sum(Replay(some, 1).unsent_pages(c.device.pages) for some, c in ranks if c.reuses)
