@@ -13,7 +13,7 @@ from sgl_dsv4_pools.cli.plan_output import draw_curve, print_plan
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.files import whole_number
-from sgl_dsv4_pools.launchfiles.command import Reading, supplied_by
+from sgl_dsv4_pools.launchfiles.command import DYNAMO, Reading, supplied_by
 from sgl_dsv4_pools.launchfiles.files import read_files
 from sgl_dsv4_pools.launchfiles.unknown import shown
 from sgl_dsv4_pools.planning.advice import with_host_for
@@ -82,7 +82,8 @@ def _plan_file(args: argparse.Namespace, options: PlanOptions, notes: list[str])
         traffic = made_up_traffic(
             deployment.command, deployment.outline, plans, _concurrency(args), notes
         )
-    ranks, replayed = PrefillRanks(traffic), {}
+    # Dynamo's KV router names a DP rank, and SGLang's router names none.
+    ranks, replayed = PrefillRanks(traffic, deployment.command.launcher == DYNAMO), {}
     prefills = [member.plan for member in deployment.in_role(is_decode=False)]
     curve = None
     if prefills and traffic.kind != AGENTIC:  # which is no ground for a size

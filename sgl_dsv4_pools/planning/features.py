@@ -3,8 +3,15 @@
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
 from sgl_dsv4_pools.config.hicache import why_stock_path, why_unmappable
-from sgl_dsv4_pools.launchfiles.launch import ROLES
+from sgl_dsv4_pools.launchfiles.launch import ROLES, Launch
 from sgl_dsv4_pools.planning.capacity import Capacity
+from sgl_dsv4_pools.planning.plan_settings import FORCE_MISS
+
+
+def why_no_reuse(launch: Launch) -> str | None:
+    # Decode's own flag for its cache overrides the second.
+    settings = (FORCE_MISS,) if launch.role == "decode" else (FORCE_MISS, "--disable-radix-cache")
+    return next(filter(launch.lookup, settings), None)
 
 
 def features_off(capacity: Capacity) -> dict[str, str]:
@@ -24,6 +31,8 @@ def features_off(capacity: Capacity) -> dict[str, str]:
         dp_size=launch.attn_dp * launch.replicas,
         pp_size=launch["--pp-size"],
         may_store=bool(has_host and launch["--hicache-storage-backend"]),
+        reuses_prefixes=not why_no_reuse(launch),
+        rust_server=bool(launch.lookup("SGLANG_RUST_SERVER")),
     )
     stock_path, stock_pools = why_stock_path(launch.value), capacity.why_stock_pools
     own_pools = stock_pools and f"SGLang's own host pools are used with {stock_pools}"

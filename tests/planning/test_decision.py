@@ -308,3 +308,16 @@ def test_the_docs_example_is_what_plan_prints(saved, monkeypatch):
     monkeypatch.chdir(saved(recipe, "recipe.yaml").parent)
     printed = run("plan", "recipe.yaml").out
     assert [part for part in shown.split("\n\n") if part not in printed] == []
+
+
+def test_a_dp_server_gains_from_routing_by_prefix(saved):
+    def decision(*words):
+        script = saved(" ".join((SERVE, "--attn-dp-size 4", *words)), "serve.sh")
+        return run("plan", script, "--json", *SMALL).json["decision"]
+
+    routed, figures = decision(), decision("--dsv4-pools-disable prefill-affinity")["figures"]
+    stock, ours = (routed["figures"][side]["computed_tokens"] for side in ("stock", "planned"))
+    assert routed["answer"] == "adopt"
+    assert ours < stock / 2
+    assert any("name no DP rank" in caveat for caveat in routed["caveats"])
+    assert figures["planned"]["computed_tokens"] == pytest.approx(stock, rel=0.05)

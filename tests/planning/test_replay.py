@@ -11,7 +11,9 @@ from sgl_dsv4_pools.geometry.device_budget import DevicePlan
 from sgl_dsv4_pools.geometry.host_budget import HostPlan
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.model import Replay
+from sgl_dsv4_pools.planning.replay.ranks import PrefillRanks, RankCache
 from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
+from sgl_dsv4_pools.planning.replay.traffic import agentic
 from sgl_dsv4_pools.testing.rigs.host_spec import RANK, HostSpec, prompts_of
 from sgl_dsv4_pools.testing.rigs.process_object import Peer
 
@@ -178,3 +180,20 @@ def test_a_tiny_host_tier_does_not_merge_the_devices_pools(traces, device, write
         replay.hit_tokens(device, host, write_back) for host in (HostPlan(0, 0), HostPlan(0, 1, 8))
     )
     assert beside == pytest.approx(alone, abs=0.1 * replay.tokens)
+
+
+def test_prefill_is_routed_by_prefix_unless_the_router_names_ranks():
+    apart = RankCache(DevicePlan(1 << 20, 1 << 20), HostPlan(0, 0), 4096, False, True, dp_ranks=8)
+    traffic = agentic(16, 160_000)
+
+    def computed(cache, is_named=False):
+        return traffic.prompt_tokens - PrefillRanks(traffic, is_named).hit_tokens([cache] * 16)
+
+    routed, sticky = apart._replace(by_prefix=True), computed(apart, is_named=True)
+    assert computed(routed, is_named=True) == sticky
+    assert sticky <= computed(routed) < 1.1 * sticky < computed(apart) / 4
+    # Two nodes of four ranks that read each other's caches, and one node of eight.
+    assert sticky < computed(apart._replace(sharers=4)) < computed(apart) / 2
+    assert (
+        computed(apart._replace(sharers=8)) == computed(apart._replace(sharers=8), True) == sticky
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sgl_dsv4_pools.config.features import FEATURES, PAIRING
+from sgl_dsv4_pools.config.features import FEATURES, PAIRING, PREFILL_AFFINITY
 from sgl_dsv4_pools.config.releases import PAGE_COUNT_FAULT_RELEASE
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.launchfiles.command import Command
@@ -29,10 +29,10 @@ from sgl_dsv4_pools.planning.decision.verdict import (
     verdict_on,
 )
 from sgl_dsv4_pools.planning.decision.workload import stated_concurrency
-from sgl_dsv4_pools.planning.features import features_off
+from sgl_dsv4_pools.planning.features import features_off, why_no_reuse
 from sgl_dsv4_pools.planning.replay.decode import decode_saving
-from sgl_dsv4_pools.planning.replay.ranks import PrefillRanks, why_no_reuse
-from sgl_dsv4_pools.planning.replay.traffic import Traffic
+from sgl_dsv4_pools.planning.replay.ranks import PrefillRanks
+from sgl_dsv4_pools.planning.replay.traffic import UNRELATED, Traffic
 from sgl_dsv4_pools.planning.server_plan import plan_server
 from sgl_dsv4_pools.protocol.description import speculates_on_decode_only
 
@@ -105,7 +105,7 @@ def decision_report(deployment: Deployment, ranks: PrefillRanks) -> dict[str, An
     return verdict._asdict() | {
         "prospects": further,
         "figures": {name: effects._asdict() for name, effects in figures.items() if effects},
-        "caveats": [*idle, *on_nodes, *_caveats(members)],
+        "caveats": [*idle, *on_nodes, *_routing_caveats(members, ranks), *_caveats(members)],
         **report,
     }
 
@@ -152,6 +152,24 @@ def _needs(members: list[Member]) -> Iterator[Use]:
         yield Use(
             f"if you stay on SGLang {PAGE_COUNT_FAULT_RELEASE} with NIXL",
             f"Over NIXL, stock SGLang {PAGE_COUNT_FAULT_RELEASE} hangs on its first V4 request.",
+        )
+
+
+def _routing_caveats(members: list[Member], ranks: PrefillRanks) -> Iterator[str]:
+    prefills = (member.plan.capacity for member in members if not member.is_decode)
+    if ranks.traffic.kind == UNRELATED or all(
+        PREFILL_AFFINITY in features_off(c) for c in prefills
+    ):
+        return
+    if ranks.is_named:
+        yield (
+            "Dynamo's router is taken to return each conversation to its DP rank. If yours names "
+            "no rank, the plugin routes by prefix, and stock SGLang computes more than is shown."
+        )
+    else:
+        yield (
+            "Your router is taken to name no DP rank, as SGLang's does by default. If it returns "
+            "each conversation to its rank, stock SGLang computes less than is shown."
         )
 
 

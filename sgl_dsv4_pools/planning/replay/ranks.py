@@ -1,16 +1,18 @@
 """Traffic dealt to the DP ranks of a role's workers, each of which has a cache of its own."""
 
 from collections.abc import Sequence
-from itertools import cycle
 from typing import NamedTuple
 
+from sgl_dsv4_pools.config.features import PREFILL_AFFINITY
 from sgl_dsv4_pools.geometry.device_budget import DevicePlan
 from sgl_dsv4_pools.geometry.host_budget import HostPlan
-from sgl_dsv4_pools.launchfiles.launch import DEFAULT_CHUNK_TOKENS, Launch
+from sgl_dsv4_pools.geometry.pages import ceil_div
+from sgl_dsv4_pools.launchfiles.launch import DEFAULT_CHUNK_TOKENS
 from sgl_dsv4_pools.planning.capacity import Capacity
-from sgl_dsv4_pools.planning.plan_settings import FORCE_MISS
+from sgl_dsv4_pools.planning.features import features_off, why_no_reuse
+from sgl_dsv4_pools.planning.replay.dealing import at_random, by_prefill_router, to_home
 from sgl_dsv4_pools.planning.replay.model import Replay
-from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
+from sgl_dsv4_pools.planning.replay.traces import Turn
 from sgl_dsv4_pools.planning.replay.traffic import Traffic
 
 _UNCHUNKED_TOKENS = 1 << 30
@@ -22,6 +24,9 @@ class RankCache(NamedTuple):
     chunk_tokens: int
     write_back: bool
     reuses: bool
+    dp_ranks: int = 1  # of its worker
+    by_prefix: bool = False  # its worker routes a request that names no rank
+    sharers: int = 1  # the DP ranks that read each other's caches, itself among them
 
     def scaled(self, share: float) -> "RankCache":
         def part(count: int) -> int:
@@ -32,23 +37,22 @@ class RankCache(NamedTuple):
         return self._replace(device=DevicePlan(*map(part, self.device)), host=host)
 
 
-def why_no_reuse(launch: Launch) -> str | None:
-    # Decode's own flag for its cache overrides the second.
-    settings = (FORCE_MISS,) if launch.role == "decode" else (FORCE_MISS, "--disable-radix-cache")
-    return next(filter(launch.lookup, settings), None)
-
-
 def rank_caches(capacity: Capacity, workers: int, host: HostPlan, ours: bool) -> list[RankCache]:
     launch = capacity.launch
     chunk = (launch["--chunked-prefill-size"] or DEFAULT_CHUNK_TOKENS) // launch.attn_dp
+    dp_ranks = launch.attn_dp * launch.replicas
+    reads_neighbours = False  # whether a rank hits what the other DP ranks of its node hold
     cache = RankCache(
         device=capacity.device if ours else capacity.stock_device,
         host=host,
         chunk_tokens=chunk if chunk > 0 else _UNCHUNKED_TOKENS,
         write_back=launch["--hicache-write-policy"] == "write_back",
         reuses=not why_no_reuse(launch),
+        dp_ranks=dp_ranks,
+        by_prefix=ours and PREFILL_AFFINITY not in features_off(capacity),
+        sharers=max(dp_ranks // launch["--nnodes"], 1) if reads_neighbours else 1,
     )
-    return [cache] * (workers * launch.attn_dp * launch.replicas)
+    return [cache] * (workers * dp_ranks)
 
 
 def sampled(caches: Sequence[RankCache], share: float) -> list[RankCache]:
@@ -59,41 +63,52 @@ def sampled(caches: Sequence[RankCache], share: float) -> list[RankCache]:
 
 
 class PrefillRanks:
-    def __init__(self, traffic: Traffic) -> None:
-        self.traffic = traffic
-        self._replays: dict[tuple[int, ...], list[Replay]] = {}
+    """The router is taken to keep a conversation on one worker, or with `is_named` on one rank."""
+
+    def __init__(self, traffic: Traffic, is_named: bool = False) -> None:
+        self.traffic, self.is_named = traffic, is_named
+        self._replays: dict[tuple[object, ...], list[list[Replay]]] = {}
 
     def hit_tokens(self, caches: Sequence[RankCache]) -> int:
-        ranks = self._reusing(sampled(caches, self.traffic.share))
+        ranks = self._reusing(caches)
         return sum(replay.hit_tokens(c.device, c.host, c.write_back) for c, replay in ranks)
 
     def restart_tokens(self, caches: Sequence[RankCache]) -> int:
         """Those that are computed again if all the ranks lose their caches."""
-        ranks = self._reusing(sampled(caches, self.traffic.share))
+        ranks = self._reusing(caches)
         return round(sum(replay.restart_tokens() for _, replay in ranks) / self.traffic.share)
 
     def _reusing(self, caches: Sequence[RankCache]) -> list[tuple[RankCache, Replay]]:
-        chunks = tuple(cache.chunk_tokens for cache in caches)
-        if chunks not in self._replays:
-            dealt = _routed(self.traffic.turns, len(chunks))
-            self._replays[chunks] = list(map(Replay, dealt, chunks))
-        ranks = zip(caches, self._replays[chunks], strict=True)
-        return [(cache, replay) for cache, replay in ranks if cache.reuses]
+        """Ranks that read each other's caches count as one, with the memory of all."""
+        targets = sampled(self._targets(caches), self.traffic.share)
+        key = tuple((t.chunk_tokens, t.dp_ranks, t.by_prefix, t.sharers) for t in targets)
+        if key not in self._replays:
+            dealt = to_home(self.traffic.turns, len(targets))
+            self._replays[key] = list(map(_replays, targets, dealt))
+        return [
+            (target.scaled(target.sharers), replay)
+            for target, replays in zip(targets, self._replays[key], strict=True)
+            for replay in replays
+            if target.reuses
+        ]
+
+    def _targets(self, caches: Sequence[RankCache]) -> list[RankCache]:
+        """One for each place that the router chooses, with the `dp_ranks` behind that place."""
+        targets, at = [], 0
+        while at < len(caches):
+            cache = caches[at]
+            if self.is_named:
+                cache = cache._replace(dp_ranks=cache.sharers, by_prefix=False)
+            targets.append(cache)
+            at += cache.dp_ranks
+        return targets
 
 
-def _routed(turns: Sequence[Turn], num_ranks: int) -> list[list[Turn]]:
-    """To the rank that has most of a prompt, or else to the next in turn.
-
-    This is a sticky router in front of prefill. `PrefixRouter` runs only on decode, and moves
-    conversations off a busy rank, which would take about 4 points off the curve.
-    """
-    routed: list[list[Turn]] = [[] for _ in range(num_ranks)]
-    homes: dict[Branch | None, int] = {}
-    fresh = cycle(range(num_ranks))
-    for turn in turns:
-        branch = turn.branch
-        if branch not in homes:
-            follows = branch and branch.parent in homes and 2 * branch.start > turn.pages
-            homes[branch] = homes[branch.parent] if branch and follows else next(fresh)
-        routed[homes[branch]].append(turn)
-    return routed
+def _replays(target: RankCache, turns: Sequence[Turn]) -> list[Replay]:
+    num_caches = ceil_div(target.dp_ranks, target.sharers)
+    if num_caches == 1:
+        dealt = [list(turns)]
+    else:
+        deal = by_prefill_router if target.by_prefix else at_random
+        dealt = deal(turns, num_caches)
+    return [Replay(some, target.chunk_tokens) for some in dealt]
