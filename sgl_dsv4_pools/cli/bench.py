@@ -10,6 +10,7 @@ from sgl_dsv4_pools.bench.allocator import measure_allocator
 from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
 from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, BenchReport, Case
+from sgl_dsv4_pools.bench.routing import DEFAULT_RANKS, measure_routing
 from sgl_dsv4_pools.bench.trace_prompts import requests_of, shrink_factor
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
@@ -31,6 +32,7 @@ from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
 _MOST_SERVED_CONVERSATIONS, _MOST_SERVED_REQUESTS = 64, 10_000
 _ANSWER_TOKENS = {"cpu": 8, "cuda": 32}  # at most, as the answers would take most of the time
+_MOST_DP_RANKS = 256
 _HOST_GPU_GROUPS = ("copies", "exchange", "forward")
 
 
@@ -128,6 +130,10 @@ def add_parser(commands: Commands) -> None:
     decode.add_argument(
         "--pages", default=DEFAULT_PAGES, help=f"a rank's (default: {DEFAULT_PAGES})"
     )
+    routing = add("routing", _routing, "prefill's DP ranks, when the router names none", False)
+    routing.add_argument("--trace", type=Path, required=True, help="the conversations")
+    routing.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
+    routing.add_argument("--ranks", default=DEFAULT_RANKS, help=f"default: {DEFAULT_RANKS}")
     indexer = add("indexer", _indexer, "the bounded indexer and fused verify (GPU)", False)
     indexer.add_argument(
         "--case", choices=_INDEXER_GROUPS, action="append", help="run only this; repeatable"
@@ -277,6 +283,12 @@ def _decode(args: argparse.Namespace) -> BenchReport:
             shape = load_paged_model(args.model, args.layers)
             cases += measure_waits(*_test_model(shape, device, folder), folder, progress)
     return BenchReport(device, cases)
+
+
+def _routing(args: argparse.Namespace) -> BenchReport:
+    num_ranks, turns = whole_number(args.ranks, "--ranks", 2, _MOST_DP_RANKS), _turns(args)
+    with workspace([], "cpu", needs_full_release=True) as folder:
+        return BenchReport("cpu", measure_routing(turns, num_ranks, folder, progress))
 
 
 def _test_model(shape: ModelShape, device: str, folder: Path) -> tuple[ServedModel, int]:

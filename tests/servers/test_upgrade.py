@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import re
 import subprocess
 import time
@@ -15,9 +16,9 @@ from typing import NamedTuple
 import pytest
 from support import ROOT
 from support.connectors import eventually
-from support.servers import ON, routed, start_router
+from support.servers import DP2, ON, assert_conversations_return, routed, start_router
 
-from sgl_dsv4_pools.testing.pair import Pair
+from sgl_dsv4_pools.testing.pair import Pair, generate_body, random_tokens
 from sgl_dsv4_pools.testing.server import ON_CPU, wait_until_ready
 
 pytestmark = pytest.mark.servers
@@ -111,3 +112,19 @@ def test_no_answer_is_wrong_or_lost(cleanup, folder, cold, earlier, backend):
             is_over = True
     assert outcomes[True] == outcomes.total() >= 30 * len(steps)
     assert new.decode.metric("sglang:dsv4_pools_unsent_bytes_total") > 0
+
+
+@pytest.mark.slow
+def test_an_earlier_decode_finds_a_prefill_that_routes_by_prefix(cleanup, folder, earlier):
+    decode = [ON, "--dsv4-pools-disable=retraction"]
+    decode += ["SGLANG_TEST_RETRACT=1", "SGLANG_TEST_RETRACT_INTERVAL=7"]
+    old = Pair(cleanup, folder, "mooncake", [ON], decode, earlier, "old-")
+    pair = Pair(cleanup, folder, "mooncake", [ON, *DP2], [ON])
+    old.prefill.stop()
+    pair.decode.stop()
+    pair.decode = old.decode
+    wait_until_ready(pair.prefill, pair.decode)
+    rng = random.Random(0)
+    assert_conversations_return(pair, rng)
+    running = [pair.submit(generate_body(random_tokens(200, rng), new_tokens=30)) for _ in range(2)]
+    assert sum(reply.result()["meta_info"]["num_retractions"] for _, reply in running) > 0

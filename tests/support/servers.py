@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from sgl_dsv4_pools.testing.network import free_port
-from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body
+from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, Pair, generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 from sgl_dsv4_pools.testing.server import WebProcess, wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import environment, write_model
@@ -130,3 +130,10 @@ def routed(router, prompt):
     with contextlib.suppress(RunFailed):
         reply = router.request("POST", "/generate", json.dumps(generate_body(prompt)))
         return json.loads(reply)["output_ids"]
+
+
+def assert_conversations_return(pair, rng):
+    """Three on two DP ranks, which taken in turn or by their rooms would each change ranks."""
+    talks = [random_tokens(2100, rng) for _ in range(3)]
+    assert [pair.ask(talk).cached_tokens for talk in talks] == [0] * 3
+    assert [pair.ask(talk + random_tokens(50, rng)).cached_tokens for talk in talks] == [2048] * 3
