@@ -25,6 +25,8 @@ class ServerKind:
     on_gpu: bool = True
     untested_platform: str | None = None
     may_store: bool = False  # it has a storage backend, or one could be attached
+    reuses_prefixes: bool = True
+    rust_server: bool = False
 
 
 def refuse_unavailable(settings: Settings, release: str) -> None:
@@ -69,7 +71,9 @@ def _reason_off(name: str, settings: Settings, server: ServerKind) -> str | None
         features.NEIGHBOURED: server.dp_size > 1 or settings.host_dir is not None,
         features.NO_CP: server.attn_cp_size == 1,
         features.NAMED_WEIGHTS: features.STORAGE_CHECK not in settings.disabled,
-        features.ONE_ROLE: len(server.roles) == 1,
+        features.ONE_ROLE: len(server.roles) <= 1,
+        features.RADIX: server.reuses_prefixes,
+        features.CONTROLLER: not server.rust_server,
         features.ONE_STAGE: server.pp_size == 1,
     }
     rules = (
