@@ -1,4 +1,4 @@
-"""What a prefill's DP ranks compute when the router names none of them."""
+"""What a prefill's DP ranks compute, with a router that names no rank, a random one or its own."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,38 +6,60 @@ from pathlib import Path
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.host_budget import HostPlan
 from sgl_dsv4_pools.geometry.model import ModelShape
-from sgl_dsv4_pools.planning.replay.dealing import Dealt, at_random, by_prefill_router, over_mean
+from sgl_dsv4_pools.planning.replay.dealing import (
+    Dealt,
+    at_random,
+    by_prefill_router,
+    over_mean,
+    to_home,
+)
 from sgl_dsv4_pools.planning.replay.traces import Turn
-from sgl_dsv4_pools.testing.rigs.host_spec import RANK, HostSpec, prompts_of
+from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, prompts_of
 from sgl_dsv4_pools.testing.rigs.process_object import Peer
 
 DEFAULT_RANKS = 8
+_NODE = "sgl_dsv4_pools.testing.rigs.node_ranks:NodeBench"
 # SGLang's default SWA ratio and --hicache-ratio, on a GPU pool that holds the longest prompt.
 _PAGES, _SWA_PAGES, _HOST_RATIO = 4096, 409, 2
+_FLAGS = ("--hicache-write-policy=write_back",)  # as in the public recipes
 _CHUNK_TOKENS = 8192
-_BATCH = 100  # requests, so that one call does not outlast its timeout
+_BATCH = 50  # requests, so that one call does not outlast its timeout
 
 
 def measure_routing(
     turns: Sequence[Turn], num_ranks: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
-    """Both sides have SGLang's own cache and host tier, so only the choice of a rank differs."""
-    spec = HostSpec(ModelShape((128,)), _PAGES, _SWA_PAGES, folder / "routing")
-    with Peer("routing", RANK, spec, folder) as cache:
+    """Both sides' host tiers have the same numbers of pages."""
+    spec = HostSpec(
+        ModelShape((128,)), _PAGES, _SWA_PAGES, folder / "routing", flags=_FLAGS, copies_bytes=False
+    )
+    plan, prompts = HostPlan(_HOST_RATIO * _PAGES, _HOST_RATIO * _SWA_PAGES), prompts_of(turns)
+    with Peer("routing", _NODE, spec, folder) as node:
 
-        def computed(name: str, dealt: Dealt) -> list[int]:
-            tokens = []
-            for rank, prompts in enumerate(map(prompts_of, dealt)):
-                say(f"Replaying {len(prompts):,} requests on rank {rank}: {name}")
-                cache.call("start", False, HostPlan(_HOST_RATIO * _PAGES, _HOST_RATIO * _SWA_PAGES))
-                batches = (prompts[at : at + _BATCH] for at in range(0, len(prompts), _BATCH))
-                served = [cache.call("replay", batch, _CHUNK_TOKENS) for batch in batches]
-                tokens.append(sum(s.tokens - s.from_device - s.from_host for s in served))
-            return tokens
+        def computed(ours: bool, dealt: Dealt) -> list[int]:
+            say(f"Replaying {len(turns):,} requests on {'our' if ours else 'stock'} ranks")
+            rank_of = {id(turn): at for at, some in enumerate(dealt) for turn in some}
+            requests = [(rank_of[id(t)], prompt) for t, prompt in zip(turns, prompts, strict=True)]
+            node.call("start_node", ours, plan, num_ranks, folder / "ranks")
+            by_rank = [0] * num_ranks
+            for at in range(0, len(requests), _BATCH):
+                batch = requests[at : at + _BATCH]
+                counts = node.call("computed_tokens", batch, _CHUNK_TOKENS)
+                for (rank, _), count in zip(batch, counts, strict=True):
+                    by_rank[rank] += count
+            return by_rank
 
-        ours = computed("by prefix", by_prefill_router(turns, num_ranks))
-        stock = computed("at random", at_random(turns, num_ranks))
-    return [
-        Case("computed", "tokens/request", sum(stock) / len(turns), sum(ours) / len(turns), None),
-        Case("busiest-rank", "x mean", over_mean(stock), over_mean(ours), None),
-    ]
+        def case(name: str, stock: list[int], ours: list[int]) -> Case:
+            return Case(
+                name, "tokens/request", sum(stock) / len(turns), sum(ours) / len(turns), None
+            )
+
+        drawn, sticky = at_random(turns, num_ranks), to_home(turns, num_ranks)
+        stock = computed(False, drawn)
+        routed = computed(True, by_prefill_router(turns, num_ranks, are_neighbours=True))
+        return [
+            case("no-rank", stock, routed),
+            Case("no-rank/busiest", "x mean", over_mean(stock), over_mean(routed), None),
+            case("random-rank", stock, computed(True, drawn)),
+            case("own-rank", computed(False, sticky), computed(True, sticky)),
+        ]

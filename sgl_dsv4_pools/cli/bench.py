@@ -34,7 +34,7 @@ _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
 _MOST_SERVED_CONVERSATIONS, _MOST_SERVED_REQUESTS = 64, 10_000
 _SERVED_TOKENS = {"cpu": 4 << 10, "cuda": 256 << 10}  # of the longest prompt
 _ANSWER_TOKENS = {"cpu": 8, "cuda": 16}  # at most, as the answers would take most of the time
-_MOST_DP_RANKS = 256
+_MOST_DP_RANKS = 16
 _HOST_GPU_GROUPS = ("copies", "exchange", "forward")
 
 

@@ -62,6 +62,8 @@ _PURPOSES = {
     features.HOST: "gives HiCache one pool for all pages, and faster loads",
     features.HOST_SHARING: "keeps one host copy for a TP group, not one a rank",
     features.HOST_EXCHANGE: "has each rank load only its share of that copy",
+    features.NEIGHBOURS: "hits what another rank of the node holds",
+    features.HOST_DIR: "keeps the host tier over a restart",
     features.STORAGE_CHECK: "reads only the stored pages of the same weights",
     features.INDEXER: "bounds the indexer's scratch memory",
     features.SHARD: "splits the KV over the TP ranks",
@@ -144,7 +146,7 @@ def _figures(figures: dict[str, dict[str, int | None]]) -> str:
 
 
 def _gain(stock: int | None, ours: int | None, is_cost: bool) -> str:
-    if not (stock and ours):
+    if not stock or ours is None:
         return ""
     if abs(share := saved(stock, ours)) < NOTABLE:
         return "no gain"
@@ -164,11 +166,11 @@ def _limits(decision: dict[str, Any]) -> Iterator[str]:
     yield from decision["caveats"]
     if figures["planned"]["misrouted_tokens"]:
         yield (
-            "Your router is taken to return each conversation to its prefill rank. The plugin does "
-            "not do that, and a misrouted turn finds nothing on another rank."
+            "Your router is taken to return each conversation to its prefill worker. A misrouted "
+            "turn goes to another of that worker's DP ranks, or to another worker if it has none."
         )
-    if figures["planned"]["restart_tokens"]:
-        yield "No cache outlives a restart."
+    if figures["planned"]["restart_tokens"] == figures["stock"]["restart_tokens"] is not None:
+        yield "A host tier outlives a restart only with the host-dir feature."
 
 
 def _changes(plan: dict[str, Any]) -> Iterator[str]:

@@ -26,7 +26,11 @@ requires(f"{_UNIFIED}.cache_action", "BackupKV", needed_by=_NODE)
 requires(f"{_UNIFIED}.components", "CacheTransferPhase.PREFETCH", needed_by=_NODE)
 requires(f"{_CACHES}.unified_radix_cache._OngoingWriteThrough", "publish_node_ids", needed_by=_NODE)
 requires("srt.managers.io_struct", "ShutdownReq sock_send", needed_by=(HOST_DIR,))
-requires("srt.managers.tokenizer_manager", "wait_for_schedulers_to_exit", needed_by=(HOST_DIR,))
+requires(
+    "srt.managers.tokenizer_manager",
+    "collect_scheduler_processes wait_for_schedulers_to_exit",
+    needed_by=(HOST_DIR,),
+)
 
 
 @describes(f"{_CACHES}.radix_cache.", needed_by=_NODE)
@@ -146,6 +150,8 @@ class NodeReq(Protocol):
     positional_embed_overrides: object
     session: object
     is_retracted: bool
+    prefix_len: int
+    host_hit_length: int
     storage_prefetch_retry_attempts: int
 
     def refresh_fill_ids(self) -> None: ...
@@ -162,6 +168,7 @@ class NodeBatch(Protocol):
 class NodeScheduler(Protocol):
     waiting_queue: Sequence[NodeReq]
     chunked_req: object
+    idle_sleeper: object
     chunked_prefill_size: int | None
 
     def _prefetch_kvcache(self, req: NodeReq, storage_hit_end: int | None) -> object: ...

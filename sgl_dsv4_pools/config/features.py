@@ -19,6 +19,7 @@ STORAGE, RADIX = "a storage backend", "servers that reuse prefixes"
 CONTROLLER = "SGLang's Python server"  # the Rust one has a listener for each DP rank
 ASKED_DIR, NEIGHBOURED = "--dsv4-pools-host-dir", "data parallelism or --dsv4-pools-host-dir"
 NO_CP, NAMED_WEIGHTS = "servers without context parallelism", "servers that keep storage-check"
+UNSHARED = "the TP ranks do not share one host copy"  # found only once they have started
 
 
 class Feature(NamedTuple):
@@ -81,7 +82,7 @@ SHARD = _declare("shard", Feature("sharded KV", (ASKED_SHARDS,)))
 STORAGE_CHECK = _declare(
     "storage-check", Feature("tying stored pages to the weights", (STORAGE,), since=_OLDEST)
 )
-_SHARED_TIER = (HICACHE, ONE_STAGE, NO_CP, NAMED_WEIGHTS)
+_SHARED_TIER = (HICACHE, RADIX, ONE_STAGE, NO_CP, NAMED_WEIGHTS)
 NEIGHBOURS = _declare(
     "neighbours", Feature("reading other ranks' host tiers", (*_SHARED_TIER, NEIGHBOURED), HOST)
 )

@@ -29,6 +29,7 @@ def features_off(capacity: Capacity) -> dict[str, str]:
         decode_radix=launch[features.DECODE_RADIX],
         checksum=launch[features.KV_CHECKSUM],
         dp_size=launch.attn_dp * launch.replicas,
+        attn_cp_size=launch.attn_cp,
         pp_size=launch["--pp-size"],
         may_store=bool(has_host and launch["--hicache-storage-backend"]),
         reuses_prefixes=not why_no_reuse(launch),
@@ -37,9 +38,14 @@ def features_off(capacity: Capacity) -> dict[str, str]:
     stock_path, stock_pools = why_stock_path(launch.value), capacity.why_stock_pools
     own_pools = stock_pools and f"SGLang's own host pools are used with {stock_pools}"
     unmappable = why_unmappable(launch.value)
+    is_unshared = features.HOST_SHARING in launch.plugin.disabled and launch.attn_tp > 1
+    spans_nodes = launch["--nnodes"] > kind.dp_size * kind.pp_size
+    unshared = features.UNSHARED if is_unshared or spans_nodes else None
     found_later = {
         features.HOST: own_pools if stock_path else None,
         features.HOST_SHARING: own_pools,
+        features.NEIGHBOURS: own_pools or unshared,
+        features.HOST_DIR: own_pools or unshared,
         features.HOST_EXCHANGE: own_pools or unmappable,
         features.MAPPED: None if launch.plugin.map_fabric else unmappable,
     }

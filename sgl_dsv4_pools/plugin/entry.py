@@ -183,7 +183,7 @@ def _start_tokenizer(_: None, tokenizer: Any, server_args: Any, *__: object, **_
     kind = ServerKind(sglang.__version__, roles, server_args.disaggregation_transfer_backend)
     if settings.enabled and PAIRING not in reasons_off(settings, kind):
         _report_rejections()
-    if settings.host_dir and HOST_DIR not in settings.disabled:
+    if settings.enabled and settings.host_dir and HOST_DIR not in settings.disabled:
         from sgl_dsv4_pools.hicache.node.shutdown import stop_schedulers_gently
 
         require_api([HOST_DIR], sglang.__version__)

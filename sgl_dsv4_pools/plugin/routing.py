@@ -8,8 +8,10 @@ from sglang.srt.runtime_context import get_disagg, get_parallel
 from sgl_dsv4_pools.compat.api_check import StartupError, require_api
 from sgl_dsv4_pools.compat.routing import FOLLOW_ROOM, DataParallelController, RoomBootstrapServer
 from sgl_dsv4_pools.config.availability import reasons_off
-from sgl_dsv4_pools.config.features import AFFINITY, PREFILL_AFFINITY
+from sgl_dsv4_pools.config.features import AFFINITY, HOST_SHARING, NEIGHBOURS, PREFILL_AFFINITY
 from sgl_dsv4_pools.config.flags import Settings
+from sgl_dsv4_pools.config.hicache import why_stock_path, why_stock_pools
+from sgl_dsv4_pools.hicache.settings import setting
 from sgl_dsv4_pools.plugin.start import this_server
 from sgl_dsv4_pools.routing.controller import route_decode, route_prefill
 from sgl_dsv4_pools.routing.prefill_router import PrefillRouter
@@ -22,7 +24,9 @@ def start_controller(controller: DataParallelController, settings: Settings) -> 
     if _is_on(AFFINITY, settings):
         route_decode(controller)
     elif _is_on(PREFILL_AFFINITY, settings):
-        router = PrefillRouter(decodes=not this_server().roles, reads_neighbours=False)
+        router = PrefillRouter(
+            decodes=not this_server().roles, reads_neighbours=_all_are_neighbours(settings)
+        )
         route_prefill(controller, router, _open_rooms() if _follows_rooms() else None)
 
 
@@ -36,6 +40,14 @@ def _is_on(feature: str, settings: Settings) -> bool:
         return False
     require_api([feature], sglang.__version__)
     return True
+
+
+def _all_are_neighbours(settings: Settings) -> bool:
+    """Whether every DP rank can copy any other's prefix. If unsure, the router must assume not."""
+    off = reasons_off(settings, this_server())
+    shares_copy = get_parallel().attn_tp_size == 1 or HOST_SHARING not in off
+    has_our_pools = not (why_stock_path(setting) or why_stock_pools(setting))
+    return NEIGHBOURS not in off and shares_copy and has_our_pools and get_parallel().nnodes == 1
 
 
 def _follows_rooms() -> bool:

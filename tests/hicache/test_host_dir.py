@@ -11,10 +11,11 @@ import pytest
 from support import MTP
 from support.connectors import WITH_TESTS, eventually, on_all
 from support.host import conversations
-from support.node import PYTHON_TREE, cold, hit_of, serve_at, start_group
+from support.node import PLAN, PYTHON_TREE, cold, hit_of, serve_at, start_group
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host_budget import HostPlan
+from sgl_dsv4_pools.hicache.node.events import EventBacklog
 from sgl_dsv4_pools.hicache.node.folder import INDEX, KEEP_ORPHANS_S, PAGES, TierFolder
 from sgl_dsv4_pools.testing.rigs.host_spec import NodePlace
 
@@ -110,6 +111,26 @@ def test_other_weights_get_the_memory_and_no_hit(ranks, ended, place):
     serve_at(ended, place)
     assert hits(ended, ranks[1]) == [0] * 4
     assert only(place, PAGES).stat().st_ino == inode
+
+
+def test_pages_that_were_taken_over_are_nobodys_even_if_that_start_fails(ranks, ended, place):
+    (taker, reader), wanted = ranks
+    serve_at(reader, place._replace(rank=1))
+    taker[0].call("only_take_over", PLAN, place)
+    serve_at(taker, place)
+    assert hits(reader, wanted) == [0] * 4
+    assert "found" not in taker[0].log.rpartition("host tier: left")[2]
+
+
+def test_a_large_tiers_events_go_out_in_order_over_several_steps():
+    backlog, events = EventBacklog(), [[number] * 200_000 for number in range(9)]
+    for event in events[:-1]:
+        backlog.hold([event])
+    assert backlog.take(events[-1:]) == []
+    backlog.release()
+    steps = list(iter(lambda: backlog.take([]), []))
+    assert len(steps) == 3
+    assert [event for step in steps for event in step] == events
 
 
 def test_another_cache_format_gets_no_hit(cleanup, tmp_path, ended, place):

@@ -94,6 +94,26 @@ def test_a_neighbour_whose_scheduler_is_stuck_is_waited_for_once(pair):
     assert hit_of(other.call("turn", prompts[1:])[0]) == 1024
 
 
+def test_a_burst_for_one_prefix_copies_it_once(pair):
+    one, other = pair
+    (prompt,) = conversations(1, 1, 1100, 0)
+    one.call("turn", [prompt])
+    assert other.call("burst", prompt, 6) == (4, [1024] * 6)
+
+
+def test_an_ask_outlasts_steps_that_are_longer_than_its_patience(pair):
+    one, other = pair
+    (prompt,) = conversations(1, 1, 1100, 0)
+    one.call("turn", [prompt])
+    one.call("rouse")
+    hit = other.call("one_step", prompt)
+    other.call("lose_patience")
+    while hit is None:
+        hit = other.call("one_step")
+        one.call("one_step")
+    assert hit == 1024
+
+
 def disturbed_reads(cleanup, folder, faults, is_validated=True):
     """For each fault in a neighbour's read: whether the answer was right, and what it hit."""
     reader = start_group(cleanup, folder, "write_back")

@@ -186,7 +186,7 @@ def test_the_figures_are_those_of_all_the_workers(saved):
     now, planned = (result["decision"]["figures"][name] for name in ("now", "planned"))
     assert now["prefill_gpu_tokens"] == 3 * 8 * result["stock_device_tokens"]
     assert planned["sent_bytes"] < now["sent_bytes"] / 4
-    for unchanged in ("computed_tokens", "restart_tokens", "misrouted_tokens"):
+    for unchanged in ("computed_tokens", "restart_tokens"):
         assert planned[unchanged] == now[unchanged] > 0
     assert "no gain in the tokens that prefill computes" in result["decision"]["reasons"][-1]
 
@@ -214,6 +214,22 @@ def test_a_shared_tier_is_a_gain_and_hicache_alone_is_not(saved):
     computed = {name: each["computed_tokens"] for name, each in got["figures"].items()}
     assert computed["now"] > 2 * computed["stock"] == 2 * computed["planned"]
     assert got["answer"] != "adopt"
+
+
+def test_neighbours_and_a_host_folder_make_a_misrouted_turn_and_a_restart_cheap(saved):
+    def figures(flags):
+        line = f"{SERVE} --attn-dp-size 4 --enable-hierarchical-cache --hicache-ratio 4 {flags}"
+        found = decision(saved(line, "s.sh"), *SMALL)["figures"]
+        return found["stock"], found["planned"]
+
+    stock, ours = figures("--enable-dsv4-pools --dsv4-pools-host-dir /dev/shm/kv")
+    assert ours["misrouted_tokens"] == pytest.approx(ours["computed_tokens"], abs=1)
+    assert ours["restart_tokens"] == 0 < stock["restart_tokens"]
+    stock, ours = figures("--enable-dsv4-pools --dsv4-pools-disable neighbours")
+    assert ours["misrouted_tokens"] == stock["misrouted_tokens"]
+    assert ours["restart_tokens"] > 0
+    _, two_nodes = figures("--nnodes 2")
+    assert two_nodes["computed_tokens"] < two_nodes["misrouted_tokens"] < stock["misrouted_tokens"]
 
 
 def test_a_files_text_stays_text(saved):

@@ -192,8 +192,3 @@ def test_prefill_is_routed_by_prefix_unless_the_router_names_ranks():
     routed, sticky = apart._replace(by_prefix=True), computed(apart, is_named=True)
     assert computed(routed, is_named=True) == sticky
     assert sticky <= computed(routed) < 1.1 * sticky < computed(apart) / 4
-    # Two nodes of four ranks that read each other's caches, and one node of eight.
-    assert sticky < computed(apart._replace(sharers=4)) < computed(apart) / 2
-    assert (
-        computed(apart._replace(sharers=8)) == computed(apart._replace(sharers=8), True) == sticky
-    )

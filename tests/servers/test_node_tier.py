@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.connectors import DEVICE, eventually
-from support.servers import DP2, abort, holds_no_page, serving, update_weights
+from support.servers import DP2, TWO_RANKS, abort, holds_no_page, serving, update_weights
 
 from sgl_dsv4_pools.testing.pair import REQUEST_TIMEOUT_S, generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import Process
@@ -99,6 +100,31 @@ def test_any_rank_hits_and_restarts_give_no_wrong_answer(cleanup, folder, cold, 
     serving(folder / "weights", 1)
     update_weights(other, folder / "weights")
     assert ask(other, second)[1] == 0
+
+
+@pytest.mark.slow
+def test_a_server_that_cannot_keep_its_tier_leaves_no_file(cleanup, folder, host_dir):
+    words = [*serving(folder / "weights", 0), *TIER, f"--dsv4-pools-host-dir={host_dir}"]
+    words += ["--tp-size=2", TWO_RANKS, "--dsv4-pools-disable=host-sharing"]
+    assert ask(serve(cleanup, folder, words), random_tokens(1500, random.Random(0)))[1] == 0
+    assert not list(host_dir.iterdir())
+
+
+@pytest.mark.slow
+def test_a_long_prompt_does_not_pass_a_held_request(cleanup, folder, host_dir):
+    words = [*serving(folder / "weights", 0), *TIER, f"--dsv4-pools-host-dir={host_dir}"]
+    words += ["--chunked-prefill-size=1024", "--log-level=info"]
+    lender, server = (cleanup.enter_context(Server(name, folder, words)) for name in "ab")
+    wait_until_ready(lender, server)
+    short, long = (random_tokens(size, random.Random(size)) for size in (600, 5000))
+    ask(lender, short)
+    lender.request("POST", "/pause_generation", '{"mode": "in_place"}')  # so a hold takes 2 s
+    seen = len(server.log)
+    with ThreadPoolExecutor(1) as clients:
+        clients.submit(ask, server, short)
+        time.sleep(0.5)
+        ask(server, long)
+    assert re.search(r"Prefill batch, #new-seq: (\d+)", server.log[seen:])[1] == "2"
 
 
 ENGINE = """

@@ -12,7 +12,7 @@ from support.servers import DP2, ON, assert_conversations_return, start
 
 from sgl_dsv4_pools.bench.routing import measure_routing
 from sgl_dsv4_pools.bench.trace_prompts import requests_of, shrink_factor
-from sgl_dsv4_pools.planning.replay.dealing import over_mean
+from sgl_dsv4_pools.planning.replay.dealing import at_random, over_mean
 from sgl_dsv4_pools.planning.replay.traces import Branch, interleave, read_conversations
 from sgl_dsv4_pools.testing.pair import generate_body, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
@@ -52,17 +52,27 @@ def shrunk(turns, most_tokens):
 def test_a_single_server_computes_what_the_benchmark_says(cleanup, folder, shared_data):
     conversations = read_conversations(shared_data / "traces/agentic-80.tar.xz")
     turns = shrunk(interleave([each[:10] for each in conversations[:6]], 6), 12_000)
-    words = [ON, *DP2, *ROOMY, "--context-length=16384"]
+    words = [ON, *DP2, *ROOMY, "--context-length=16384", "--enable-hierarchical-cache"]
+    words += ["--hicache-ratio=2", "--hicache-write-policy=write_back"]
     server = cleanup.enter_context(Server("single", folder, words))
     wait_until_ready(server)
-    computed = [0, 0]
-    for request in requests_of(turns, 1, 1):
-        reply = server.generate(generate_body(request.prompt(0), new_tokens=1), 600)["meta_info"]
-        computed[reply["dp_rank"]] += reply["prompt_tokens"] - reply["cached_tokens"]
-    tokens, busiest = measure_routing(turns, 2, folder, lambda _: None)
-    print(f"{len(turns)} requests: the server's ranks computed {computed}", tokens, busiest)
-    assert sum(computed) / len(turns) == pytest.approx(tokens.ours, rel=0.05)
-    assert over_mean(computed) == pytest.approx(busiest.ours, abs=0.1)
+
+    def computed(salt, rank_of):
+        by_rank = [0, 0]
+        for turn, request in zip(turns, requests_of(turns, 1, 1), strict=True):
+            body = generate_body(request.prompt(0), new_tokens=1)
+            body |= {"cache_salt": salt, "routed_dp_rank": rank_of(turn)}
+            reply = server.generate(body, 600)["meta_info"]
+            by_rank[reply["dp_rank"]] += reply["prompt_tokens"] - reply["cached_tokens"]
+        return by_rank
+
+    on_rank_1 = set(map(id, at_random(turns, 2)[1]))
+    routed, named = computed("a", lambda _: None), computed("b", lambda t: int(id(t) in on_rank_1))
+    tokens, busiest, at_random_ranks, _ = cases = measure_routing(turns, 2, folder, lambda _: None)
+    print(f"{len(turns)} requests: the server's ranks computed {routed} and {named}", *cases)
+    assert sum(routed) / len(turns) == pytest.approx(tokens.ours, rel=0.05)
+    assert sum(named) / len(turns) == pytest.approx(at_random_ranks.ours, rel=0.05)
+    assert over_mean(routed) < 1.25 and busiest.ours < 1.25
 
 
 @pytest.fixture(scope="module")

@@ -116,9 +116,7 @@ class NodeRank(CheckedRank):
         """The host pages that KV events name while they are held back, and after a request."""
         self.rouse()
         before = self.pages_by_events()[0][1]
-        self.node.note_arrival(
-            host_rank.Req("a", "", array("q", [7] * 300), host_rank.SamplingParams())
-        )
+        self._arrive([7] * 300)
         return before, self.pages_by_events()[0][1]
 
     def shut_down(self):
@@ -133,12 +131,53 @@ class NodeRank(CheckedRank):
 
     def is_held_on_arrival(self, prompt):
         self.rouse()
-        req = host_rank.Req("probe", "", array("q", prompt), host_rank.SamplingParams())
-        self.node.note_arrival(req)
+        req = self._arrive(prompt)
         self.step()
         is_held = self.node.imports.holds(req)
         self.idle()
         return is_held
+
+    def burst(self, prompt, count):
+        """The most pages that are reserved at once, and each request's hit."""
+        self.rouse()
+        reqs, reserved = [self._arrive([*prompt, 5 + at]) for at in range(count)], []
+        while not reserved or self.node.imports.held:
+            self.step()
+            reserved.append(sum(len(each.span) for each in self.node.imports.held.values()))
+        hits = list(map(self._hit, reqs))
+        self.idle()
+        return max(reserved), hits
+
+    def one_step(self, arrival=None):
+        """The hit of the last arrival, or None while it is held."""
+        self.rouse()
+        if arrival:
+            self._last = self._arrive(arrival)
+        self.step()
+        last = getattr(self, "_last", None)
+        return self._hit(last) if last and not self.node.imports.holds(last) else None
+
+    def lose_patience(self):
+        for fetch in self.node.leader.fetcher._fetches.values():
+            fetch.deadline = 1.0
+
+    def only_take_over(self, plan, place):
+        """As a server whose start ends after it has mapped the pages."""
+        start, host_rank.NodeTier.start = host_rank.NodeTier.start, lambda *_, **__: None
+        self.start(True, plan, 0, place)
+        host_rank.NodeTier.start = start
+        self.tier.copy.memory.bytes.fill_(7)
+        self.tier.files.close()
+        self.stop()
+
+    def _arrive(self, prompt):
+        req = host_rank.Req("probe", "", array("q", prompt), host_rank.SamplingParams())
+        self.node.note_arrival(req)
+        return req
+
+    def _hit(self, req):
+        req.init_next_round_input(self.cache)
+        return req.prefix_len + req.host_hit_length
 
     def free_and_size(self):
         """Of the host tier, in blocks, once the tree has given up all that it can."""

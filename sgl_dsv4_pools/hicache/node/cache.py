@@ -22,7 +22,7 @@ class Listener(Protocol):
     def note_insert(self, node_id: int) -> None: ...
     def note_backup(self, node_ids: Sequence[int]) -> None: ...
     def note_load(self, host_indices: torch.Tensor) -> None: ...
-    def holds_events(self) -> bool: ...
+    def events_to_publish(self, new_events: list[object]) -> list[object]: ...
     def reset(self) -> None: ...
     def close(self) -> None: ...
 
@@ -69,7 +69,8 @@ class NodeCache(HostCache):
         super()._commit_load_back(node_id, device_indices, kv_xfer, comp_xfers)
 
     def take_events(self) -> list[object]:
-        return [] if self.listener and self.listener.holds_events() else super().take_events()
+        events = super().take_events()
+        return self.listener.events_to_publish(events) if self.listener else events
 
     def reset(self) -> None:
         if self.listener:
@@ -88,8 +89,11 @@ class NodeCache(HostCache):
 
     @property
     def most_borrowed_pages(self) -> int:
-        """For copies from neighbours, and as many for loans to them, at one time."""
-        return self.full_kv_pool_host.size // LOGICAL_PAGE_TOKENS // 2
+        """For copies from neighbours, and as many for loans to them, at one time.
+
+        The last third keeps room for this rank's own backups.
+        """
+        return self.full_kv_pool_host.size // LOGICAL_PAGE_TOKENS // 3
 
     def look_up(self, key: RadixKey) -> MatchResult:
         return self.match_prefix(MatchPrefixParams(key=key))

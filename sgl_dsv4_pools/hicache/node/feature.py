@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
 from sglang.srt.mem_cache.cpp_utils.native_hash import get_native_hash
@@ -13,7 +14,7 @@ from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parall
 from sgl_dsv4_pools.compat.api_check import Hook, StartupError
 from sgl_dsv4_pools.compat.feature import Context, Feature
 from sgl_dsv4_pools.compat.node import NodeAdder, NodeBatch, NodeReq, NodeScheduler
-from sgl_dsv4_pools.config.features import HOST_DIR, NEIGHBOURS
+from sgl_dsv4_pools.config.features import HOST_DIR, NEIGHBOURS, UNSHARED
 from sgl_dsv4_pools.config.flags import OPTIONS
 from sgl_dsv4_pools.device.ranks import this_rank
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -36,6 +37,7 @@ class NodeTierFeature(Feature):
         super().__init__(context)
         self._tier: NodeTier | None = None
         self._has_run = self._has_prefilled = False
+        self._adders_with_a_hold = WeakSet[NodeAdder]()  # SGLang makes one for each step
         self._names: dict[str, str] = {}
         path = None if HOST_DIR in context.off else context.settings.host_dir
         try:
@@ -60,7 +62,7 @@ class NodeTierFeature(Feature):
         if copy is None or not isinstance(cache, NodeCache) or cache.disable:
             reason = "see the host tier's line"
         elif copy.sizes.sharers != get_parallel().attn_tp_size:
-            reason = "the TP ranks do not share one host copy"
+            reason = UNSHARED
         if not (reason := ranks.first_of(reason)):
             self._adapters = _describe_adapters()
             tier = NodeTier(
@@ -74,6 +76,7 @@ class NodeTierFeature(Feature):
         ):
             get_native_hash.register(RadixKey, chained_hashes)
         if reason:
+            self._files.abandon()
             for feature in (NEIGHBOURS, HOST_DIR):
                 context.turn_off(feature, reason)
         elif self._files.why_unnamed:
@@ -85,14 +88,19 @@ class NodeTierFeature(Feature):
             self._names[name] = name_of([name, self._adapters])
         return name and self._names[name]
 
+    @property
+    def _chunk(self) -> int:
+        scheduler: NodeScheduler = self.context.scheduler
+        return scheduler.chunked_prefill_size or _UNCHUNKED_TOKENS
+
     def _load(self) -> Load:
         scheduler: NodeScheduler = self.context.scheduler
         assert self._tier
         imports = self._tier.imports
         has_queue = len(scheduler.waiting_queue) > len(imports.held) + len(imports.new)
         has_backlog = has_queue or scheduler.chunked_req is not None
-        chunk_tokens = scheduler.chunked_prefill_size or _UNCHUNKED_TOKENS
-        load = Load(not self._has_run, self._has_prefilled, has_backlog, chunk_tokens)
+        may_sleep = scheduler.idle_sleeper is not None
+        load = Load(not self._has_run, self._has_prefilled, has_backlog, self._chunk, may_sleep)
         self._has_run = self._has_prefilled = False
         return load
 
@@ -107,8 +115,14 @@ class NodeTierFeature(Feature):
     def _add_unless_held(
         self, stock: Callable[..., object], adder: NodeAdder, req: NodeReq, *args: Any, **more: Any
     ) -> object:
+        """Only short requests pass a held one, which would wait for all of a long one's chunks."""
         if self._tier and self._tier.imports.holds(req):
+            self._adders_with_a_hold.add(adder)
             return AddReqResult.CONTINUE
+        if self._adders_with_a_hold and adder in self._adders_with_a_hold:
+            uncached = len(req.full_untruncated_fill_ids) - req.prefix_len - req.host_hit_length
+            if uncached > self._chunk:
+                return AddReqResult.CONTINUE
         return stock(adder, req, *args, **more)
 
 

@@ -24,8 +24,8 @@ from sgl_dsv4_pools.hicache.node.sources import Source
 _COPY_THREADS = 4
 _LANDING_POLL_S = 200e-6
 _IDLE_WAIT_S = 2e-3
-# An ask waits for a few steps, or for about a quarter of the time that computing would take.
-_LEAST_ASK_S, _ASK_S_A_TOKEN = 2.0, 20e-6
+# An ask waits for a few steps, and for about a quarter of the time that computing would take.
+_LEAST_ASK_STEPS, _LEAST_ASK_S, _ASK_S_A_TOKEN = 4, 2.0, 20e-6
 _STEPS_A_COPY, _STEPS_AN_ASK = 1, 2
 _MOST_TRIES = 2  # a neighbour may evict a page as it is copied, and then lend it from its GPU
 
@@ -37,10 +37,12 @@ class Load(NamedTuple):
     is_prefilling: bool = False  # it, or a DP rank that it keeps step with
     has_backlog: bool = False  # so a new request would wait anyway
     chunk_tokens: int = 0
+    may_sleep: bool = False  # when it is idle, so that its steps can be long then too
 
 
 class _Offer(NamedTuple):
     stop: int  # the pages that the hit would have
+    last_key: int  # of the last of those
     is_ready: bool  # else the neighbour must first move them from its GPU to its host tier
     neighbour: Neighbour
 
@@ -53,6 +55,7 @@ class _Fetch:
     asked: list[Neighbour] = field(default_factory=list)
     ask: tuple[int, int, int] | None = None  # its number, the neighbour's id and the page's key
     deadline: float | None = None  # while it waits for an answer
+    asked_at_step: int = 0
     tries: int = 0
     found: Found | None = None
     copies: list[Future[bool]] = field(default_factory=list)
@@ -79,10 +82,17 @@ class Fetcher:
                     commands.append(Command(Action.HOLD, number))
         if load.is_idle:  # a spinning scheduler would keep the GIL from the copies
             wait([copy for fetch in self._fetches.values() for copy in fetch.copies], _IDLE_WAIT_S)
+        committed = set()
         for number, fetch in list(self._fetches.items()):
+            assert fetch.offer
             each = self._imports.held.get(number) or self._imports.new[number]
-            if command := self._advance(number, each, fetch, alike, load):
+            last_key, command = fetch.offer.last_key, None
+            if last_key in committed and not fetch.copies:
+                command = Command(Action.RELEASE, number)
+            if command := command or self._advance(number, each, fetch, alike, load):
                 commands.append(command)
+                if command.action is Action.COMMIT:
+                    committed.add(last_key)
                 if command.action is not Action.RESERVE:
                     del self._fetches[number]
         self._post_asks()
@@ -127,7 +137,8 @@ class Fetcher:
         elif fetch.ask and fetch.deadline:
             is_there = neighbour in alike and neighbour.is_live
             if is_there and fetch.ask[0] not in neighbour.index.answers:
-                if time.monotonic() < fetch.deadline:
+                steps = self._index.head["steps"] - fetch.asked_at_step
+                if time.monotonic() < fetch.deadline or steps < _LEAST_ASK_STEPS:
                     return None
                 neighbour.stuck_at_step = int(neighbour.index.head["steps"])
             fetch.deadline, fetch.offer = None, self._best_offer(each, fetch, alike, load)
@@ -140,14 +151,19 @@ class Fetcher:
 
     def _ask(self, each: Import, fetch: _Fetch, offer: _Offer) -> None:
         fetch.asked.append(offer.neighbour)
-        key = int(fetch.keys[offer.stop - each.hit - 1, 0])
-        fetch.ask = secrets.randbits(62) + 1, offer.neighbour.id, key
+        fetch.ask = secrets.randbits(62) + 1, offer.neighbour.id, offer.last_key
+        fetch.asked_at_step = int(self._index.head["steps"])
         patience_s = max(_LEAST_ASK_S, (offer.stop - each.hit) * PAGE * _ASK_S_A_TOKEN)
         fetch.deadline = time.monotonic() + patience_s
 
     def _reserve(self, number: int, each: Import, fetch: _Fetch, offer: _Offer) -> Command | None:
         span = _span(each, offer.stop)
-        reserved = sum(len(other.found.blocks) for other in self._fetches.values() if other.found)
+        reserved = 0
+        for other in self._fetches.values():
+            if other.found and other.offer:
+                if other.offer.last_key == offer.last_key:
+                    return None  # that copy will serve both
+                reserved += len(other.found.blocks)
         if reserved and reserved + len(span) > self._cache.most_borrowed_pages:
             return None  # its turn comes when those copies have ended
         keys = fetch.keys[span.start - each.hit : span.stop - each.hit]
@@ -162,8 +178,8 @@ class Fetcher:
         return (
             all(not copy.exception() and copy.result() for copy in fetch.copies)
             and neighbour in alike
-            and fetch.author == self._index.author
             and neighbour.index.is_unchanged(fetch.found)
+            and fetch.author == self._index.author == neighbour.index.author
         )
 
     def _best_offer(
@@ -176,7 +192,7 @@ class Fetcher:
             if len(_span(each, offer.stop)) <= self._cache.most_borrowed_pages
             and _is_worth_the_wait((offer.stop - each.hit) * PAGE, offer, load)
         )
-        return max(offers, key=lambda offer: offer[:2], default=None)
+        return max(offers, key=lambda offer: (offer.stop, offer.is_ready), default=None)
 
     def _offers(self, each: Import, fetch: _Fetch, neighbour: Neighbour) -> Iterator[_Offer]:
         """A hit ends at a page whose SWA page the neighbour has."""
@@ -187,11 +203,11 @@ class Fetcher:
             is_ours = np.arange(len(is_there)) < each.kv_pages - each.hit
             is_reached = is_there & np.logical_and.accumulate(is_there | is_ours)
             for at in np.flatnonzero(is_end & is_reached)[-1:]:
-                yield _Offer(each.hit + int(at) + 1, True, neighbour)
+                yield _Offer(each.hit + int(at) + 1, int(fetch.keys[at, 0]), True, neighbour)
         may_answer = neighbour.is_live and neighbour.stuck_at_step != index.head["steps"]
         if may_answer and neighbour not in fetch.asked:
             for at in np.flatnonzero(is_end | index.are_hinted(fetch.keys))[-1:]:
-                yield _Offer(each.hit + int(at) + 1, False, neighbour)
+                yield _Offer(each.hit + int(at) + 1, int(fetch.keys[at, 0]), False, neighbour)
 
     def _post_asks(self) -> None:
         """An ask stays up until its copy has ended, and the neighbour keeps the pages so long."""

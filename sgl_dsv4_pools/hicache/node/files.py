@@ -43,7 +43,7 @@ class TierFiles:
         self.why_unnamed: str | None = None  # though there is a host folder
         self._pages: BinaryIO | None = None
         self.name = ""
-        self.was_taken_over = False
+        self.old_author: str | None = None  # of the pages that it has taken over, if it has
 
     @property
     def is_named(self) -> bool:
@@ -62,7 +62,7 @@ class TierFiles:
     ) -> int | None:
         """Every rank calls it. The first sharer gets the descriptor of the copy's memory."""
         self.close(keeps_files=False)  # of an attempt that failed
-        self.was_taken_over = False
+        self.old_author = None
         areas = sizes.areas(plan)
         entries = [[[b.name, b.layer, b.is_draft, b.rows.shape[1]] for b in g] for g in buffers]
         layout = [entries, plan.swa_page_blocks, [a.block_bytes for a in areas], self._settings]
@@ -88,7 +88,7 @@ class TierFiles:
             why,
         )
         self.close(keeps_files=False)
-        self.why_unnamed, self.was_taken_over = why, False
+        self.why_unnamed, self.old_author = why, None
         return True
 
     def old_index(self, name: str) -> TierIndex:
@@ -114,6 +114,11 @@ class TierFiles:
             folder.link(name, PAGES, self._pages)
             folder.link(name, INDEX, self._index)
 
+    def abandon(self) -> None:
+        """The tier stays in use with no index, so its memory must end with the server."""
+        if self._pages:
+            self.folder.delete(self.name)
+
     def close(self, keeps_files: bool = True) -> None:
         if self._pages is None:
             return
@@ -130,7 +135,10 @@ class TierFiles:
         folder = self.folder
         for name in sorted(folder.names(), key=folder.last_used, reverse=True):
             if self._is_predecessor(name) and (pages := folder.locked_if_orphan(name)):
-                self.name, self._pages, self.was_taken_over = name, pages, True
+                self.name, self._pages = name, pages
+                # From here on its pages may be overwritten, even if this start fails.
+                old = self.old_index(name)
+                self.old_author, old.head["author"] = old.author, b""
                 break
         else:
             self.name = new_name()

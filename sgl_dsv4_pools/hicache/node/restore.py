@@ -14,6 +14,7 @@ from sgl_dsv4_pools.geometry.host_budget import Area
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
 from sgl_dsv4_pools.hicache.host_pools import HostIds
 from sgl_dsv4_pools.hicache.node.cache import NodeCache
+from sgl_dsv4_pools.hicache.node.events import EventBacklog
 from sgl_dsv4_pools.hicache.node.hashes import keys_of, page_hashes, swa_keys
 from sgl_dsv4_pools.hicache.node.index import TierIndex
 
@@ -28,7 +29,9 @@ class Segment(NamedTuple):
     swa_blocks: HostIds | None
 
 
-def restore(cache: NodeCache, old: TierIndex, areas: list[Area]) -> tuple[list[int], HostIds]:
+def restore(
+    cache: NodeCache, old: TierIndex, areas: list[Area], events: EventBacklog
+) -> tuple[list[int], HostIds]:
     """The host pools must be empty. Returns the new nodes, and the blocks of their KV pages."""
     kv, swa = cache.full_kv_pool_host, cache.swa_kv_pool_host
     segments = list(_segments(old, _renumbered(old, areas), swa.width, cache.tree_core.is_eagle))
@@ -44,6 +47,7 @@ def restore(cache: NodeCache, old: TierIndex, areas: list[Area]) -> tuple[list[i
         ends.append(node_id)
         has_swa_page = segment.swa_blocks is not None
         nodes += cache.attach_swa_page(node_id, next(swa_indices)) if has_swa_page else [node_id]
+        events.hold(cache.take_events())
     return nodes, np.concatenate([np.zeros(0, np.int64), *(each.blocks for each in segments)])
 
 

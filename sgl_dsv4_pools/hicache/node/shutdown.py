@@ -7,7 +7,10 @@ import atexit
 
 import zmq
 from sglang.srt.managers.io_struct import ShutdownReq, sock_send
-from sglang.srt.managers.tokenizer_manager import wait_for_schedulers_to_exit
+from sglang.srt.managers.tokenizer_manager import (
+    collect_scheduler_processes,
+    wait_for_schedulers_to_exit,
+)
 
 from sgl_dsv4_pools.compat.api_check import apply_hook
 from sgl_dsv4_pools.compat.node import Engine, StoppingTokenizer
@@ -16,7 +19,7 @@ from sgl_dsv4_pools.compat.node import Engine, StoppingTokenizer
 def stop_schedulers_gently(tokenizer: StoppingTokenizer) -> None:
     def stop(*_: object) -> None:
         watchdog = tokenizer._subprocess_watchdog
-        if watchdog is None or tokenizer.gracefully_exit:  # not theirs to stop, or stopped
+        if watchdog is None or not collect_scheduler_processes():  # not theirs to stop, or stopped
             return
         tokenizer.gracefully_exit = True
         watchdog.stop()

@@ -12,6 +12,7 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.hicache.host_pools import HostIds
 from sgl_dsv4_pools.hicache.node.cache import NodeCache
 from sgl_dsv4_pools.hicache.node.commands import Action, Command, Mailbox
+from sgl_dsv4_pools.hicache.node.events import EventBacklog
 from sgl_dsv4_pools.hicache.node.fetcher import Fetcher, Load
 from sgl_dsv4_pools.hicache.node.files import TierFiles
 from sgl_dsv4_pools.hicache.node.imports import Imports
@@ -26,8 +27,6 @@ from sgl_dsv4_pools.hicache.shared_region import HostCopy
 
 logger = logging.getLogger(__name__)
 
-# A router subscribes to KV events only once the server is up, and would miss earlier ones.
-_HOLD_EVENTS_S = 30.0
 _WRITE_OUT_WAIT_S, _WRITE_OUT_POLL_S = 10.0, 1e-3
 
 
@@ -58,20 +57,16 @@ class NodeTier:
         self.imports, self.sources = Imports(cache), HitSources(copy.plan.blocks, labels)
         self.leader: _Leader | None = None
         self._loans: dict[int, HostLocks] = {}
-        self._events_held_until = 0.0
+        self._events = EventBacklog()
 
     def start(self, ranks: Ranks, reads_neighbours: bool) -> str | None:
         """Every rank calls it before its first request. Returns why it could not start."""
         files, cache, is_leader = self._files, self._cache, self._copy.share == 0
-        leaders = ranks.all_gather_json([files.name, files.was_taken_over])
-        name, was_taken_over = leaders[ranks.groups()[0][0]]
-        self._reads_neighbours, restored = reads_neighbours, []
-        if was_taken_over:
-            old = files.old_index(name)
-            restored = self._restore(old)
+        leaders = ranks.all_gather_json([files.name, files.old_author])
+        name, old_author = leaders[ranks.groups()[0][0]]
+        self._reads_neighbours = reads_neighbours
+        restored = self._restore(files.old_index(name), old_author) if old_author else []
         ranks.wait_for_all()
-        if was_taken_over and is_leader:
-            old.withdraw(slice(None))  # for those that are reading it
 
         def open_index() -> None:
             self.index = files.folder.index_of(name, is_writable=True)
@@ -92,12 +87,12 @@ class NodeTier:
 
     def note_arrival(self, req: NodeReq) -> None:
         if len(req.origin_input_ids) > LOGICAL_PAGE_TOKENS:  # so not a health check or a warm-up
-            self._events_held_until = 0
+            self._events.release()
             if self._reads_neighbours:
                 self.imports.note_arrival(req)
 
-    def holds_events(self) -> bool:
-        return time.monotonic() < self._events_held_until
+    def events_to_publish(self, new_events: list[object]) -> list[object]:
+        return self._events.take(new_events)
 
     def before_step(self) -> None:
         leader = self.leader
@@ -105,7 +100,7 @@ class NodeTier:
         self.imports.match_arrivals(bool(neighbours) or self._copy.sizes.sharers > 1)
         if leader:
             load, head = self._load(), self.index.head
-            head["steps"], head["is_busy"] = head["steps"] + 1, load.is_prefilling
+            head["steps"], head["is_busy"] = head["steps"] + 1, load.is_prefilling or load.may_sleep
             self._publish(leader)
             # Loans come first: the node that one names is there until something is evicted.
             loans = leader.lender.decide(neighbours)
@@ -160,14 +155,13 @@ class NodeTier:
         self.index.head["author"] = self._author() or ""
         leader.publisher.publish_landed()
 
-    def _restore(self, old: TierIndex) -> list[int]:
+    def _restore(self, old: TierIndex, old_author: str) -> list[int]:
         cache, began = self._cache, time.monotonic()
-        if not old.author or old.author != self._author():
+        if old_author != self._author():
             logger.info("dsv4-pools host tier: the earlier server's pages are of other weights")
             return []
-        nodes, blocks = restore(cache, old, self._copy.sizes.areas(self._copy.plan))
+        nodes, blocks = restore(cache, old, self._copy.sizes.areas(self._copy.plan), self._events)
         self.sources.note(blocks, Source.EARLIER_RUN)
-        self._events_held_until = time.monotonic() + _HOLD_EVENTS_S
         self._report("found", time.monotonic() - began)
         return nodes
 

@@ -23,6 +23,7 @@ from sgl_dsv4_pools.compat.hicache import (
 from sgl_dsv4_pools.config.features import STORAGE, STORAGE_CHECK
 from sgl_dsv4_pools.device.ranks import this_rank
 from sgl_dsv4_pools.geometry.layout import Layout
+from sgl_dsv4_pools.hicache.host_pools import HostPool
 from sgl_dsv4_pools.hicache.storage.checkpoint import Fingerprint, fingerprint
 from sgl_dsv4_pools.hicache.storage.keys import Author, KeyedBackend
 from sgl_dsv4_pools.hicache.storage.markers import marker_of
@@ -168,7 +169,10 @@ class StorageCheck:
             self._names.loaded(self._contents(), self._digest_weights(self._parameters()), files)
         else:
             self._names.changed(self._contents())
-        is_empty = self._flushed_at == self._scheduler.forward_ct
+        # A neighbour or an earlier run fills the host tier with no forward pass.
+        host_pool = getattr(self._scheduler.tree_cache, "full_kv_pool_host", None)
+        has_host_pages = isinstance(host_pool, HostPool) and host_pool.num_held
+        is_empty = self._flushed_at == self._scheduler.forward_ct and not has_host_pages
         earlier = [] if is_empty else self._versions
         self._versions = [*earlier, self._names.version]
 

@@ -1,6 +1,7 @@
 """What a deployment computes, sends and holds, with the plugin or without it."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from sgl_dsv4_pools.config.features import DECODE_CACHE
@@ -76,7 +77,9 @@ def _prefill_effects(
     )
     if not ranks.hit_tokens(caches):
         return effects
-    # No cache outlives its worker or serves another rank, so the plugin changes neither cost.
     restart = ranks.restart_tokens(caches) // sum(each.number for each in prefills)
-    misrouted = traffic.prompt_tokens // len(traffic.turns) if len(caches) > 1 else None
-    return effects._replace(restart_tokens=restart, misrouted_tokens=misrouted)
+    if len(caches) == 1:
+        return effects._replace(restart_tokens=restart)
+    found = fmean(cache.neighbours / max(cache.dp_ranks - 1, 1) for cache in caches)
+    misrouted = (traffic.prompt_tokens - found * ranks.hit_tokens(caches)) // len(traffic.turns)
+    return effects._replace(restart_tokens=restart, misrouted_tokens=int(misrouted))

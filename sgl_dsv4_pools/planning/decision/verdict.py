@@ -62,6 +62,14 @@ def _uses(stock: Effects, ours: Effects) -> Iterator[Use]:
             f"request in place of {show_bytes(stock.sent_bytes or 0)}. With the plugin, decode "
             "can keep the prefixes that it has received.",
         )
+    if saved(stock.misrouted_tokens, ours.misrouted_tokens) >= NOTABLE:
+        yield Use(
+            "if your router sometimes sends a turn to another DP rank",
+            f"Such a turn computes {ours.misrouted_tokens:,} tokens in place of "
+            f"{stock.misrouted_tokens:,}, because the ranks of a node read each other's caches.",
+        )
+    if (share := saved(stock.restart_tokens, ours.restart_tokens)) >= NOTABLE:
+        yield Use("if prefill restarts often", f"A restart loses {share:.0%} fewer tokens.")
     before, after = stock.host_tokens, ours.host_tokens
     if before and after and saved(after, before) >= NOTABLE:
         yield Use(

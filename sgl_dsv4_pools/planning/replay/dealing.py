@@ -45,9 +45,9 @@ def by_decode_router(turns: Sequence[Turn], num_ranks: int) -> Dealt:
     return _dealt(turns, num_ranks, lambda t: router.pick(prefixes_of(t), t.prompt_tokens, ranks))
 
 
-def by_prefill_router(turns: Sequence[Turn], num_ranks: int) -> Dealt:
+def by_prefill_router(turns: Sequence[Turn], num_ranks: int, are_neighbours: bool = False) -> Dealt:
     """Each turn has ended when the next one comes, so no rank has a backlog."""
-    router, proposals = PrefillRouter(), cycle(range(num_ranks))
+    router, proposals = PrefillRouter(reads_neighbours=are_neighbours), cycle(range(num_ranks))
     idle = dict.fromkeys(range(num_ranks), Backlog())
 
     def pick(turn: Turn) -> int:

@@ -1,12 +1,12 @@
 """Traffic dealt to the DP ranks of a role's workers, each of which has a cache of its own."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
-from sgl_dsv4_pools.config.features import PREFILL_AFFINITY
+from sgl_dsv4_pools.config.features import FEATURES, HOST_DIR, NEIGHBOURS, PREFILL_AFFINITY
 from sgl_dsv4_pools.geometry.device_budget import DevicePlan
 from sgl_dsv4_pools.geometry.host_budget import HostPlan
-from sgl_dsv4_pools.geometry.pages import ceil_div
 from sgl_dsv4_pools.launchfiles.launch import DEFAULT_CHUNK_TOKENS
 from sgl_dsv4_pools.planning.capacity import Capacity
 from sgl_dsv4_pools.planning.features import features_off, why_no_reuse
@@ -26,7 +26,8 @@ class RankCache(NamedTuple):
     reuses: bool
     dp_ranks: int = 1  # of its worker
     by_prefix: bool = False  # its worker routes a request that names no rank
-    sharers: int = 1  # the DP ranks that read each other's caches, itself among them
+    neighbours: int = 0  # the other DP ranks of its worker whose caches it reads
+    outlives: bool = False  # its host tier, over a restart
 
     def scaled(self, share: float) -> "RankCache":
         def part(count: int) -> int:
@@ -41,7 +42,7 @@ def rank_caches(capacity: Capacity, workers: int, host: HostPlan, ours: bool) ->
     launch = capacity.launch
     chunk = (launch["--chunked-prefill-size"] or DEFAULT_CHUNK_TOKENS) // launch.attn_dp
     dp_ranks = launch.attn_dp * launch.replicas
-    reads_neighbours = False  # whether a rank hits what the other DP ranks of its node hold
+    on = FEATURES.keys() - features_off(capacity) if ours else set()
     cache = RankCache(
         device=capacity.device if ours else capacity.stock_device,
         host=host,
@@ -49,8 +50,9 @@ def rank_caches(capacity: Capacity, workers: int, host: HostPlan, ours: bool) ->
         write_back=launch["--hicache-write-policy"] == "write_back",
         reuses=not why_no_reuse(launch),
         dp_ranks=dp_ranks,
-        by_prefix=ours and PREFILL_AFFINITY not in features_off(capacity),
-        sharers=max(dp_ranks // launch["--nnodes"], 1) if reads_neighbours else 1,
+        by_prefix=PREFILL_AFFINITY in on,
+        neighbours=max(dp_ranks // launch["--nnodes"] - 1, 0) if NEIGHBOURS in on else 0,
+        outlives=HOST_DIR in on,
     )
     return [cache] * (workers * dp_ranks)
 
@@ -74,19 +76,25 @@ class PrefillRanks:
         return sum(replay.hit_tokens(c.device, c.host, c.write_back) for c, replay in ranks)
 
     def restart_tokens(self, caches: Sequence[RankCache]) -> int:
-        """Those that are computed again if all the ranks lose their caches."""
-        ranks = self._reusing(caches)
-        return round(sum(replay.restart_tokens() for _, replay in ranks) / self.traffic.share)
+        """Those that are computed again if all the ranks restart."""
+        lost = 0.0
+        for cache, replay in self._reusing(caches):
+            kept_share = 0.0
+            if cache.outlives:  # what the host tier holds alone, as it does under write-through
+                hits = partial(replay.hit_tokens, cache.device, cache.host)
+                kept_share = min(hits(False) / max(hits(cache.write_back), 1), 1)
+            lost += replay.restart_tokens() * (1 - kept_share)
+        return round(lost / self.traffic.share)
 
     def _reusing(self, caches: Sequence[RankCache]) -> list[tuple[RankCache, Replay]]:
-        """Ranks that read each other's caches count as one, with the memory of all."""
+        """A turn that stays on its rank gains little from a neighbour, so that is left out."""
         targets = sampled(self._targets(caches), self.traffic.share)
-        key = tuple((t.chunk_tokens, t.dp_ranks, t.by_prefix, t.sharers) for t in targets)
+        key = tuple((t.chunk_tokens, t.dp_ranks, t.by_prefix) for t in targets)
         if key not in self._replays:
             dealt = to_home(self.traffic.turns, len(targets))
             self._replays[key] = list(map(_replays, targets, dealt))
         return [
-            (target.scaled(target.sharers), replay)
+            (target, replay)
             for target, replays in zip(targets, self._replays[key], strict=True)
             for replay in replays
             if target.reuses
@@ -98,17 +106,16 @@ class PrefillRanks:
         while at < len(caches):
             cache = caches[at]
             if self.is_named:
-                cache = cache._replace(dp_ranks=cache.sharers, by_prefix=False)
+                cache = cache._replace(dp_ranks=1, by_prefix=False)
             targets.append(cache)
             at += cache.dp_ranks
         return targets
 
 
 def _replays(target: RankCache, turns: Sequence[Turn]) -> list[Replay]:
-    num_caches = ceil_div(target.dp_ranks, target.sharers)
-    if num_caches == 1:
+    if target.dp_ranks == 1:
         dealt = [list(turns)]
     else:
         deal = by_prefill_router if target.by_prefix else at_random
-        dealt = deal(turns, num_caches)
+        dealt = deal(turns, target.dp_ranks)
     return [Replay(some, target.chunk_tokens) for some in dealt]
