@@ -6,7 +6,7 @@ from sgl_dsv4_pools.config.releases import FULL_RELEASE, TESTED_RELEASES
 
 _OLDEST = TESTED_RELEASES[0]
 BACKENDS = ("nixl", "mooncake")
-STORAGE_BACKENDS = ("file", "mooncake")  # that our host pools serve
+STORAGE_BACKENDS = ("file", "fast_file", "mooncake")  # that our host pools serve
 # What a server must be or have, in the words of the start-up line.
 PREFILL, DECODE, PD = "PD prefill", "PD decode", "PD servers"
 HICACHE, ATTENTION_TP = "--enable-hierarchical-cache", "attention TP"

@@ -18,7 +18,7 @@ from sgl_dsv4_pools.hicache.fence import Fence
 from sgl_dsv4_pools.hicache.host_pools import Blocks, DeviceBuffers, HostPool
 from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.hicache.shared_region import HostCopy
-from sgl_dsv4_pools.hicache.storage.objects import StoredPool, stored_pools
+from sgl_dsv4_pools.hicache.storage.objects import StoredPool, stock_anchor, stored_pools
 from sgl_dsv4_pools.hicache.transfer_engine import CopyEngine, CudaCopyEngine, LayerEvents
 
 _EVERY_PAGE = torch.iinfo(torch.int32).max
@@ -46,6 +46,8 @@ class HostController(HybridCacheController):
             replace(entry, host_pool=self.stored.get(entry.name, entry.host_pool))
             for entry in self.mem_pool_host.entries
         ]
+        pages = self.mem_pool_host.entry_map[PoolName.KV].host_pool
+        self.storage_host_pool = stock_anchor() if storage_backend == "fast_file" else pages
         super().attach_storage_backend(storage_backend, **options)
 
     def _reduce_prefetch_ack(self, ack: PrefetchAck) -> None:

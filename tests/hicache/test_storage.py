@@ -28,26 +28,31 @@ def read(ranks, ours, prompts):
     return [digest for digest, _ in answers[0]], sum(served.from_host for _, served in answers[0])
 
 
-@pytest.mark.parametrize(("shape", "more"), [(SMALL, MTP), (V41, ())], ids=["mtp", "v41"])
-def test_files_are_stocks_and_each_reads_the_others(cleanup, tmp_path, shape, more):
-    flags, variables = on_files(tmp_path)
+@pytest.mark.parametrize(
+    ("backend", "shape", "more"),
+    [("file", SMALL, MTP), ("file", V41, ()), ("fast_file", SMALL, MTP)],
+    ids=["mtp", "v41", "fast_file"],
+)
+def test_files_are_stocks_and_each_reads_the_others(cleanup, tmp_path, backend, shape, more):
+    flags, variables = on_files(tmp_path, backend)
     (rank,) = start_ranks(
         cleanup, tmp_path, shape=shape, flags=(*flags, *more), variables=variables
     )
     sizes = {}
     for ours in (False, True):
         wanted = store([rank], ours, PROMPTS)
-        files = sorted((tmp_path / "store").iterdir())
-        sizes[ours] = {file.name: file.stat().st_size for file in files}
+        files = sorted((tmp_path / "store").rglob("*.bin"))
+        sizes[ours] = {file: file.stat().st_size for file in files}
         assert read([rank], not ours, PROMPTS) == (wanted, 3 * 1536)
         rank.call("finish_storing")
-        for file in (tmp_path / "store").iterdir():
+        for file in (tmp_path / "store").rglob("*.bin"):
             file.unlink()
     assert sizes[True] == sizes[False]
 
 
-def test_two_ranks_store_one_copy_whole_though_one_is_slow(cleanup, tmp_path):
-    flags, variables = on_files(tmp_path)
+@pytest.mark.parametrize("backend", ["file", "fast_file"])
+def test_two_ranks_store_one_copy_whole_though_one_is_slow(cleanup, tmp_path, backend):
+    flags, variables = on_files(tmp_path, backend)
     ranks = start_ranks(cleanup, tmp_path, 2, flags=flags, variables=variables)
     on_all(ranks, "start", True, HostRequest(ratio=4))
     ranks[1].call("slow_down")
@@ -58,11 +63,12 @@ def test_two_ranks_store_one_copy_whole_though_one_is_slow(cleanup, tmp_path):
         assert read(ranks, ours, PROMPTS) == (wanted, 3 * 1536)
 
 
-def test_damaged_files_cost_only_hits(cleanup, tmp_path):
-    flags, variables = on_files(tmp_path)
+@pytest.mark.parametrize("backend", ["file", "fast_file"])
+def test_damaged_files_cost_only_hits(cleanup, tmp_path, backend):
+    flags, variables = on_files(tmp_path, backend)
     ranks = start_ranks(cleanup, tmp_path, flags=flags, variables=variables)
     wanted = store(ranks, True, PROMPTS)
-    for file in (tmp_path / "store").glob("*c4_state*"):
+    for file in (tmp_path / "store").rglob("*c4_state*"):
         file.write_bytes(b"short")
     assert read(ranks, True, PROMPTS) == (wanted, 0)
     ranks[0].call("finish_storing")

@@ -60,6 +60,14 @@ def test_the_first_checkpoint_shares_with_stock_and_others_keep_apart(server, ol
     assert [hits_after_restart(call, STOCK, prompt) for prompt in (SECOND, THIRD)] == [HIT, 0]
 
 
+def test_fast_file_keeps_its_owner_when_it_is_cleared(server, tmp_path, old, new):
+    call = server(flags=on_files(tmp_path, "fast_file")[0])
+    assert [hits_after_restart(call, path) for path in (STOCK, old, new, new)] == [0, HIT, 0, HIT]
+    assert call("facts")["sharers"] == 1  # our pools
+    call("clear_store")
+    assert [hits_after_restart(call, path) for path in (new, old, STOCK)] == [0, 0, HIT]
+
+
 def test_every_kind_of_update_and_back(server, tmp_path, old, new):
     call, alone = server(2), server()
     assert hits_after_restart(call, old) == 0

@@ -193,6 +193,7 @@ _STORE = "--hicache-storage-backend"
         ("--host-gb 100", 8, 100),
         ("--hicache-ratio 5", 8, 150 / 8),
         (f"--hicache-ratio 5 {_STORE} file", 8, 150 / 8),
+        (f"--hicache-ratio 5 {_STORE} fast_file", 8, 150 / 8),
         (f"--hicache-ratio 5 {_STORE} nixl", 1, 150),
         (f"--hicache-ratio 5 {_STORE} file --hicache-storage-key-scheme unified", 1, 150),
         (f"--hicache-ratio 5 {_STORE} file --hicache-host-memory-mode buffer_only", 1, 150),

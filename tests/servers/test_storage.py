@@ -76,10 +76,9 @@ def test_two_stages_of_which_one_has_no_compressed_layer(tmp_path):
         ("0.5.21", [ON_FILES]),
         ("0.5.23", [ON_FILES]),
         (None, [ON_FILES, "--hicache-host-memory-mode=buffer_only"]),
-        (None, ["--hicache-storage-backend=fast_file"]),
         (None, ["--hicache-storage-backend=nixl"]),
     ],
-    ids=["0.5.21", "0.5.23", "buffer_only", "fast_file", "nixl"],
+    ids=["0.5.21", "0.5.23", "buffer_only", "nixl"],
 )
 def test_with_sglangs_own_pools(tmp_path, monkeypatch, release, words):
     if release:

@@ -7,6 +7,6 @@ PROMPTS = conversations(3, 1, 1700, 0)
 WAITING = ("--hicache-ratio", "4", "--hicache-storage-prefetch-policy", "wait_complete")
 
 
-def on_files(folder):
+def on_files(folder, backend="file"):
     variables = WITH_TESTS | {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder / "store")}
-    return ("--hicache-storage-backend", "file", *WAITING), variables
+    return ("--hicache-storage-backend", backend, *WAITING), variables

@@ -73,6 +73,11 @@ def stored_pools(pools: Sequence[HostPool], fence: Fence | None) -> dict[PoolNam
     return views
 
 
+def stock_anchor() -> LogicalHostPool:
+    """As stock SGLang's KV pool, after whose layout and token size `fast_file` names its folder."""
+    return LogicalHostPool(0, LOGICAL_PAGE_TOKENS, get_memory().hicache_mem_layout)
+
+
 def pool_name(buffer: Buffer) -> PoolName:
     return PoolName.SWA if buffer.name == "window" else PoolName(f"deepseek_v4_{buffer.name}")
 
