@@ -62,6 +62,7 @@ _PURPOSES = {
     features.HOST_SHARING: "keeps one host copy for a TP group, not one a rank",
     features.HOST_EXCHANGE: "has each rank load only its share of that copy",
     features.STORAGE_CHECK: "reads only the stored pages of the same weights",
+    features.SPARSE_SWA: "stores only the SWA pages that are likely to give a hit",
     features.INDEXER: "bounds the indexer's scratch memory",
     features.SHARD: "splits the KV over the TP ranks",
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import sglang
 
@@ -13,6 +13,7 @@ from sgl_dsv4_pools.config.releases import gets_every_feature
 
 IS_OLDER = not gets_every_feature(sglang.__version__)
 _UNLIMITED_BYTES = 1 << 62
+Req = TypeVar("Req", bound=HiCacheReq)
 
 
 def unlimited_host_memory() -> AbstractContextManager[None]:
@@ -46,7 +47,7 @@ def has_local_buffer(mooncake: MooncakeStore) -> bool:
 
 
 def watch_checkpoints(
-    cache: object, around: Callable[[Callable[[], None], HiCacheReq, int], None]
+    cache: object, around: Callable[[Callable[[], None], Req, int], None]
 ) -> None:
     """Call `around(checkpoint, req, tokens)` wherever a request's tokens go into the tree."""
 

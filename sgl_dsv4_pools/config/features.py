@@ -70,5 +70,6 @@ SHARD = _declare("shard", Feature("sharded KV", (ASKED_SHARDS,)))
 STORAGE_CHECK = _declare(
     "storage-check", Feature("tying stored pages to the weights", (STORAGE,), since=_OLDEST)
 )
+SPARSE_SWA = _declare("sparse-swa", Feature("storing fewer SWA pages", (HICACHE, STORAGE), HOST))
 
 OPTIONAL_FEATURES = tuple(name for name in FEATURES if name != POOLS)

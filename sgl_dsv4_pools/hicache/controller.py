@@ -1,11 +1,16 @@
 """Our pools and copies, assembled into SGLang's HiCache controller."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, SidecarPoolSpec
+from sglang.srt.mem_cache.hicache_storage import (
+    PoolHitPolicy,
+    PoolName,
+    PoolTransfer,
+    SidecarPoolSpec,
+)
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as stock
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
@@ -25,6 +30,9 @@ _EVERY_PAGE = torch.iinfo(torch.int32).max
 
 
 class HostController(HybridCacheController):
+    # Of the transfers that SGLang would store with a node's KV pages.
+    choose_stored: Callable[[Sequence[PoolTransfer]], list[PoolTransfer]] = list
+
     def use(self, engine: CopyEngine, stored: Mapping[PoolName, StoredPool]) -> None:
         self.l2_transfer_engine, self.stored = engine, stored
         counter = self.layer_done_counter
@@ -49,6 +57,12 @@ class HostController(HybridCacheController):
         pages = self.mem_pool_host.entry_map[PoolName.KV].host_pool
         self.storage_host_pool = stock_anchor() if storage_backend == "fast_file" else pages
         super().attach_storage_backend(storage_backend, **options)
+
+    def write_storage(
+        self, *node: object, extra_pools: Sequence[PoolTransfer] | None = None, **more: object
+    ) -> int:
+        chosen = self.choose_stored(extra_pools or ())
+        return super().write_storage(*node, extra_pools=chosen or None, **more)
 
     def _reduce_prefetch_ack(self, ack: PrefetchAck) -> None:
         """A stage with no c4 layer has no state to read, which SGLang counts as a failed read.

@@ -32,6 +32,7 @@ def features_off(capacity: Capacity) -> dict[str, str]:
         features.HOST: own_pools if stock_path else None,
         features.HOST_SHARING: own_pools,
         features.HOST_EXCHANGE: own_pools or unmappable,
+        features.SPARSE_SWA: own_pools,
         features.MAPPED: None if launch.plugin.map_fabric else unmappable,
     }
     off = {name: reason for name, reason in found_later.items() if reason}

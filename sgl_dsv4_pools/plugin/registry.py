@@ -18,6 +18,7 @@ FEATURE_CLASSES = {
     features.WEIGHTS_CHECK: "pd.weights:WeightsCheck",
     features.HOST: "hicache.feature:HostTierFeature",
     features.STORAGE_CHECK: "hicache.storage.check:StorageCheckFeature",
+    features.SPARSE_SWA: "hicache.storage.sparse_swa:SparseSWAFeature",
     features.INDEXER: "indexer.hooks:IndexerFeature",
     features.WINDOW_FIT: "pools.swa_fit:SWAFit",
     features.RETRACTION: "pd.decode.retraction:Retractions",

@@ -37,6 +37,12 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
             "pools host host-sharing host-exchange",
             "needs SGLang 1.0.1",
         ),
+        (
+            {"disabled": {"host-sharing"}},
+            replace(HOSTED, may_store=True),
+            "pools host window-fit storage-check sparse-swa",
+            "--dsv4-pools-disable",
+        ),
         ({"disabled": {"host"}}, HOSTED, "pools window-fit", "--dsv4-pools-disable"),
         (
             {"staging_mb": 0},

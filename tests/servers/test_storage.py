@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 
 import pytest
 import torch
@@ -45,10 +46,10 @@ def serve(folder, model, *words):
     return Server("single", folder, [*STORING, *stores, f"--model-path={model}", *words])
 
 
-def ask(server):
+def ask(server, prompt=PROMPT):
     """The prompt's cached tokens and its answer. Then its pages are only in the store."""
     wait_until_ready(server)
-    reply = server.generate(generate_body(PROMPT), 60)
+    reply = server.generate(generate_body(prompt), 60)
     assert eventually(lambda: holds_no_page(server), 30)
     return reply["meta_info"]["cached_tokens"], reply["output_ids"]
 
@@ -67,6 +68,27 @@ def test_two_stages_of_which_one_has_no_compressed_layer(tmp_path):
     with serve(tmp_path, old, ON, ON_FILES, *stages) as server:
         assert_follows_updates(server, old, new)
         assert server.log.count("one copy a rank, placed") == 2
+        assert len(re.findall("active: [^;]*sparse-swa", server.log)) == 2
+
+
+@pytest.mark.slow
+def test_fast_file_gets_fewer_swa_pages_unless_that_is_disabled(tmp_path):
+    model, prompt = checkpoint(tmp_path, 1.0), random_tokens(7000, random.Random(1))
+    words = ("--hicache-storage-backend=fast_file", "--chunked-prefill-size=512")
+    words += ("--max-total-tokens=16384", "--context-length=8192")
+    forks = [prompt[:1800] + random_tokens(300, random.Random(seed)) for seed in (2, 3)]
+    runs = []
+    for name, more in (("all", ["--dsv4-pools-disable=sparse-swa"]), ("sparse", [])):
+        (folder := tmp_path / name).mkdir()
+        with serve(folder, model, ON, *words, *more) as server:
+            replies = [ask(server, prompt)]
+            num_swa_pages = len(list(folder.rglob("*.swa*.bin")))
+            replies += [ask(server, each) for each in (prompt, *forks)]
+            assert "one copy a rank, placed" in server.log
+        runs.append((num_swa_pages, *zip(*replies, strict=True)))
+    (all_pages, all_hits, wanted), (sparse_pages, sparse_hits, answers) = runs
+    assert (all_pages, all_hits) == (27, (0, 6912, 1792, 1792))
+    assert (sparse_pages, sparse_hits, answers) == (10, (0, 6912, 0, 1792), wanted)
 
 
 @pytest.mark.slow

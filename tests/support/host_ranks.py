@@ -233,18 +233,7 @@ class CheckedRank(CopyBench):
         engine._copy = lambda mirrors, batches, to_host, _: kernel(mirrors, batches, to_host)
 
     def from_storage(self, prompt):
-        """As the scheduler does before it admits a request."""
-        cache, req = self.cache, Req("stored", "", array("q", prompt), SamplingParams())
-        req.init_next_round_input(cache)
-        cache.prefetch_from_storage(
-            req.cache_request_handle, req.last_host_node, req.origin_input_ids[:-1]
-        )
-        while not cache.check_prefetch_progress(req.cache_request_handle):
-            cache.check_hicache_events()
-
-    def finish_storing(self):
-        while self.cache.ongoing_backup or self.cache.ongoing_write_through:
-            self.cache.check_hicache_events()
+        self.prefetch(Req("stored", "", array("q", prompt), SamplingParams()))
 
     def drop_fence(self):
         fence.Fence._wait = lambda *_: None

@@ -1,6 +1,7 @@
 """One rank's real radix cache and host tier, with no model. Runs in a child process."""
 
 import mmap
+import time
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import contextmanager
@@ -31,11 +32,13 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
 from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.hicache.setup import HostTier
+from sgl_dsv4_pools.hicache.storage.sparse_swa import store_sparsely
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, Prompt, Served
 
 _KEPT_BYTES = 64  # of each page, in a tier that only replays
+_POLL_S = 0.002  # a loop that never slept would keep the GIL from the storage threads
 
 
 class HostRankBench:
@@ -81,6 +84,7 @@ class HostRankBench:
             enable_kv_cache_events=self.spec.events,
             enable_session_radix_cache="--enable-session-radix-cache" in self.spec.flags,
             mtp_draft_device_pools=self.drafts,
+            is_eagle=self.spec.hashes_pairs,
         )
         params = context.params
         self._plan = request if isinstance(request, HostPlan) else None
@@ -88,6 +92,8 @@ class HostRankBench:
             cache_class = HostCache if ours else None
             self.cache = registry.create_unified_radix_cache(context, cache_class=cache_class)
         if ours:
+            if self.spec.uses_storage:
+                store_sparsely(self.cache)
             return self.tier.plan
         pools = (self.cache.full_kv_pool_host, self.cache.swa_kv_pool_host)
         return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS for pool in pools))
@@ -132,7 +138,10 @@ class HostRankBench:
         totals = np.zeros(3, np.int64)
         for prompt in prompts:
             self._served += 1
-            totals += self.serve(runtime.tokens_of(prompt, self._served), chunk)
+            tokens = runtime.tokens_of(prompt, self._served)
+            if self.spec.hashes_pairs:  # or a page's last pair would reach into the next page
+                tokens.insert(0, 0)
+            totals += self.serve(tokens, chunk)
         self.cache.sanity_check()
         return Served(*map(int, totals))
 
@@ -151,6 +160,8 @@ class HostRankBench:
             req.session_id = session
             req.session_generation = cache.ensure_session_generation(session)
         cache.check_hicache_events()
+        if self.spec.uses_storage:
+            self.prefetch(req)
         req.init_next_round_input(cache)
         on_device = req.prefix_len
         if req.needs_host_load_back():
@@ -179,7 +190,35 @@ class HostRankBench:
         req.finished_reason = FINISH_LENGTH(1)
         common.release_kv_cache(req, cache, checkpoint=True)
         cache.check_hicache_events()
+        if self.spec.uses_storage:
+            self.finish_storing()
         return Served(len(prompt), on_device, cached - on_device)
+
+    def prefetch(self, req: Any) -> None:
+        """From storage, as the scheduler does before it admits a request."""
+        cache = self.cache
+        req.init_next_round_input(cache)
+        node, matched = req.last_host_node, req.prefix_len + req.host_hit_length
+        if not (cache.is_backuped(node) or cache.is_root(node)):
+            return
+        cache.prefetch_from_storage(
+            req.cache_request_handle,
+            node,
+            req.origin_input_ids[matched:-1],
+            cache.get_last_hash_value(node),
+            matched_prefix_tokens=req.origin_input_ids[:matched],
+            cache_salt=req.cache_salt,
+            media_identity=req.media_prefix_identity,
+        )
+        self._poll(lambda: cache.check_prefetch_progress(req.cache_request_handle))
+
+    def finish_storing(self) -> None:
+        self._poll(lambda: not (self.cache.ongoing_backup or self.cache.ongoing_write_through))
+
+    def _poll(self, is_done: Callable[[], bool]) -> None:
+        while not is_done():
+            time.sleep(_POLL_S)
+            self.cache.check_hicache_events()
 
     def _extend(self, req: Any, row: torch.Tensor, allocated: int, end: int) -> int:
         allocator = self.cache.token_to_kv_pool_allocator

@@ -26,6 +26,8 @@ class HostSpec:
     our_pools: bool = True
     events: bool = False
     copies_bytes: bool = True
+    uses_storage: bool = False  # as a server does: it prefetches, and ours skips SWA pages
+    hashes_pairs: bool = False  # of tokens, as under MTP
     variables: Mapping[str, str] = field(default_factory=dict)
     backend: None = None
 

@@ -1,0 +1,56 @@
+"""Which SWA pages are worth their bytes in a store.
+
+A hit ends at an SWA page, which is as large as 8 KV pages on V4-Flash. SGLang stores one or two
+wherever a prefill chunk ends, but those serve only a later prompt that forks just after them.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+SPACING_TOKENS = 32 << 10  # a fork computes fewer than these more than on stock SGLang
+TAIL_TOKENS = 4 << 10  # of a prompt, where a question follows its document and forks are common
+LEAST_GROWTH = 1 / 128  # of a prompt, so that a skipped end costs under a point of its hit
+MAX_FORK_LOSS = 0.005  # of prompt tokens; recorded agentic conversations lose far less
+_MAX_CREDIT_TOKENS = 8 * SPACING_TOKENS  # so that a quiet week does not pay for a bad hour
+
+
+class Ending(Enum):
+    CHUNK = auto()
+    FORK = auto()
+    PROMPT = auto()
+
+
+class Checkpoint(NamedTuple):
+    """A stretch of a request that has gone into the radix tree. All are counts of tokens."""
+
+    ending: Ending
+    length: int
+    end: int
+    remaining: int  # of the prompt
+    unstored: int  # from the last SWA page that is stored, to `end`
+
+
+class SWAPolicy:
+    """Skips pages only while forks lose at most `MAX_FORK_LOSS` of the traffic by it."""
+
+    def __init__(self) -> None:
+        self._credit_tokens = 0.0
+
+    def count_request(self, prompt_tokens: int, gap_tokens: int, chunk_tokens: int) -> None:
+        """The store had the gap's KV, but no SWA page. Stock would have one after each chunk."""
+        lost = gap_tokens - gap_tokens % chunk_tokens
+        if lost > SPACING_TOKENS:  # no skipping leaves such a gap
+            lost = 0
+        earned = MAX_FORK_LOSS * prompt_tokens
+        self._credit_tokens = min(self._credit_tokens + earned - lost, _MAX_CREDIT_TOKENS)
+
+    def pages_to_store(self, checkpoint: Checkpoint) -> int:
+        """How many of its last two, counted from the end. A hit there reads only the last."""
+        if self._credit_tokens < 0:
+            return 2
+        if checkpoint.ending is Ending.PROMPT:
+            # Both, because a repeated prompt of whole pages computes its last page again.
+            return 2 if checkpoint.unstored > LEAST_GROWTH * checkpoint.end else 0
+        is_due = checkpoint.unstored >= SPACING_TOKENS
+        serves_tail = checkpoint.remaining < checkpoint.length + TAIL_TOKENS
+        return 1 if checkpoint.ending is Ending.FORK or is_due or serves_tail else 0
