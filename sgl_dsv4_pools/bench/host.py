@@ -1,6 +1,7 @@
 """The host tier beside stock SGLang's: capacity, hit rate and copies."""
 
 import itertools
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,6 +30,13 @@ _CHUNK_TOKENS = 8192
 _REPLAY_BATCH = 250
 # The recipes have an SWA ratio of 0.02, and share chunks of 32,768 among eight DP ranks.
 _RECIPE_SWA_PAGES, _RECIPE_CHUNK_TOKENS = 81, 4096
+_WRITE_BACK = ("--hicache-write-policy", "write_back")
+_WRITE_THROUGH = ("--hicache-write-policy", "write_through")
+_STORE = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
+_STORING = (
+    *("--hicache-storage-backend", "fast_file"),
+    *("--hicache-storage-prefetch-policy", "wait_complete"),
+)
 _PRODUCTION = (
     *("--hicache-ratio", "1", "--hicache-write-policy", "write_back"),
     *("--hicache-io-backend", "direct", "--hicache-mem-layout", "page_first_direct"),
@@ -106,13 +114,9 @@ class HostBench:
 
     def recipe_hit_rate(self, traffic: Mapping[str, Sequence[Turn]]) -> list[Case]:
         """One DP rank of the public agentic recipes' prefill, at their `--hicache-ratio`."""
-        flags = ("--hicache-write-policy", "write_back")
-        sizes, specs = self._replaying(_RECIPE_SWA_PAGES, ("recipe-stock", "recipe-ours"), flags)
-        plans = [
-            (False, plan_host(HostRequest(ratio=1, stock_pools=True), [sizes])),
-            (True, plan_host(HostRequest(ratio=1, swa_fraction=self.swa_fraction), [sizes])),
-        ]
-        cases = []
+        names = ("recipe-stock", "recipe-ours")
+        sizes, specs = self._replaying(_RECIPE_SWA_PAGES, names, _WRITE_BACK)
+        plans, cases = self._both_plans(HostRequest(ratio=1), sizes), []
         with peers(RANK, specs, self.folder) as ranks:
             for name, turns in traffic.items():
                 self.progress(f"Replaying {len(turns):,} requests as the recipes would: {name}")
@@ -120,6 +124,41 @@ class HostBench:
                 for part, (stock, ours) in rates.items():
                     cases.append(Case(f"hit-rate/recipe{part}", "%", stock, ours, None))
         return cases
+
+    def storage(self, traffic: Mapping[str, Sequence[Turn]], recipe: bool) -> list[Case]:
+        """The bytes written to files, and the hits of all tiers, behind a small host tier."""
+        if recipe:
+            swa_pages, flags, chunk_tokens = _RECIPE_SWA_PAGES, _WRITE_BACK, _RECIPE_CHUNK_TOKENS
+        else:
+            swa_pages, flags, chunk_tokens = _REPLAY_SWA_PAGES, _WRITE_THROUGH, _CHUNK_TOKENS
+        sizes, specs = self._replaying(swa_pages, ("store-stock", "store-ours"), flags + _STORING)
+        # Written through, a tier no larger than the GPU's cache would have no room to prefetch.
+        request = HostRequest(ratio=1 if recipe else 2)
+        plans, cases = self._both_plans(request, sizes), []
+        stores = [self.folder / side for side in ("stock-files", "our-files")]
+        specs = [
+            replace(spec, uses_storage=True, hashes_pairs=recipe, variables={_STORE: str(store)})
+            for spec, store in zip(specs, stores, strict=True)
+        ]
+        with peers(RANK, specs, self.folder) as ranks:
+            for name, turns in traffic.items():
+                self.progress(f"Replaying {len(turns):,} requests over a store: {name}")
+                rates = _hit_rates(name, turns, ranks, plans, chunk_tokens)
+                stock, ours = (_stored_bytes(store, sizes) / GB for store in stores)
+                ending = "" if name == TRACE else f"/{name}"
+                cases.append(Case(f"storage/written{ending}", "GB", stock, ours, None))
+                for part, (stock, ours) in rates.items():
+                    cases.append(Case(f"storage/hit-rate{part}", "%", stock, ours, None))
+                for store in stores:
+                    shutil.rmtree(store)
+        return cases
+
+    def _both_plans(self, request: HostRequest, sizes: HostRank) -> list[tuple[bool, HostPlan]]:
+        """Stock SGLang's, and ours."""
+        return [
+            (False, plan_host(replace(request, stock_pools=True), [sizes])),
+            (True, plan_host(replace(request, swa_fraction=self.swa_fraction), [sizes])),
+        ]
 
     def _replaying(
         self, swa_pages: int, names: Sequence[str], flags: Sequence[str] = ()
@@ -211,6 +250,14 @@ def _replay(prompts: Sequence[Prompt], ranks: Sequence[Peer], chunk_tokens: int)
         hits = [sum(s[1:], total) for s, total in zip(served, hits, strict=True)]
         tokens += served[0].tokens
     return [100 * total / tokens for total in hits]
+
+
+def _stored_bytes(store: Path, sizes: HostRank) -> int:
+    """At the real model's page sizes. Nothing is evicted, so each file was written once."""
+    num_pages, num_swa_pages = (
+        sum(1 for _ in store.rglob(f"*.{pool}*.bin")) for pool in ("deepseek_v4_c128", "swa")
+    )
+    return num_pages * sizes.page_bytes + num_swa_pages * sizes.swa_page_bytes
 
 
 def _copy_cases(link: Any, stock: Any, ours: Any, stock_pro: Any, ours_pro: Any) -> list[Case]:

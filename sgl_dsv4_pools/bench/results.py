@@ -8,6 +8,7 @@ Unit = Literal[
     "TFLOP/s",
     "KiB",
     "MiB",
+    "GB",
     "x mean",
     "tokens",
     "tokens/GB",
@@ -15,7 +16,7 @@ Unit = Literal[
     "requests/s",
     "tokens/request",
 ]
-LOWER_IS_BETTER = ("ms", "KiB", "MiB", "x mean", "tokens/request")
+LOWER_IS_BETTER = ("ms", "KiB", "MiB", "GB", "x mean", "tokens/request")
 
 
 class Case(NamedTuple):

@@ -9,7 +9,7 @@ from sgl_dsv4_pools.planning.replay.made_up import take_turns
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
 
 Talk = Callable[[random.Random, Turn], Iterator[Turn]]
-_REQUESTS = 4000
+REQUESTS = 4000
 
 
 def short_chats(rng: random.Random, start: Turn) -> Iterator[Turn]:
@@ -36,6 +36,14 @@ def edited_turns(rng: random.Random, start: Turn) -> Iterator[Turn]:
         turns.append(_after(turns[-1], turns[-1].pages, rng.randrange(500, 6000)))
 
 
+def forks(rng: random.Random, start: Turn) -> Iterator[Turn]:
+    """Prompts that leave a long one anywhere, and never at the same place."""
+    first = _after(start, start.pages, rng.randrange(16_000, 64_000))
+    yield first
+    for _ in range(rng.randrange(1, 5)):
+        yield _after(first, rng.randrange(first.pages), rng.randrange(500, 6000))
+
+
 def long_chats(rng: random.Random, start: Turn) -> Iterator[Turn]:
     """Each turn is followed by a short prompt that never comes again."""
     turn = _after(start, start.pages, rng.randrange(15_000, 40_000))
@@ -54,6 +62,7 @@ _TALKS: dict[str, tuple[Talk, int]] = {
     "short-chats": (short_chats, 800),
     "documents": (documents, 160),
     "edited-turns": (edited_turns, 160),
+    "forks": (forks, 160),
     "long-chats": (long_chats, 40),
     "one-offs": (one_offs, 1),
 }
@@ -62,11 +71,12 @@ TRAFFICS: dict[str, tuple[str, ...]] = {
     "short-chats": ("short-chats",),
     "documents": ("documents",),
     "edited-turns": ("edited-turns",),
+    "forks": ("forks",),
     "changing": ("long-chats", "short-chats", "documents", "one-offs", "long-chats"),
 }
 
 
-def made_up(name: str, requests: int = _REQUESTS, seed: int = 0, crowding: float = 1) -> list[Turn]:
+def made_up(name: str, requests: int = REQUESTS, seed: int = 0, crowding: float = 1) -> list[Turn]:
     """Each request comes from one of the open conversations, at random."""
     rng, start = random.Random(seed), Turn(0, 0, branch=Branch(None, 0))
     open_talks: dict[str, list[Iterator[Turn]]] = {}

@@ -11,7 +11,7 @@ from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
 from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, BenchReport, Case
 from sgl_dsv4_pools.bench.trace_prompts import requests_of, shrink_factor
-from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
+from sgl_dsv4_pools.bench.traffic import REQUESTS, TRAFFICS, made_up
 from sgl_dsv4_pools.bench.transfer import CASES, CPU_CASES, Workload, measure_transfer
 from sgl_dsv4_pools.cli.output import Commands, one_line, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, has_gpu, load_paged_model, workspace
@@ -31,6 +31,8 @@ from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 _INDEXER_GROUPS = ("prefill", "verify", "configured-context")
 _MOST_SERVED_CONVERSATIONS, _MOST_SERVED_REQUESTS = 64, 10_000
 _ANSWER_TOKENS = {"cpu": 8, "cuda": 32}  # at most, as the answers would take most of the time
+_LEAST_MADE_UP_REQUESTS = max(map(len, TRAFFICS.values()))  # one for each phase
+_HOST_REPLAY_GROUPS = ("hit-rate", "storage")
 _HOST_GPU_GROUPS = ("copies", "exchange", "forward")
 
 
@@ -99,15 +101,19 @@ def add_parser(commands: Commands) -> None:
     )
     host = add("host", _host, "the host tier: capacity, hit rate, and copies on a GPU")
     host.add_argument(
-        "--case", choices=(*GROUPS, "forward"), action="append", help="run only this; repeatable"
+        "--case",
+        choices=(*GROUPS, "storage", "forward"),
+        action="append",
+        help="run only this; repeatable",
     )
     host.add_argument("--model", default="flash", help=MODEL_HELP)
-    host.add_argument("--trace", type=Path, help="conversations for hit-rate")
+    host.add_argument("--trace", type=Path, help="conversations for hit-rate and storage")
     host.add_argument(
-        "--traffic", choices=TRAFFICS, action="append", help="made up, for hit-rate; repeatable"
+        "--traffic", choices=TRAFFICS, action="append", help="made-up conversations; repeatable"
     )
+    host.add_argument("--requests", default=REQUESTS, help=f"of a --traffic (default: {REQUESTS})")
     host.add_argument(
-        "--recipe", action="store_true", help="hit-rate at the public agentic recipes' settings"
+        "--recipe", action="store_true", help="replay at the public agentic recipes' settings"
     )
     host.add_argument("--splits", action="store_true", help="also find the best fixed split")
     host.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
@@ -219,9 +225,9 @@ def _allocator(args: argparse.Namespace) -> BenchReport:
 
 
 def _host(args: argparse.Namespace) -> BenchReport:
-    lacking = {}  # by group
+    lacking: dict[str, str] = {}  # by group
     if not (args.trace or args.traffic):
-        lacking["hit-rate"] = "--trace or --traffic"
+        lacking |= dict.fromkeys(_HOST_REPLAY_GROUPS, "--trace or --traffic")
     if args.device == "cpu":
         lacking |= dict.fromkeys(_HOST_GPU_GROUPS, "a GPU")
     groups = args.case or [group for group in GROUPS if group not in lacking]
@@ -237,16 +243,20 @@ def _host(args: argparse.Namespace) -> BenchReport:
         raise ConfigError(
             "--recipe sizes the tier by --hicache-ratio. Drop --host-gb and --splits."
         )
-    traffic = {TRACE: _turns(args)} if args.trace and "hit-rate" in groups else {}
-    traffic |= {name: made_up(name) for name in args.traffic or () if "hit-rate" in groups}
+    replays = any(group in _HOST_REPLAY_GROUPS for group in groups)
+    traffic = {TRACE: _turns(args)} if args.trace and replays else {}
+    requests = whole_number(args.requests, "--requests", _LEAST_MADE_UP_REQUESTS, 1 << 20)
+    traffic |= {name: made_up(name, requests) for name in args.traffic or () if replays}
     needs_gpu = any(group in _HOST_GPU_GROUPS for group in groups)
     with workspace([], "cuda" if needs_gpu else "cpu", needs_full_release=True) as folder:
         bench = HostBench(shape, folder, progress, share)
         cases = bench.tokens_per_gb() if "tokens-per-gb" in groups else []
-        if traffic and args.recipe:
+        if "hit-rate" in groups and args.recipe:
             cases += bench.recipe_hit_rate(traffic)
-        elif traffic:
+        elif "hit-rate" in groups:
             cases += bench.hit_rate(traffic, budgets, args.splits)
+        if "storage" in groups:  # it writes several GB of files, so only when asked for
+            cases += bench.storage(traffic, args.recipe)
         device, copies = bench.copies() if "copies" in groups else ("cpu", [])
         device, shares = bench.exchange() if "exchange" in groups else (device, [])
         if "forward" in groups:  # it starts the real model, so only when asked for

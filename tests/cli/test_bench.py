@@ -74,6 +74,16 @@ def test_the_capacity_benchmarks(capsys, bench, case, name, gain):
     assert first["ours"] > gain * first["baseline"]
 
 
+@pytest.mark.slow
+@pytest.mark.connectors
+def test_the_storage_benchmark(capsys):
+    words = ["--case=storage", "--traffic=documents", "--requests=60"]
+    assert main(["bench", "host", "--json", *words]) == 0
+    written, hit_rate = json.loads(capsys.readouterr().out)["cases"]
+    assert 0 < written["ours"] < 0.9 * written["baseline"]
+    assert hit_rate["ours"] > hit_rate["baseline"] - 1 > 0
+
+
 @pytest.mark.parametrize(
     ("request_", "message"),
     [
