@@ -65,6 +65,7 @@ _PURPOSES = {
     features.NEIGHBOURS: "hits what another rank of the node holds",
     features.HOST_DIR: "keeps the host tier over a restart",
     features.STORAGE_CHECK: "reads only the stored pages of the same weights",
+    features.SPARSE_SWA: "stores only the SWA pages that are likely to give a hit",
     features.INDEXER: "bounds the indexer's scratch memory",
     features.SHARD: "splits the KV over the TP ranks",
 }

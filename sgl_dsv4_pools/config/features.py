@@ -6,7 +6,7 @@ from sgl_dsv4_pools.config.releases import FULL_RELEASE, TESTED_RELEASES
 
 _OLDEST = TESTED_RELEASES[0]
 BACKENDS = ("nixl", "mooncake")
-STORAGE_BACKENDS = ("file", "mooncake")  # that our host pools serve
+STORAGE_BACKENDS = ("file", "fast_file", "mooncake")  # that our host pools serve
 # What a server must be or have, in the words of the start-up line.
 PREFILL, DECODE, PD = "PD prefill", "PD decode", "PD servers"
 HICACHE, ATTENTION_TP = "--enable-hierarchical-cache", "attention TP"
@@ -82,6 +82,7 @@ SHARD = _declare("shard", Feature("sharded KV", (ASKED_SHARDS,)))
 STORAGE_CHECK = _declare(
     "storage-check", Feature("tying stored pages to the weights", (STORAGE,), since=_OLDEST)
 )
+SPARSE_SWA = _declare("sparse-swa", Feature("storing fewer SWA pages", (HICACHE, STORAGE), HOST))
 _SHARED_TIER = (HICACHE, RADIX, ONE_STAGE, NO_CP, NAMED_WEIGHTS)
 NEIGHBOURS = _declare(
     "neighbours", Feature("reading other ranks' host tiers", (*_SHARED_TIER, NEIGHBOURED), HOST)

@@ -47,6 +47,7 @@ def features_off(capacity: Capacity) -> dict[str, str]:
         features.NEIGHBOURS: own_pools or unshared,
         features.HOST_DIR: own_pools or unshared,
         features.HOST_EXCHANGE: own_pools or unmappable,
+        features.SPARSE_SWA: own_pools,
         features.MAPPED: None if launch.plugin.map_fabric else unmappable,
     }
     off = {name: reason for name, reason in found_later.items() if reason}
