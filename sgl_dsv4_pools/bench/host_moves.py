@@ -47,6 +47,9 @@ def measure_moves(
             next_turn(first, prefix)
             cold.append(next_turn(stock, prefix))
             moved.append(next_turn(second, prefix))
+        say(
+            f"Stock took {_median_ms(cold):,.0f} ms, and a neighbour's hit {_median_ms(moved):,.0f}"
+        )
         stock.stop()
         second.stop()
         say(f"Restarting one of ours, which took {first.stop_gently():.1f} s to stop")

@@ -88,12 +88,14 @@ class NodeCache(HostCache):
         return self.cache_controller.l2_transfer_engine
 
     @property
-    def most_borrowed_pages(self) -> int:
-        """For copies from neighbours, and as many for loans to them, at one time.
+    def longest_borrowed_pages(self) -> int:
+        """Of one copy from a neighbour, or one loan to it."""
+        return self.full_kv_pool_host.size // LOGICAL_PAGE_TOKENS // 2
 
-        The last third keeps room for this rank's own backups.
-        """
-        return self.full_kv_pool_host.size // LOGICAL_PAGE_TOKENS // 3
+    def has_room_to_borrow(self, taken_pages: int, more_pages: int) -> bool:
+        """Several copies get a third of the tier, and so do several loans. The rest is its own."""
+        third = self.full_kv_pool_host.size // LOGICAL_PAGE_TOKENS // 3
+        return not taken_pages or taken_pages + more_pages <= third
 
     def look_up(self, key: RadixKey) -> MatchResult:
         return self.match_prefix(MatchPrefixParams(key=key))

@@ -164,7 +164,7 @@ class Fetcher:
                 if other.offer.last_key == offer.last_key:
                     return None  # that copy will serve both
                 reserved += len(other.found.blocks)
-        if reserved and reserved + len(span) > self._cache.most_borrowed_pages:
+        if not self._cache.has_room_to_borrow(reserved, len(span)):
             return None  # its turn comes when those copies have ended
         keys = fetch.keys[span.start - each.hit : span.stop - each.hit]
         wanted = np.concatenate((keys, swa_keys(keys[-1:], self._cache.swa_kv_pool_host.width)))
@@ -189,7 +189,7 @@ class Fetcher:
             offer
             for neighbour in neighbours
             for offer in self._offers(each, fetch, neighbour)
-            if len(_span(each, offer.stop)) <= self._cache.most_borrowed_pages
+            if len(_span(each, offer.stop)) <= self._cache.longest_borrowed_pages
             and _is_worth_the_wait((offer.stop - each.hit) * PAGE, offer, load)
         )
         return max(offers, key=lambda offer: (offer.stop, offer.is_ready), default=None)

@@ -39,9 +39,9 @@ class Lender:
         for number in self._asks.keys() - self._seen:
             node_id, pages = self._prefix_ending_with(self._asks[number])
             lent = sum(size for _, size in self._loans.values())
-            if node_id is None or pages > self._cache.most_borrowed_pages:
+            if node_id is None or pages > self._cache.longest_borrowed_pages:
                 self.answer(number)
-            elif lent + pages > self._cache.most_borrowed_pages or len(self._loans) == MAX_ASKS:
+            elif not self._cache.has_room_to_borrow(lent, pages) or len(self._loans) == MAX_ASKS:
                 continue  # its turn comes when those loans have ended
             else:
                 self._loans[number] = now + _LONGEST_LOAN_S, pages
