@@ -124,7 +124,7 @@ def test_a_long_prompt_does_not_pass_a_held_request(cleanup, folder, host_dir):
         clients.submit(ask, server, short)
         time.sleep(0.5)
         ask(server, long)
-    assert re.search(r"Prefill batch, #new-seq: (\d+)", server.log[seen:])[1] == "2"
+    assert re.search(r"#new-token: (\d+)", server.log[seen:])[1] == "600"
 
 
 ENGINE = """

@@ -60,7 +60,7 @@ def test_a_single_server_computes_what_the_benchmark_says(cleanup, folder, share
     def computed(salt, rank_of):
         by_rank = [0, 0]
         for turn, request in zip(turns, requests_of(turns, 1, 1), strict=True):
-            body = generate_body(request.prompt(0), new_tokens=1)
+            body = generate_body(request.prompt(), new_tokens=1)
             body |= {"cache_salt": salt, "routed_dp_rank": rank_of(turn)}
             reply = server.generate(body, 600)["meta_info"]
             by_rank[reply["dp_rank"]] += reply["prompt_tokens"] - reply["cached_tokens"]
