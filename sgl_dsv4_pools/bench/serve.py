@@ -50,6 +50,7 @@ class Deployment(NamedTuple):
     conversations: int  # that are live at a time
     our_words: Sequence[str]
     has_decode_cache: bool
+    our_schedule_policy: str | None = None
 
     def words(self, role: str, is_ours: bool) -> list[str]:
         """Prefill's GPU holds two of the longest prompts, and its host tier one a conversation."""
@@ -68,6 +69,8 @@ class Deployment(NamedTuple):
             words += ["--hicache-write-policy=write_back"]
             words += [f"--hicache-ratio={ceil_div(self.conversations * context, pool)}"]
             words += CPU_COPIES if self.is_on_cpu else ["--hicache-io-backend=direct", BEST_NIXL]
+            if is_ours and self.our_schedule_policy:
+                words.append(f"--schedule-policy={self.our_schedule_policy}")
         else:
             words.append(STREAM_AT_ONCE)
             if is_ours and self.has_decode_cache:

@@ -104,6 +104,9 @@ def add_parser(commands: Commands) -> None:
     served.add_argument(
         "--decode-cache", action="store_true", help="turn on decode's prefix cache in our pair"
     )
+    served.add_argument(
+        "--schedule-policy", metavar="NAME", help="SGLang's flag, for the prefill of our pair alone"
+    )
     for parser in (transfer, first, served):
         parser.add_argument(
             "--no-mapped", action="store_true", help="use the transport alone, as over RDMA"
@@ -252,7 +255,9 @@ def _serve(args: argparse.Namespace) -> BenchReport:
     words = [f"--dsv4-pools-disable={MAPPED}"] if args.no_mapped else []
     with workspace(backends, args.device, needs_full_release=True) as folder:
         test_model, _ = _test_model(shape, args.device, folder)
-        deployment = serve.Deployment(test_model, requests, conversations, words, args.decode_cache)
+        deployment = serve.Deployment(
+            test_model, requests, conversations, words, args.decode_cache, args.schedule_policy
+        )
         return BenchReport(
             args.device, serve.measure_serving(backends, deployment, schedule, folder, progress)
         )

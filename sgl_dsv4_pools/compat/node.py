@@ -8,12 +8,11 @@ from torch import Tensor
 from sgl_dsv4_pools.compat.api_check import describes, requires
 from sgl_dsv4_pools.config.features import HOST_DIR, NEIGHBOURS
 
-_NODE, _CACHES, _FIELDS = (NEIGHBOURS, HOST_DIR), "srt.mem_cache", "srt.arg_groups.fields"
+_NODE, _CACHES = (NEIGHBOURS, HOST_DIR), "srt.mem_cache"
 _UNIFIED, _ADMISSION = f"{_CACHES}.unified_cache", "srt.managers.scheduler_components"
 
 requires("srt.runtime_context", "get_lora get_model", needed_by=_NODE)
 requires("srt.server_args.ServerArgs", "model_path lora_paths", needed_by=_NODE)
-requires(f"{_FIELDS}.exec_.ExecFeatures", "enable_decoder_swa_bounded_replay", needed_by=_NODE)
 requires("srt.model_executor.forward_batch_info.ForwardMode", "is_extend", needed_by=_NODE)
 requires("srt.lora.lora_registry.LoRARef", "lora_path", needed_by=_NODE)
 requires(f"{_ADMISSION}.prefill_admission", "AddReqResult.CONTINUE", needed_by=_NODE)

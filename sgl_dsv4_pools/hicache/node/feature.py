@@ -9,7 +9,7 @@ from weakref import WeakSet
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
 from sglang.srt.mem_cache.cpp_utils.native_hash import get_native_hash
 from sglang.srt.mem_cache.radix_cache import RadixKey
-from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
+from sglang.srt.runtime_context import get_lora, get_model, get_parallel
 
 from sgl_dsv4_pools.compat.api_check import Hook, StartupError
 from sgl_dsv4_pools.compat.feature import Context, Feature
@@ -44,10 +44,8 @@ class NodeTierFeature(Feature):
             host_dir = TierFolder.given(Path(path), OPTIONS["host_dir"].flag) if path else None
         except ConfigError as error:
             raise StartupError(f"dsv4-pools: {error}") from None
-        # With this replay, an SWA page lacks its later layers' rows.
-        settings = {"decoder_replay": get_exec().features.enable_decoder_swa_bounded_replay}
         model, rank = get_model().model_path, get_parallel().dp_rank or 0
-        self._files = TierFiles(host_dir, TierFolder.of_this_launch(), model, rank, settings)
+        self._files = TierFiles(host_dir, TierFolder.of_this_launch(), model, rank)
         context.tier_files, context.cache_class = self._files, NodeCache
 
     def hooks(self) -> Iterator[Hook]:

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -30,15 +29,9 @@ class TierFiles:
     """Every rank has one. The first of those that share a host copy makes the files."""
 
     def __init__(
-        self,
-        host_dir: TierFolder | None,
-        launch: TierFolder,
-        model: str,
-        rank: int,
-        settings: Mapping[str, object],
+        self, host_dir: TierFolder | None, launch: TierFolder, model: str, rank: int
     ) -> None:
-        """`settings` are those that change a page's bytes, but neither its size nor its author."""
-        self.host_dir, self.launch, self._settings = host_dir, launch, settings
+        self.host_dir, self.launch = host_dir, launch
         self._model, self._rank = model, rank
         self.why_unnamed: str | None = None  # though there is a host folder
         self._pages: BinaryIO | None = None
@@ -65,7 +58,7 @@ class TierFiles:
         self.old_author = None
         areas = sizes.areas(plan)
         entries = [[[b.name, b.layer, b.is_draft, b.rows.shape[1]] for b in g] for g in buffers]
-        layout = [entries, plan.swa_page_blocks, [a.block_bytes for a in areas], self._settings]
+        layout = [entries, plan.swa_page_blocks, [a.block_bytes for a in areas]]
         self._description = Description(
             *("", self._model, self._rank, json.loads(json.dumps(layout)), areas),
             *(sizes.region_bytes(plan), 0, sizes.device_pages, self.is_named),

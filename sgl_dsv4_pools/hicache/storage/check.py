@@ -24,6 +24,7 @@ from sgl_dsv4_pools.config.features import STORAGE, STORAGE_CHECK
 from sgl_dsv4_pools.device.ranks import this_rank
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.hicache.host_pools import HostPool
+from sgl_dsv4_pools.hicache.settings import setting
 from sgl_dsv4_pools.hicache.storage.checkpoint import Fingerprint, fingerprint
 from sgl_dsv4_pools.hicache.storage.keys import Author, KeyedBackend
 from sgl_dsv4_pools.hicache.storage.markers import marker_of
@@ -196,6 +197,7 @@ def _format_of(layout: Layout) -> list[object]:
         [layout.record_format(ratio) for ratio in sorted(set(layout.model.ratios) - {0})],
         [layout.layers.start, layout.layers.stop],  # Mooncake's keys hold only a stage's number
         algorithm.upper().replace("NEXTN", "EAGLE"),  # a draft's SWA pages lie beside the model's
+        bool(setting("--enable-decoder-swa-bounded-replay")),  # SWA pages then lack later layers
     ]
 
 

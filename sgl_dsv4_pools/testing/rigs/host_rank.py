@@ -267,7 +267,7 @@ class HostRankBench:
 
 def _files_at(place: NodePlace) -> TierFiles:
     host_dir = TierFolder.given(place.host_dir, "the host folder") if place.host_dir else None
-    return TierFiles(host_dir, TierFolder(place.launch), "model", place.rank, {})
+    return TierFiles(host_dir, TierFolder(place.launch), "model", place.rank)
 
 
 @dataclass(frozen=True)
