@@ -10,15 +10,24 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
-from sgl_dsv4_pools.compat.connectors import Copy, Key
 from sgl_dsv4_pools.pd.transfer.copier import Copier, Selection
 from sgl_dsv4_pools.pd.transfer.plan import Entries, PagePairs, batch_cuts, runs_of
 from sgl_dsv4_pools.pd.transfer.staging import Staging
 from sgl_dsv4_pools.pd.transfer.writes import Devices, PackedStream, Writes, direct_writes
 
 Handle = Any  # of a batch. Each backend has its own kind.
+
+
+class RangeCopy(Protocol):
+    """Byte ranges between two registered buffers, which `src` and `dst` are the keys of."""
+
+    src: object
+    dst: object
+    ranges: npt.NDArray[np.uint64]
 
 
 class WriteFailed(Exception):
@@ -32,8 +41,8 @@ class PeerTransport(Protocol):
     def max_writes(self) -> int | None:
         """In a batch. With a limit, one batch at a time is on the transport."""
 
-    def devices(self, source: Key, target: Key) -> Devices: ...
-    def addresses(self, source: Key, target: Key) -> tuple[int, int]: ...
+    def devices(self, source: object, target: object) -> Devices: ...
+    def addresses(self, source: object, target: object) -> tuple[int, int]: ...
 
     def post(self, writes: Writes, devices: Devices, job_bytes: int) -> Handle:
         """Start a batch. A failure shows in `is_done`."""
@@ -70,7 +79,7 @@ class TransferJob:
         beside = sum(selection.num_pages for _, selection in self._copies)
         self._copies.append((copier, copier.select(table, *pages, beside=beside)))
 
-    def add_sglang_copies(self, copies: Iterable[Copy]) -> None:
+    def add_sglang_copies(self, copies: Iterable[RangeCopy]) -> None:
         for copy in copies:
             ours, theirs = self._transport.addresses(copy.src, copy.dst)
             sources, targets, lengths = copy.ranges.T.tolist()

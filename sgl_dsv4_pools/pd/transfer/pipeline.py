@@ -8,10 +8,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from sgl_dsv4_pools.compat.connectors import Copy
 from sgl_dsv4_pools.pd.transfer.copier import Copier
 from sgl_dsv4_pools.pd.transfer.costs import Choice, LinkCosts, OtherWrites
-from sgl_dsv4_pools.pd.transfer.job import PeerTransport, TransferJob
+from sgl_dsv4_pools.pd.transfer.job import PeerTransport, RangeCopy, TransferJob
 from sgl_dsv4_pools.pd.transfer.metrics import HandoffMetrics
 from sgl_dsv4_pools.pd.transfer.plan import Entries, PagePairs, WritePlan, pages_of, runs_of
 from sgl_dsv4_pools.pd.transfer.staging import Staging
@@ -52,7 +51,7 @@ class TransferBatch:
 
     def __init__(self, transport: PeerTransport) -> None:
         self.transport, self.parts = transport, list[PageGroup]()
-        self.copies: list[Copy] = []  # as SGLang describes them
+        self.copies: list[RangeCopy] = []  # as SGLang describes them
 
 
 class Pipeline(NamedTuple):
