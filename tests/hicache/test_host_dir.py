@@ -5,10 +5,11 @@ import signal
 import stat
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import MTP
+from support import MTP, V41
 from support.connectors import WITH_TESTS, eventually, on_all
 from support.host import conversations
 from support.node import PLAN, PYTHON_TREE, cold, hit_of, serve_at, start_group
@@ -19,6 +20,7 @@ from sgl_dsv4_pools.hicache.node.events import EventBacklog
 from sgl_dsv4_pools.hicache.node.folder import INDEX, KEEP_ORPHANS_S, PAGES, TierFolder
 from sgl_dsv4_pools.testing.rigs.host_spec import NodePlace
 
+DSPARK = ("--speculative-algorithm", "DSPARK")
 TURNS = conversations(4, 3, 1700, 300)
 EARLIER, LATER = TURNS[:8], TURNS[8:]
 HITS = [len(prompt) // 256 * 256 for prompt in EARLIER[4:]]
@@ -94,6 +96,20 @@ def test_a_tier_of_another_size_keeps_what_fits(ranks, ended, place, pages, keep
     found = hits(ended, ranks[1])
     assert (found == HITS) is keeps_all
     assert sum(found) > 0
+
+
+def test_v41_with_three_draft_stages_hits_on_a_neighbour_and_after_a_restart(
+    cleanup, tmp_path, place
+):
+    more = {"flags": DSPARK, "shape": replace(V41, draft_layers=3)}
+    one, other = (start_group(cleanup, tmp_path, "write_back", **more) for _ in range(2))
+    wanted = cold(one, LATER)
+    serve_at(one, place)
+    on_all(one, "turn", EARLIER)
+    serve_at(one, place)
+    serve_at(other, place._replace(rank=1))
+    assert hits(one, wanted) == HITS
+    assert hits(other, wanted) == [len(prompt) // 256 * 256 for prompt in LATER]
 
 
 def test_salted_pages_come_back_under_their_salt(ended, place):

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 from support import SMALL
 from support.connectors import DEVICE, WITH_TESTS, eventually
-from support.servers import ON, TWO_RANKS, abort, holds_no_page, route, start
+from support.servers import ON, RETRACTING, TWO_RANKS, abort, holds_no_page, route, start
 
 from sgl_dsv4_pools import Layout
 from sgl_dsv4_pools.bench.decode import RANK
@@ -26,7 +26,6 @@ from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
 pytestmark = pytest.mark.servers
 CACHE = "--disaggregation-decode-enable-radix-cache"
-RETRACTING = ["SGLANG_TEST_RETRACT=1", "SGLANG_TEST_RETRACT_INTERVAL=7"]
 KEY = "--api-key=key"
 UNSENT = "sglang:dsv4_pools_unsent_bytes_total"
 NEW_TOKENS = 12

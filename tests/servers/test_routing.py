@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 from support import SMALL
 from support.connectors import DEVICE
-from support.servers import DP2, ON, assert_conversations_return, start
+from support.servers import DP2, ON, RETRACTING, assert_conversations_return, start
 
 from sgl_dsv4_pools.bench.routing import measure_routing
 from sgl_dsv4_pools.bench.trace_prompts import requests_of, shrink_factor
@@ -22,7 +22,6 @@ from sgl_dsv4_pools.testing.weightless.setup import write_model
 pytestmark = [pytest.mark.servers, pytest.mark.skipif(DEVICE == "cuda", reason="a device a rank")]
 RNG = random.Random(0)
 ROOMY = ["--max-total-tokens=65536", "--swa-full-tokens-ratio=0.5"]
-RETRACTING = ["SGLANG_TEST_RETRACT=1", "SGLANG_TEST_RETRACT_INTERVAL=7"]
 OTHER_METHODS = ("round_robin", "total_requests", "total_tokens")
 
 

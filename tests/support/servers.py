@@ -20,6 +20,7 @@ ADMIN = "--admin-api-key=test"
 TWO_RANKS = "SGLANG_CPU_OMP_THREADS_BIND=0|1"
 TP2 = [ON, "--tp-size=2", TWO_RANKS]
 DP2 = ["--tp-size=2", "--attn-dp-size=2", TWO_RANKS]
+RETRACTING = ["SGLANG_TEST_RETRACT=1", "SGLANG_TEST_RETRACT_INTERVAL=7"]
 SHARDED = [*TP2, "--dsv4-pools-shard-kv"]
 
 
