@@ -112,6 +112,19 @@ def test_what_the_cache_holds_at_an_update_reaches_neither_weights(server, old, 
     assert hits_after_restart(call, old, SECOND) == 0
 
 
+def test_host_pages_that_no_forward_pass_made_keep_their_weights_name(server, old, new):
+    call = server()
+    call("restart", old)
+    assert call("has_one_author_after_update", new, 0)
+    assert not call("has_one_author_after_update", old, 1)
+
+
+def test_decoder_replay_keeps_apart(server, tmp_path, old):
+    assert hits_after_restart(server(), old) == 0
+    flags = (*on_files(tmp_path)[0], "--enable-decoder-swa-bounded-replay")
+    assert hits_after_restart(server(flags=flags), old) == 0
+
+
 def test_another_format_or_rope_keeps_apart(server, old):
     call = server()
     assert hits_after_restart(call, old) == 0

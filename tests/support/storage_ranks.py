@@ -130,6 +130,15 @@ class StoringRank(CheckedRank):
         assert self.flush_cache()
         return served.from_host
 
+    def has_one_author_after_update(self, path, host_pages):
+        """The pages come with no forward pass, as a neighbour's do."""
+        assert self.flush_cache()
+        if host_pages:
+            self.cache.full_kv_pool_host.alloc(256 * host_pages)
+        self.update_from_disk(path, flush=False)
+        self.check._names.name(self.check._names.version, True)
+        return self.check.sole_author() is not None
+
     def hold_backups(self):
         controller, self._held = self.cache.cache_controller, []
         controller.backup_queue.put = self._held.append
