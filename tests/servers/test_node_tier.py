@@ -47,7 +47,8 @@ def soak(server, cases, numbers):
         rng = random.Random(f"{SEED}/{number}")
         prompt, expected = rng.choice(cases)
         is_aborted, rid = rng.random() < 0.15, f"request-{number}-"
-        reply = asking.submit(ask, server, prompt, rng.randrange(2), rid=rid)
+        salt = str(number // 40)  # or both ranks would soon hold every prompt
+        reply = asking.submit(ask, server, prompt, rng.randrange(2), rid=rid, cache_salt=salt)
         if is_aborted:
             time.sleep(rng.uniform(0, 0.05))
             abort(server, rid)
