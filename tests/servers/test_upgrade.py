@@ -16,7 +16,7 @@ from typing import NamedTuple
 import pytest
 from support import ROOT
 from support.connectors import eventually
-from support.servers import DP2, ON, assert_conversations_return, routed, start_router
+from support.servers import DP2, ON, RETRACTING, assert_conversations_return, routed, start_router
 
 from sgl_dsv4_pools.testing.pair import Pair, generate_body, random_tokens
 from sgl_dsv4_pools.testing.server import ON_CPU, wait_until_ready
@@ -116,8 +116,8 @@ def test_no_answer_is_wrong_or_lost(cleanup, folder, cold, earlier, backend):
 
 @pytest.mark.slow
 def test_an_earlier_decode_finds_a_prefill_that_routes_by_prefix(cleanup, folder, earlier):
-    decode = [ON, "--dsv4-pools-disable=retraction"]
-    decode += ["SGLANG_TEST_RETRACT=1", "SGLANG_TEST_RETRACT_INTERVAL=7"]
+    # As a variable, since the first release has no such flag.
+    decode = [ON, "SGLANG_DSV4_POOLS_RETRACTION_MB=0", *RETRACTING]
     old = Pair(cleanup, folder, "mooncake", [ON], decode, earlier, "old-")
     pair = Pair(cleanup, folder, "mooncake", [ON, *DP2], [ON])
     old.prefill.stop()
