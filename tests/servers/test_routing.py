@@ -71,7 +71,8 @@ def test_a_single_server_computes_what_the_benchmark_says(cleanup, folder, share
     print(f"{len(turns)} requests: the server's ranks computed {routed} and {named}", *cases)
     assert sum(routed) / len(turns) == pytest.approx(tokens.ours, rel=0.05)
     assert sum(named) / len(turns) == pytest.approx(at_random_ranks.ours, rel=0.05)
-    assert over_mean(routed) < 1.25 and busiest.ours < 1.25
+    assert over_mean(routed) == pytest.approx(busiest.ours, abs=0.1)
+    assert max(over_mean(routed), busiest.ours) < 1.25
 
 
 @pytest.fixture(scope="module")
