@@ -168,7 +168,7 @@ def measure_serving(
     return cases
 
 
-def build_kernels(target: Target, lengths: Sequence[int] = WARM_LENGTHS) -> None:
+def build_kernels(target: Target) -> None:
     """A batch of a new shape builds a kernel, which takes seconds."""
     rng = random.Random(0)
     prefix = random_tokens(_WARM_PREFIX_TOKENS, rng)
@@ -176,11 +176,11 @@ def build_kernels(target: Target, lengths: Sequence[int] = WARM_LENGTHS) -> None
     def extend(length: int) -> None:
         stream(target, prefix + random_tokens(length, rng), new_tokens=2)
 
-    for length in (PAGE, *lengths):
+    for length in (PAGE, *WARM_LENGTHS):
         extend(length)
     for clients in range(2, CLIENTS + 1):
         with ThreadPoolExecutor(clients) as threads:
-            list(threads.map(extend, lengths[: 2 * clients]))
+            list(threads.map(extend, WARM_LENGTHS[: 2 * clients]))
 
 
 class _Bench:

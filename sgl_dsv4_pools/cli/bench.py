@@ -150,7 +150,7 @@ def add_parser(commands: Commands) -> None:
     decode.add_argument(
         "--pages", default=DEFAULT_PAGES, help=f"a rank's (default: {DEFAULT_PAGES})"
     )
-    routing = add("routing", _routing, "prefill's DP ranks, when the router names none", False)
+    routing = add("routing", _routing, "what prefill's DP ranks compute, by routing", False)
     routing.add_argument("--trace", type=Path, required=True, help="the conversations")
     routing.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
     routing.add_argument("--ranks", default=DEFAULT_RANKS, help=f"default: {DEFAULT_RANKS}")
@@ -172,18 +172,12 @@ def _run(args: argparse.Namespace) -> int:
         cases = [case._asdict() for case in report.cases]
         print(json.dumps({"device": report.device, "cases": cases}, indent=2))
     else:
-        header: tuple[str, ...] = (
-            f"on {report.device}",
-            "unit",
-            "baseline",
-            "ours",
-            "gain",
-            "verified",
-        )
-        rows = [_row(case) for case in report.cases]
+        header = [f"on {report.device}", "unit", "baseline", "ours", "gain", "verified"]
+        rows = [list(_row(case)) for case in report.cases]
         if any(case.difference for case in report.cases):
-            header += ("ours less baseline, at 95%",)
-            rows = [(*_row(case), _difference(case)) for case in report.cases]
+            header.append("ours less baseline, at 95%")
+            for row, case in zip(rows, report.cases, strict=True):
+                row.append(_difference(case))
         print(table(header, rows))
     return int(any(case.verified is False for case in report.cases))
 

@@ -16,19 +16,16 @@ class NodeBench(HostRankBench):
     _ranks: Sequence["NodeBench"] = ()
 
     def start_node(self, ours: bool, plan: HostPlan, num_ranks: int, launch: Path) -> None:
-        self.stop_node()
+        for rank in self._ranks:
+            rank.stop()
         self._ranks = ranks = []
+        self._plan = plan  # the hook on SGLang's sizing reads it here
         for number in range(num_ranks):
             ranks.append(rank := copy.copy(self))
             rank.pool = self._pool(self.spec.shape)
-            self._plan = plan  # the hook on SGLang's sizing reads it here
             rank.start(ours, plan, place=NodePlace(launch, number) if ours else None)
         while ours and not all(rank._has_met(num_ranks - 1) for rank in ranks):
             time.sleep(HEARTBEAT_S)
-
-    def stop_node(self) -> None:
-        for rank in self._ranks:
-            rank.stop()
 
     def computed_tokens(self, requests: Sequence[tuple[int, Prompt]], chunk: int) -> list[int]:
         """For each request, on the rank that it names."""
