@@ -7,31 +7,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from sgl_dsv4_pools.bench.host_replay import DEFAULTS, RECIPES, TRACE, hit_rates, replaying_spec
 from sgl_dsv4_pools.bench.results import Case
-from sgl_dsv4_pools.bench.traffic import TRAFFICS, phases
 from sgl_dsv4_pools.geometry.host_budget import GB, HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn
-from sgl_dsv4_pools.testing.rigs.host_spec import RANK, HostSpec, Prompt, prompts_of
-from sgl_dsv4_pools.testing.rigs.process_object import Peer, on_all, peers
+from sgl_dsv4_pools.testing.rigs.host_spec import RANK, HostSpec
+from sgl_dsv4_pools.testing.rigs.process_object import on_all, peers
 
 GROUPS = ("tokens-per-gb", "hit-rate", "copies", "exchange")
 BUDGETS_GB = (8, 16, 32)
 CONCURRENCY = 32
 _COPIES = "sgl_dsv4_pools.bench.host_copies:CopyBench"
-TRACE = "trace"
 _SPLITS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.6)
 _TP = 8
 _SHARERS, _SHARE_GB = 4, 16
 _REPLAY_PAGES, _REPLAY_SWA_PAGES = 4096, 409
 _PROMPT_PAGES = 512  # 128k tokens
-_CHUNK_TOKENS = 8192
-_REPLAY_BATCH = 250
-# The recipes have an SWA ratio of 0.02, and share chunks of 32,768 among eight DP ranks.
-_RECIPE_SWA_PAGES, _RECIPE_CHUNK_TOKENS = 81, 4096
-_WRITE_BACK = ("--hicache-write-policy", "write_back")
-_WRITE_THROUGH = ("--hicache-write-policy", "write_through")
+_RECIPE_SWA_PAGES = 81  # at their SWA ratio of 0.02
 _STORE = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
 _STORING = (
     *("--hicache-storage-backend", "fast_file"),
@@ -97,12 +91,12 @@ class HostBench:
             for (name, turns), budget in itertools.product(traffic.items(), budgets_gb):
                 self.progress(f"Replaying {len(turns):,} requests at {budget:g} GB a rank: {name}")
                 request = HostRequest(size_gb=budget, swa_fraction=self.swa_fraction)
-                plans = [(False, plan_host(HostRequest(size_gb=budget, stock_pools=True), [sizes]))]
+                plans = self._both_plans(HostRequest(size_gb=budget), sizes)[:1]
                 plans += [(True, plan_host(request, [replace(sizes, sharers=n)])) for n in (_TP, 1)]
                 for share in _SPLITS if splits else ():
                     split = replace(request, swa_fraction=share, stock_pools=True)
                     plans.append((True, plan_host(split, [sizes])))
-                rates = _hit_rates(name, turns, ranks, plans, _CHUNK_TOKENS)
+                rates = hit_rates(name, turns, ranks, plans, DEFAULTS.chunk_tokens)
                 for part, (stock, tp, dp, *fixed) in rates.items():
                     ending = f"{budget:g}gb{part}"
                     cases.append(Case(f"hit-rate/tp8/{ending}", "%", stock, tp, None))
@@ -115,25 +109,24 @@ class HostBench:
     def recipe_hit_rate(self, traffic: Mapping[str, Sequence[Turn]]) -> list[Case]:
         """One DP rank of the public agentic recipes' prefill, at their `--hicache-ratio`."""
         names = ("recipe-stock", "recipe-ours")
-        sizes, specs = self._replaying(_RECIPE_SWA_PAGES, names, _WRITE_BACK)
+        sizes, specs = self._replaying(_RECIPE_SWA_PAGES, names, RECIPES.flags)
         plans, cases = self._both_plans(HostRequest(ratio=1), sizes), []
         with peers(RANK, specs, self.folder) as ranks:
             for name, turns in traffic.items():
                 self.progress(f"Replaying {len(turns):,} requests as the recipes would: {name}")
-                rates = _hit_rates(name, turns, ranks, plans, _RECIPE_CHUNK_TOKENS)
+                rates = hit_rates(name, turns, ranks, plans, RECIPES.chunk_tokens)
                 for part, (stock, ours) in rates.items():
                     cases.append(Case(f"hit-rate/recipe{part}", "%", stock, ours, None))
         return cases
 
     def storage(self, traffic: Mapping[str, Sequence[Turn]], recipe: bool) -> list[Case]:
         """The bytes written to files, and the hits of all tiers, behind a small host tier."""
-        if recipe:
-            swa_pages, flags, chunk_tokens = _RECIPE_SWA_PAGES, _WRITE_BACK, _RECIPE_CHUNK_TOKENS
-        else:
-            swa_pages, flags, chunk_tokens = _REPLAY_SWA_PAGES, _WRITE_THROUGH, _CHUNK_TOKENS
+        flags, chunk_tokens = RECIPES if recipe else DEFAULTS
+        swa_pages = _RECIPE_SWA_PAGES if recipe else _REPLAY_SWA_PAGES
         sizes, specs = self._replaying(swa_pages, ("store-stock", "store-ours"), flags + _STORING)
         # Written through, a tier no larger than the GPU's cache would have no room to prefetch.
         request = HostRequest(ratio=1 if recipe else 2)
+        sizes = sizes.untrimmed
         plans, cases = self._both_plans(request, sizes), []
         stores = [self.folder / side for side in ("stock-files", "our-files")]
         specs = [
@@ -143,7 +136,7 @@ class HostBench:
         with peers(RANK, specs, self.folder) as ranks:
             for name, turns in traffic.items():
                 self.progress(f"Replaying {len(turns):,} requests over a store: {name}")
-                rates = _hit_rates(name, turns, ranks, plans, chunk_tokens)
+                rates = hit_rates(name, turns, ranks, plans, chunk_tokens)
                 stock, ours = (_stored_bytes(store, sizes) / GB for store in stores)
                 ending = "" if name == TRACE else f"/{name}"
                 cases.append(Case(f"storage/written{ending}", "GB", stock, ours, None))
@@ -156,19 +149,18 @@ class HostBench:
     def _both_plans(self, request: HostRequest, sizes: HostRank) -> list[tuple[bool, HostPlan]]:
         """Stock SGLang's, and ours."""
         return [
-            (False, plan_host(replace(request, stock_pools=True), [sizes])),
+            (False, plan_host(replace(request, stock_pools=True), [sizes.untrimmed])),
             (True, plan_host(replace(request, swa_fraction=self.swa_fraction), [sizes])),
         ]
 
     def _replaying(
         self, swa_pages: int, names: Sequence[str], flags: Sequence[str] = ()
     ) -> tuple[HostRank, list[HostSpec]]:
-        """A one-layer model has `shape`'s page counts, so that any budget can be replayed."""
         sizes = HostRank.of(
             Layout(self.shape), device_pages=_REPLAY_PAGES, device_swa_pages=swa_pages
         )
-        shape, more = ModelShape((128,)), {"flags": tuple(flags), "copies_bytes": False}
-        return sizes, [self._spec(name, shape, _REPLAY_PAGES, swa_pages, **more) for name in names]
+        files = (self.folder / name for name in names)
+        return sizes, [replaying_spec(file, _REPLAY_PAGES, swa_pages, flags) for file in files]
 
     def copies(self) -> tuple[str, list[Case]]:
         pages = 2 * _PROMPT_PAGES + 2
@@ -211,45 +203,6 @@ class HostBench:
 
     def _spec(self, name: str, shape: ModelShape, *pages: int, **more: Any) -> HostSpec:
         return HostSpec(shape, pages[0], pages[1], self.folder / name, **more)
-
-
-def _hit_rates(
-    name: str,
-    turns: Sequence[Turn],
-    ranks: Sequence[Peer],
-    plans: Sequence[tuple[bool, HostPlan]],
-    chunk_tokens: int,
-) -> dict[str, list[float]]:
-    """Under each plan, ours or stock's, by the ending of a case's name.
-
-    A changing traffic has a case for each phase, because a sum would hide a loss in one.
-    """
-    prompts = prompts_of(turns)
-    if name == TRACE:
-        parts = {"": prompts}
-    elif len(TRAFFICS[name]) == 1:
-        parts = {f"/{name}": prompts}
-    else:
-        kinds = enumerate(zip(TRAFFICS[name], phases(name, len(prompts)), strict=True), 1)
-        parts = {f"/{name}/{number}-{kind}": prompts[part] for number, (kind, part) in kinds}
-    rates: dict[str, list[float]] = {ending: [] for ending in parts}
-    for first in range(0, len(plans), len(ranks)):
-        some = plans[first : first + len(ranks)]
-        busy = ranks[: len(some)]
-        for peer, plan in zip(busy, some, strict=True):
-            peer.call("start", *plan)
-        for ending, part in parts.items():
-            rates[ending] += _replay(part, busy, chunk_tokens)
-    return rates
-
-
-def _replay(prompts: Sequence[Prompt], ranks: Sequence[Peer], chunk_tokens: int) -> list[float]:
-    hits, tokens = [0] * len(ranks), 0
-    for start in range(0, len(prompts), _REPLAY_BATCH):
-        served = on_all(ranks, "replay", prompts[start : start + _REPLAY_BATCH], chunk_tokens)
-        hits = [sum(s[1:], total) for s, total in zip(served, hits, strict=True)]
-        tokens += served[0].tokens
-    return [100 * total / tokens for total in hits]
 
 
 def _stored_bytes(store: Path, sizes: HostRank) -> int:

@@ -31,9 +31,7 @@ class CopyBench(HostRankBench):
         device_bytes, began = self._device_bytes(), time.perf_counter()
         plan = self.start(*args)
         seconds = time.perf_counter() - began
-        sizes = DeviceBuffers.of(self.pool, self.drafts).sizes(
-            self.cache.token_to_kv_pool_allocator
-        )
+        sizes = self._buffers().sizes(self.cache.token_to_kv_pool_allocator)
         return {
             "tokens": plan.tokens,
             "host_bytes": sizes.pool_bytes(plan),
@@ -76,7 +74,7 @@ class CopyBench(HostRankBench):
 
     def copies(self, num_pages: int) -> dict[str, Any]:
         """Scattered pages and one SWA page: out to scattered host pages, and back to others."""
-        buffers, controller = DeviceBuffers.of(self.pool, self.drafts), self.cache.cache_controller
+        buffers, controller = self._buffers(), self.cache.cache_controller
         backups, loads, intact = [], [], True
         torch.manual_seed(0)  # ranks that share a copy hold the same bytes
         for _ in range(_ROUNDS):
@@ -110,6 +108,11 @@ class CopyBench(HostRankBench):
             name: _median([self._timed(to.copy_, source, True)[1] for _ in range(_ROUNDS)])
             for name, to, source in (("backup", host, device), ("load", device, host))
         }
+
+    def _buffers(self) -> DeviceBuffers:
+        if isinstance(self.cache.full_kv_pool_host, HostPool):
+            return self.tier.device_buffers(self.pool, self.drafts)
+        return DeviceBuffers.of(self.pool, self.drafts)
 
     def _load(self, host: torch.Tensor, extra: list[Any], target: torch.Tensor) -> None:
         self.cache.cache_controller.load(host, extra_pools=extra, device_indices=target)

@@ -10,6 +10,7 @@ Unit = Literal[
     "MiB",
     "GB",
     "x mean",
+    "pages",
     "tokens",
     "tokens/GB",
     "%",

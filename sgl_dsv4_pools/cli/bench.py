@@ -8,8 +8,10 @@ from pathlib import Path
 from sgl_dsv4_pools.bench import serve, sharding, ttft
 from sgl_dsv4_pools.bench.allocator import measure_allocator
 from sgl_dsv4_pools.bench.decode import DEFAULT_PAGES, measure_bytes
-from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, TRACE, HostBench
+from sgl_dsv4_pools.bench.host import BUDGETS_GB, CONCURRENCY, GROUPS, HostBench
 from sgl_dsv4_pools.bench.host_moves import measure_moves
+from sgl_dsv4_pools.bench.host_replay import DEFAULTS, RECIPES, TRACE
+from sgl_dsv4_pools.bench.host_tails import measure_swa_pages, measure_tails
 from sgl_dsv4_pools.bench.results import LOWER_IS_BETTER, BenchReport, Case
 from sgl_dsv4_pools.bench.routing import DEFAULT_RANKS, measure_routing
 from sgl_dsv4_pools.bench.trace_prompts import requests_of, shrink_factor
@@ -36,7 +38,7 @@ _SERVED_TOKENS = {"cpu": 4 << 10, "cuda": 256 << 10}  # of the longest prompt
 _ANSWER_TOKENS = {"cpu": 8, "cuda": 16}  # at most, as the answers would take most of the time
 _MOST_DP_RANKS = 16
 _LEAST_MADE_UP_REQUESTS = max(map(len, TRAFFICS.values()))  # one for each phase
-_HOST_REPLAY_GROUPS = ("hit-rate", "storage")
+_HOST_REPLAY_GROUPS = ("hit-rate", "storage", "tails")
 _HOST_GPU_GROUPS = ("copies", "exchange", "forward")
 
 
@@ -118,12 +120,12 @@ def add_parser(commands: Commands) -> None:
     host = add("host", _host, "the host tier: capacity, hit rate, and copies on a GPU")
     host.add_argument(
         "--case",
-        choices=(*GROUPS, "storage", "forward", "moves"),
+        choices=(*GROUPS, "storage", "tails", "forward", "moves"),
         action="append",
         help="run only this; repeatable",
     )
     host.add_argument("--model", default="flash", help=MODEL_HELP)
-    host.add_argument("--trace", type=Path, help="conversations for hit-rate and storage")
+    host.add_argument("--trace", type=Path, help="conversations for hit-rate, storage and tails")
     host.add_argument(
         "--traffic", choices=TRAFFICS, action="append", help="made-up conversations; repeatable"
     )
@@ -134,7 +136,9 @@ def add_parser(commands: Commands) -> None:
     host.add_argument("--splits", action="store_true", help="also find the best fixed split")
     host.add_argument("--concurrency", default=CONCURRENCY, help=f"default: {CONCURRENCY}")
     host.add_argument(
-        "--host-gb", action="append", help=f"for hit-rate; repeatable (default: {BUDGETS_GB})"
+        "--host-gb",
+        action="append",
+        help=f"for hit-rate and tails; repeatable (default: {BUDGETS_GB})",
     )
     host.add_argument("--window-fraction", help="as --dsv4-pools-host-window-fraction")
     decode = add("decode", _decode, "decode's own cache, and retraction to host")
@@ -279,7 +283,7 @@ def _host(args: argparse.Namespace) -> BenchReport:
     shape, share = load_paged_model(args.model), args.window_fraction
     share = share and fraction(share, "--window-fraction", MAX_SWA_FRACTION)
     budgets = [whole_number(gb, "--host-gb", 1, 1024) for gb in args.host_gb or BUDGETS_GB]
-    if args.recipe and (args.host_gb or args.splits):
+    if args.recipe and (args.host_gb or args.splits) and groups != ["tails"]:
         raise ConfigError(
             "--recipe sizes the tier by --hicache-ratio. Drop --host-gb and --splits."
         )
@@ -297,6 +301,10 @@ def _host(args: argparse.Namespace) -> BenchReport:
             cases += bench.hit_rate(traffic, budgets, args.splits)
         if "storage" in groups:  # it writes several GB of files, so only when asked for
             cases += bench.storage(traffic, args.recipe)
+        if "tails" in groups:  # it is of another model, so only when asked for
+            settings = RECIPES if args.recipe else DEFAULTS
+            cases += [measure_swa_pages(folder)]
+            cases += measure_tails(traffic, budgets, settings, folder, progress)
         device, copies = bench.copies() if "copies" in groups else ("cpu", [])
         device, shares = bench.exchange() if "exchange" in groups else (device, [])
         if "forward" in groups:  # it starts the real model, so only when asked for

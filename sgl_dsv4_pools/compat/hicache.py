@@ -61,6 +61,13 @@ class CacheInitParams(Protocol):
 @describes("srt.speculative.base_spec_worker.", needed_by=_HOST)
 class HiCacheDraftPlan(Protocol):
     mode: Enum
+    device_pools: Sequence[Any]
+
+
+@describes("srt.mem_cache.kv_cache_builder", needed_by=_HOST)
+class DraftFunctions(Protocol):
+    @staticmethod
+    def maybe_register_hicache_draft(*, tree_cache: object, draft_plan: object) -> None: ...
 
 
 @describes("srt.mem_cache.hicache_auto_size", needed_by=_HOST)

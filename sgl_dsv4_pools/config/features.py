@@ -19,6 +19,7 @@ STORAGE, RADIX = "a storage backend", "servers that reuse prefixes"
 CONTROLLER = "SGLang's Python server"  # the Rust one has a listener for each DP rank
 ASKED_DIR, NEIGHBOURED = "--dsv4-pools-host-dir", "data parallelism or --dsv4-pools-host-dir"
 NO_CP, NAMED_WEIGHTS = "servers without context parallelism", "servers that keep storage-check"
+NO_SWA_PAGES = "encoder replay has no SWA pages"
 UNSHARED = "the TP ranks do not share one host copy"  # found only once they have started
 
 
@@ -50,6 +51,9 @@ HOST_SHARING = _declare(
 HOST_EXCHANGE = _declare(
     "host-exchange",
     Feature("loading by shares", (HICACHE, ATTENTION_TP, GPU), HOST_SHARING, since=_OLDEST),
+)
+SWA_TRIM = _declare(
+    "swa-trim", Feature("keeping half of each SWA page", (HICACHE, PREFILLING, ONE_ROLE), HOST)
 )
 INDEXER = _declare("indexer", Feature("the bounded indexer", (ASKED_INDEXER,)))
 WEIGHTS_CHECK = _declare("weights-check", Feature("the weights check", (PD,), PAIRING, True))

@@ -3,17 +3,20 @@
 import re
 from collections.abc import Mapping
 
-from sgl_dsv4_pools.config.features import STORAGE_BACKENDS
+from sgl_dsv4_pools.config.features import NO_SWA_PAGES, STORAGE_BACKENDS
 from sgl_dsv4_pools.config.flags import Lookup
+from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 
+ENCODER_REPLAY = "--enable-encoder-swa-bounded-replay"
 TORCH_ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
-def why_stock_path(setting: Lookup) -> str | None:
+def why_stock_path(setting: Lookup, release: str) -> str | None:
     """Then SGLang builds the tier and sizes it too."""
+    is_older = not gets_every_feature(release)
     return _first(
         {
-            "a window kept by request": setting("--enable-encoder-swa-bounded-replay"),
+            f"encoder replay before SGLang {FULL_RELEASE}": is_older and setting(ENCODER_REPLAY),
             "SGLANG_HUGEPAGE_SIZE": setting("SGLANG_HUGEPAGE_SIZE"),
         }
     )
@@ -29,6 +32,18 @@ def why_stock_pools(setting: Lookup) -> str | None:
             f"the {backend} storage backend": backend not in STORAGE_BACKENDS,
             f"{scheme} unified": setting(scheme) == "unified",
             f"{mode} buffer_only": setting(mode) == "buffer_only",
+        }
+    )
+
+
+def why_untrimmed(setting: Lookup) -> str | None:
+    """Then the tier does not trim SWA pages."""
+    backup = "--disaggregation-decode-retraction-backup"
+    return _first(
+        {
+            NO_SWA_PAGES: setting(ENCODER_REPLAY),
+            "a storage backend holds whole pages": setting("--hicache-storage-backend"),
+            f"{backup} host_pool saves unfinished pages": setting(backup) == "host_pool",
         }
     )
 

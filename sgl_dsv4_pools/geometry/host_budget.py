@@ -69,9 +69,10 @@ class HostRank:
     """What one rank brings to the plan."""
 
     page_bytes: int
-    swa_page_bytes: int  # one SWA page with its compressor rings and drafts
+    swa_page_bytes: int  # what the tier keeps of an SWA page, its compressor rings and drafts
     device_pages: int
-    device_swa_pages: int
+    device_swa_pages: int  # 0 under encoder replay, where the tier has KV pages alone
+    trimmed_bytes: int = 0  # what it leaves out of an SWA page, and stock SGLang keeps
     sharers: int = 1  # ranks that map this rank's copy, itself included
     node: int = 0
     replicas: int = 1  # data-parallel servers of one launch, which plan apart but share the node
@@ -79,10 +80,22 @@ class HostRank:
     free_bytes: int | None = None
 
     @classmethod
-    def of(cls, layout: Layout, **facts: int) -> HostRank:
-        swa_pages = (entry for entry in layout.state_entries if entry.component != "request")
-        swa_page_bytes = sum(entry.page_bytes for entry in swa_pages)
-        return cls(page_bytes=layout.page_bytes, swa_page_bytes=swa_page_bytes, **facts)
+    def of(cls, layout: Layout, device_swa_pages: int, **facts: int) -> HostRank:
+        """With trimmed SWA pages."""
+        entries = [e for e in layout.state_entries if e.component != "request" and device_swa_pages]
+        trimmed_bytes = sum(map(layout.unread_bytes, entries))
+        return cls(
+            page_bytes=layout.page_bytes,
+            swa_page_bytes=sum(entry.page_bytes for entry in entries) - trimmed_bytes,
+            device_swa_pages=device_swa_pages,
+            trimmed_bytes=trimmed_bytes,
+            **facts,
+        )
+
+    @property
+    def untrimmed(self) -> HostRank:
+        whole_bytes = self.swa_page_bytes + self.trimmed_bytes
+        return replace(self, swa_page_bytes=whole_bytes, trimmed_bytes=0)
 
     @property
     def progress_bytes(self) -> int:
@@ -114,6 +127,8 @@ class HostRank:
         if plan.swa_page_blocks:
             return [Area(self.progress_bytes, plan.blocks, page)]
         pages = Area(self.progress_bytes, plan.pages, page)
+        if not swa_page:
+            return [pages]
         return [pages, Area(pages.start + plan.pages * page, plan.swa_pages, swa_page)]
 
     def share_of(self, plan: HostPlan, share: int) -> list[range]:
@@ -185,11 +200,24 @@ def pinning_bytes(
 def _by_ratio(request: HostRequest, ranks: Sequence[HostRank], ratio: float) -> HostPlan:
     """No fewer pages or SWA pages than SGLang would have, unless a split is asked for."""
     plan = _beside(request, ranks, min(int(rank.device_pages * ratio) for rank in ranks))
-    stocks = min(max(int(rank.device_swa_pages * ratio), 1) for rank in ranks)
-    if request.swa_fraction is not None:
+    if request.swa_fraction is not None or not plan.swa_pages:
         return plan._replace(reserved_swa_pages=plan.swa_pages)
-    swa_pages = stocks if request.stock_pools else max(plan.swa_pages, stocks)
-    return plan._replace(swa_pages=swa_pages, reserved_swa_pages=swa_pages)
+    stocks = min(max(int(rank.device_swa_pages * ratio), 1) for rank in ranks)
+    if request.stock_pools:
+        return plan._replace(swa_pages=stocks, reserved_swa_pages=stocks)
+    reserved = max(plan.swa_pages, stocks)
+    # What trimming saves of stock's bytes stays in the pool, where either kind can use it.
+    fitting = min(
+        _swa_pages_in(rank, plan, rank.untrimmed.pool_bytes(HostPlan(plan.pages, stocks)))
+        for rank in ranks
+    )
+    return plan._replace(swa_pages=max(reserved, fitting), reserved_swa_pages=reserved)
+
+
+def _swa_pages_in(rank: HostRank, plan: HostPlan, pool_bytes: int) -> int:
+    """Beside the plan's KV pages."""
+    page_bytes, swa_page_bytes = rank.item_bytes(plan)
+    return (pool_bytes - plan.pages * page_bytes) // swa_page_bytes
 
 
 def _by_bytes(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: float) -> HostPlan:
@@ -212,7 +240,7 @@ def _by_bytes(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: float
     )
     reserved = plan.swa_pages
     if not request.stock_pools:  # no fewer than SGLang would have in as many bytes a rank
-        alone = [replace(rank, sharers=1) for rank in ranks]
+        alone = [replace(rank.untrimmed, sharers=1) for rank in ranks]
         stock = _by_bytes(replace(request, stock_pools=True), alone, rank_bytes)
         reserved = max(reserved, stock.swa_pages)
     return plan._replace(pages=min(max(room, 0), 2 * low), reserved_swa_pages=reserved)
@@ -220,6 +248,8 @@ def _by_bytes(request: HostRequest, ranks: Sequence[HostRank], rank_bytes: float
 
 def _beside(request: HostRequest, ranks: Sequence[HostRank], pages: int) -> HostPlan:
     """`pages`, with their SWA pages."""
+    if not ranks[0].device_swa_pages:
+        return HostPlan(pages, 0)
     if _follows_device(request):
         swa_pages = min(pages * rank.device_swa_pages // rank.device_pages for rank in ranks)
         return HostPlan(pages, max(swa_pages, 1))

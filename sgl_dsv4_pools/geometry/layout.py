@@ -10,14 +10,21 @@ from typing import Literal, NamedTuple
 
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.model import SHARED_RATIOS, ModelShape, ModelSource, load_model
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div, pages_before_window
+from sgl_dsv4_pools.geometry.pages import (
+    LOGICAL_PAGE_TOKENS,
+    WINDOW_TOKENS,
+    ceil_div,
+    pages_before_window,
+)
 
 Component = Literal["kv", "window", "request", "draft"]
 
 
 class _RecordFormat(NamedTuple):
     record_bytes: int
-    page_multiple_bytes: int  # attention kernels need a page stride that is a multiple of this
+    # From one record's values to the next one's. Scales that lie apart follow the page's values.
+    # Attention kernels need a page stride that is a multiple of this.
+    stride_bytes: int
 
 
 _RECORD_FORMATS = {
@@ -31,6 +38,7 @@ _RECORD_FORMATS = {
 _FP4_FORMAT_OF = {"v41": "v41_fp4", "v41_new": "v41_fp4_new"}
 _STATE_VALUE_BYTES = {"float32": 4, "bfloat16": 2}
 _BLOCK_TOKENS_OF = {"c128_state": 128, "c2_state": 2}  # the state that is kept by request
+_C4_OVERLAP_ROWS = 4  # a c4 record covers its own block and the one before
 _CHOICES: dict[str, tuple[object, ...]] = {
     "indexer_format": ("fp8", "fp4"),
     "kv_layout": ("v4", "v41", "v41_new", "uniform_fp8"),
@@ -154,6 +162,20 @@ class Layout:
         if ratio == 128 and self.options.online_c128:
             return 1
         return (8 if ratio == 4 else 128) * (2 if drafts else 1)
+
+    def unread_bytes(self, entry: Entry) -> int:
+        """How much of an SWA page's `entry`, from its start, a prefix hit never reads.
+
+        A hit ends at a page's edge. Attention then reaches back one window, and the c4
+        compressor one block, which is the last in its ring.
+        """
+        if not entry.name.endswith("window"):
+            ring_rows = self.ring_rows(4)
+            return entry.page_bytes // ring_rows * (ring_rows - _C4_OVERLAP_ROWS)
+        record_format, slots = self.options.kv_layout, self.options.window_page_size
+        physical_pages, rows = divmod(LOGICAL_PAGE_TOKENS - WINDOW_TOKENS, slots)
+        stride_bytes = _RECORD_FORMATS[record_format].stride_bytes
+        return physical_pages * _padded_bytes(record_format, slots) + rows * stride_bytes
 
     def _entries(self, name: str, ratio: int, size: int, component: Component) -> Iterator[Entry]:
         return (Entry(name, at, size, component) for at in self.model.owners(ratio, self.layers))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,26 +107,23 @@ def build_stack(
         "layer_mapping": {layer: layer for layer in range(num_layers)},
         "transfer_layer_id_max": num_layers,
     }
-    group = HostPoolGroup(
-        [
-            stock.build_pool_entry(
-                name=PoolName.KV, host_pool=pages, device_pool=pool, is_anchor=True, **layers
-            ),
-            stock.build_pool_entry(
+    entry = partial(stock.build_pool_entry, **layers)
+    entries = [entry(name=PoolName.KV, host_pool=pages, device_pool=pool, is_anchor=True)]
+    host_pools = {ComponentType.FULL: pages}
+    if cache.keeps_swa_pages:
+        host_pools[ComponentType.SWA] = swa_pages
+        entries.append(
+            entry(
                 name=PoolName.SWA,
                 host_pool=swa_pages,
                 device_pool=pool.swa_kv_pool,
                 host_evict_fn=lambda tokens: cache.evict_host(tokens, ComponentType.SWA),
                 device_evict_fn=lambda tokens: stock._evict_swa_for_device_alloc(cache, tokens),
                 **stock._swa_allocation_callbacks(allocator.swa_attn_allocator),
-                **layers,
-            ),
-            *(
-                stock.build_pool_entry(name=name, host_pool=view, device_pool=None, **layers)
-                for name, view in sidecars.items()
-            ),
-        ]
-    )
+            )
+        )
+    entries += [entry(name=n, host_pool=view, device_pool=None) for n, view in sidecars.items()]
+    group = HostPoolGroup(entries)
     controller = HostController(
         allocator,
         group,
@@ -146,7 +144,7 @@ def build_stack(
     return stock.StackBuildResult(
         host_pool_group=group,
         cache_controller=controller,
-        component_host_pools={ComponentType.FULL: pages, ComponentType.SWA: swa_pages},
+        component_host_pools=host_pools,
         sidecars=[
             SidecarPoolSpec(name, PoolName.KV, PoolHitPolicy.ALL_PAGES)
             if view.source is pages
@@ -173,9 +171,10 @@ def _engine(
         for (start, count, size), first in zip(sizes.areas(plan), (0, plan.pages), strict=False)
     ]
     buffers = copy.exchange.buffers if copy.exchange else buffers
+    swa_width = (plan.swa_page_blocks or 1) if buffers.swa_pages else 0
     pools = [
         HostPool(areas[0], 1, buffers.pages, release),
-        HostPool(areas[-1], plan.swa_page_blocks or 1, buffers.swa_pages, release),
+        HostPool(areas[-1], swa_width, buffers.swa_pages, release),
     ]
     progress = memory[: sizes.progress_bytes]
     fence = Fence(progress, copy.share, plan.blocks) if sizes.sharers > 1 else None

@@ -4,9 +4,14 @@ from collections.abc import Iterator
 
 from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.feature import Feature, bypassed
-from sgl_dsv4_pools.compat.hicache import AssemblerFunctions, RegistryFunctions, SizingFunctions
+from sgl_dsv4_pools.compat.hicache import (
+    AssemblerFunctions,
+    DraftFunctions,
+    RegistryFunctions,
+    SizingFunctions,
+)
 from sgl_dsv4_pools.compat.server import KVCacheConfigurator
-from sgl_dsv4_pools.config.features import HOST, HOST_EXCHANGE, HOST_SHARING
+from sgl_dsv4_pools.config.features import HOST, HOST_EXCHANGE, HOST_SHARING, SWA_TRIM
 from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.hicache.setup import tier_of_this_rank
 
@@ -23,6 +28,7 @@ class HostTierFeature(Feature):
         yield SizingFunctions.auto_size_hicache, "AROUND", tier.sizing
         yield AssemblerFunctions._deepseek_v4_num_host_pages, "AROUND", tier.page_counts
         yield RegistryFunctions.create_unified_radix_cache, "AROUND", tier.create_cache
+        yield DraftFunctions.maybe_register_hicache_draft, "AROUND", tier.register_draft
 
     def start(self) -> None:
         tier, cache = self._tier, self.context.scheduler.tree_cache
@@ -31,6 +37,8 @@ class HostTierFeature(Feature):
         self.context.host_copy = tier.copy
         if tier.plan is None:
             self.context.turn_off(HOST, _WHY)
+        if tier.copy is None or tier.untrimmed_because:
+            self.context.turn_off(SWA_TRIM, tier.untrimmed_because or _WHY)
         if tier.copy is None or tier.copy.sizes.sharers == 1:
             self.context.turn_off(HOST_SHARING, _WHY)
         if tier.copy is None or not tier.copy.exchange:

@@ -23,9 +23,10 @@ _PAGE_SLOTS = torch.arange(LOGICAL_PAGE_TOKENS, device="cpu")
 
 class Buffer(NamedTuple):
     layer: int  # counted from the stage's first; the model waits for it there
-    rows: torch.Tensor  # [device pages, bytes a page] uint8
+    rows: torch.Tensor  # [device pages, bytes kept of a page] uint8
     name: str  # its entry's
     is_draft: bool
+    trimmed_bytes: int = 0  # of each device page, before those that are kept
     peers: tuple[PeerBuffer, ...] = ()
 
 
@@ -36,7 +37,9 @@ class DeviceBuffers(NamedTuple):
     swa_pages: list[Buffer]
 
     @classmethod
-    def of(cls, pool: TokenToKVPool, drafts: Sequence[TokenToKVPool] = ()) -> "DeviceBuffers":
+    def of(
+        cls, pool: TokenToKVPool, drafts: Sequence[TokenToKVPool] = (), trims: bool = False
+    ) -> "DeviceBuffers":
         def buffers(
             owner: TokenToKVPool, entries: Sequence[Entry], infos: BufInfos
         ) -> list[Buffer]:
@@ -44,13 +47,15 @@ class DeviceBuffers(NamedTuple):
             for entry, region in zip(entries, as_regions(*infos), strict=True):
                 # Nothing in a draft waits for a layer, so its SWA pages come with the first.
                 layer = 0 if is_draft else entry.layer - pool.layout.layers.start
-                rows = page_rows(region, torch.device(pool.device))
-                found.append(Buffer(layer, rows, entry.name, is_draft))
+                start = owner.layout.unread_bytes(entry) if trims and entry.component != "kv" else 0
+                rows = page_rows(region, torch.device(pool.device))[:, start:]
+                found.append(Buffer(layer, rows, entry.name, is_draft, start))
             return found
 
         pages = buffers(pool, pool.layout.kv_entries, pool.get_contiguous_buf_infos())
         swa_pages = []
-        for owner in (pool, *drafts):
+        # Under encoder replay the model and its draft keep their windows by request.
+        for owner in (pool, *drafts) if pool.request_window is None else ():
             entries = [entry for entry in owner.layout.state_entries if entry.component == "window"]
             swa_pages += buffers(owner, entries, owner.get_state_buf_infos())
         return cls(
@@ -60,15 +65,17 @@ class DeviceBuffers(NamedTuple):
     @property
     def device(self) -> torch.device:
         """A pipeline stage with no compressed layer has SWA pages alone."""
-        return self.swa_pages[0].rows.device
+        return (self.pages or self.swa_pages)[0].rows.device
 
     def sizes(self, allocator: SWATokenToKVPoolAllocator) -> HostRank:
         page_bytes, swa_page_bytes = (sum(b.rows.shape[1] for b in group) for group in self)
+        swa_tokens = allocator.size_swa if self.swa_pages else 0
         return HostRank(
             page_bytes=page_bytes,
             swa_page_bytes=swa_page_bytes,
             device_pages=ceil_div(allocator.size_full, LOGICAL_PAGE_TOKENS),
-            device_swa_pages=ceil_div(allocator.size_swa, LOGICAL_PAGE_TOKENS),
+            device_swa_pages=ceil_div(swa_tokens, LOGICAL_PAGE_TOKENS),
+            trimmed_bytes=sum(buffer.trimmed_bytes for buffer in self.swa_pages),
         )
 
 
@@ -122,13 +129,14 @@ class HostPool(LogicalHostPool):
     """Pages or SWA pages of `width` blocks each, named by their first block's token indices.
 
     SGLang's own list of every free token would take 2.4 GB on each rank of a 1.28 TB copy.
+    The width is 0 for the SWA pages of a cache that has none.
     """
 
     def __init__(
         self, blocks: Blocks, width: int, buffers: Sequence[Buffer], release: Callable[[], None]
     ) -> None:
         self.blocks, self.width = blocks, width
-        size = len(blocks.rows) // width * LOGICAL_PAGE_TOKENS
+        size = len(blocks.rows) // width * LOGICAL_PAGE_TOKENS if width else 0
         super().__init__(size, LOGICAL_PAGE_TOKENS, "page_first")
         self.size_per_token = sum(b.rows.shape[1] for b in buffers) / LOGICAL_PAGE_TOKENS
         # Storage moves each kind of entry apart, so those lie together where a block holds all.

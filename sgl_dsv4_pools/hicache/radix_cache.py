@@ -38,6 +38,11 @@ class HostCache(UnifiedRadixCache):
     reserved_swa_pages = 0  # up to so many never make way for KV pages
     _is_swa_next = True
 
+    @property
+    def keeps_swa_pages(self) -> bool:
+        """Under encoder replay it does not, and a hit may end at any KV page."""
+        return self.swa_kv_pool_host.width > 0
+
     def init_hicache(self, server_args: object, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
         if not self.disable:
@@ -81,7 +86,7 @@ class HostCache(UnifiedRadixCache):
 
     def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
         kv, swa = self.full_kv_pool_host, self.swa_kv_pool_host
-        if kv.blocks is not swa.blocks:
+        if kv.blocks is not swa.blocks or not self.keeps_swa_pages:
             return super().evict_host(num_tokens, component_type)
         if component_type == SWA:
             pool, incoming = swa, ceil_div(num_tokens, LOGICAL_PAGE_TOKENS)

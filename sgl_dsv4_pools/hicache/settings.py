@@ -1,10 +1,12 @@
 """What this server's settings ask of the host tier, and what they rule out."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
+import sglang
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
-from sglang.srt.runtime_context import get_exec, get_memory
+from sglang.srt.runtime_context import get_disagg, get_exec, get_memory
 
 from sgl_dsv4_pools.compat import sglang_0_5
 from sgl_dsv4_pools.compat.hicache import CacheInitParams, HiCacheDraftPlan
@@ -13,6 +15,7 @@ from sgl_dsv4_pools.config.hicache import why_stock_path, why_stock_pools
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.geometry.host_budget import HostRequest
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 
 def setting(name: str) -> Any:
@@ -20,7 +23,12 @@ def setting(name: str) -> Any:
     if not name.startswith("--"):
         return os.environ.get(name)
     field = name[2:].replace("-", "_")
-    return getattr(get_memory(), field, None) or getattr(get_exec().features, field, None)
+    groups = get_memory(), get_exec().features, get_disagg()
+    return next(filter(None, (getattr(group, field, None) for group in groups)), None)
+
+
+def why_own_path() -> str | None:
+    return why_stock_path(setting, sglang.__version__)
 
 
 def host_request(settings: Settings) -> HostRequest:
@@ -36,16 +44,29 @@ def host_request(settings: Settings) -> HostRequest:
     )
 
 
+def draft_pools(params: CacheInitParams, draft_plan: HiCacheDraftPlan | None) -> Sequence[Any]:
+    """SGLang packs a draft beside the model's SWA pages, unless their sizes differ."""
+    if draft_plan and has_sidecar_draft(draft_plan):
+        return draft_plan.device_pools
+    return params.mtp_draft_device_pools
+
+
+def has_sidecar_draft(draft_plan: HiCacheDraftPlan | None) -> bool:
+    return draft_plan is not None and draft_plan.mode.name == "SIDECAR"
+
+
 def untested(params: CacheInitParams, draft_plan: HiCacheDraftPlan | None) -> str | None:
     """What keeps SGLang's own path."""
-    pools = params.token_to_kv_pool_allocator.get_kvcache(), *params.mtp_draft_device_pools
+    has_other_draft = any(
+        not isinstance(pool, TokenToKVPool) or pool.layout.kv_entries
+        for pool in draft_pools(params, draft_plan)
+    )
     cases = {
-        "a window kept by request": any(pool.swa_kv_pool is None for pool in pools),
-        "a draft with a cache of another kind": draft_plan and draft_plan.mode.name == "SIDECAR",
+        "a draft with a cache of another kind": has_other_draft,
         "a cache sharded over CP ranks": sglang_0_5.shards_cache_over_cp(),
         f"a page of {params.page_size} tokens": params.page_size != LOGICAL_PAGE_TOKENS,
     }
-    return why_stock_path(setting) or next((case for case, holds in cases.items() if holds), None)
+    return why_own_path() or next((case for case, holds in cases.items() if holds), None)
 
 
 def unserved_storage() -> str | None:

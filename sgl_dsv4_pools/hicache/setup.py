@@ -1,7 +1,7 @@
 """One rank's host tier, in the shape of the SGLang functions that it stands in for."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
@@ -15,9 +15,9 @@ from sglang.srt.runtime_context import get_memory, get_parallel
 from sgl_dsv4_pools.compat import sglang_0_5
 from sgl_dsv4_pools.compat.api_check import StartupError
 from sgl_dsv4_pools.compat.hicache import CacheInitParams, HiCacheDraftPlan
-from sgl_dsv4_pools.config.features import HOST_EXCHANGE, HOST_SHARING
+from sgl_dsv4_pools.config.features import HOST_EXCHANGE, HOST_SHARING, SWA_TRIM
 from sgl_dsv4_pools.config.flags import Settings
-from sgl_dsv4_pools.config.hicache import why_stock_path, why_unmappable
+from sgl_dsv4_pools.config.hicache import why_unmappable, why_untrimmed
 from sgl_dsv4_pools.device.ranks import Ranks, this_rank
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host_budget import GB, HostPlan, HostRank, HostRequest, pinning_bytes
@@ -26,9 +26,18 @@ from sgl_dsv4_pools.hicache.controller import build_stack
 from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
 from sgl_dsv4_pools.hicache.metrics import publish
 from sgl_dsv4_pools.hicache.radix_cache import HostCache, evicts_by_lru
-from sgl_dsv4_pools.hicache.settings import host_request, setting, unserved_storage, untested
+from sgl_dsv4_pools.hicache.settings import (
+    draft_pools,
+    has_sidecar_draft,
+    host_request,
+    setting,
+    unserved_storage,
+    untested,
+    why_own_path,
+)
 from sgl_dsv4_pools.hicache.shared_region import CopyFiles, HostCopy, map_host_copy
 from sgl_dsv4_pools.hicache.storage.objects import unserved_layout
+from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +67,7 @@ class HostTier(_DeepSeekV4Strategy):
         self.copy: HostCopy | None = None
         self.is_decided = False
         self.files: CopyFiles | None = None
+        self.untrimmed_because: str | None = None
         self.cache_class: type = HostCache
         self._more_alone = 0  # GPU bytes beyond the budget, were each rank to pin its own copy
 
@@ -65,7 +75,7 @@ class HostTier(_DeepSeekV4Strategy):
         """After `_profile_available_bytes`, which every rank calls before it has pools."""
         parallel = get_parallel()
         on_node = max(parallel.tp_size * parallel.pp_size // parallel.nnodes, 1)
-        is_alone = self._unshared_because or why_stock_path(setting) or unserved_storage()
+        is_alone = self._unshared_because or why_own_path() or unserved_storage()
         sharers = 1 if is_alone else min(parallel.attn_tp_size, on_node)
         cost = pinning_bytes(self._request, sharers, available_bytes, self._may_exchange())
         self._more_alone = pinning_bytes(self._request, 1, available_bytes) - cost
@@ -108,27 +118,30 @@ class HostTier(_DeepSeekV4Strategy):
                 yield
             return
         try:
-            self._size(ranks, params)
+            self._size(ranks, params, draft_plan)
         except ConfigError as error:
             raise StartupError(f"dsv4-pools: {error}") from None
         # Our budget has replaced SGLang's check, whose reserve would refuse a small container.
         with sglang_0_5.unlimited_host_memory():
             yield
 
-    def device_buffers(self, params: CacheInitParams) -> DeviceBuffers:
-        pool = params.token_to_kv_pool_allocator.get_kvcache()
-        return DeviceBuffers.of(pool, params.mtp_draft_device_pools)
+    def device_buffers(self, pool: TokenToKVPool, drafts: Sequence[TokenToKVPool]) -> DeviceBuffers:
+        return DeviceBuffers.of(pool, drafts, trims=not self.untrimmed_because)
 
-    def _size(self, ranks: Ranks, params: CacheInitParams) -> None:
+    def _size(
+        self, ranks: Ranks, params: CacheInitParams, draft_plan: HiCacheDraftPlan | None
+    ) -> None:
         allocator = params.token_to_kv_pool_allocator
         pool = allocator.get_kvcache()
-        self._buffers = self.device_buffers(params)
+        self.untrimmed_because = self.untrimmed_because or why_untrimmed(setting)
+        self._buffers = self.device_buffers(pool, draft_pools(params, draft_plan))
         sizes = self._buffers.sizes(allocator)
         if fraction := self._request.memory_fraction:
             logger.info("dsv4-pools: the host tier may take %g of this machine's memory", fraction)
         if not evicts_by_lru(params):
             self._request = replace(self._request, stock_pools=True)
-        if reason := ranks.first_of(unserved_storage() or unserved_layout(pool, self._buffers)):
+        layout_reason = unserved_layout(pool, self._buffers, has_sidecar_draft(draft_plan))
+        if reason := ranks.first_of(unserved_storage() or layout_reason):
             self._warn_of_own_copies()
             self.plan = ranks.agree(replace(self._request, stock_pools=True), sizes)
             logger.info(
@@ -174,6 +187,11 @@ class HostTier(_DeepSeekV4Strategy):
         ours = self.cache_class if self.copy is not None else None
         return stock(context, cache_class=cache_class or ours)
 
+    def register_draft(self, stock: Callable[..., None], **arguments: object) -> None:
+        """Around `maybe_register_hicache_draft`. Our SWA pages hold the draft's already."""
+        if self.copy is None:
+            stock(**arguments)
+
     def matches(self, kvcache: object, components: object) -> bool:
         return self.copy is not None and super().matches(kvcache, components)
 
@@ -217,6 +235,7 @@ def tier_of_this_rank(
     """`off` holds the features that are off, each with its reason."""
     no_exchange = off.get(HOST_EXCHANGE) or why_unmappable(setting)
     tier = HostTier(host_request(settings), this_rank, off.get(HOST_SHARING), no_exchange, labels)
+    tier.untrimmed_because = off.get(SWA_TRIM)
     register_stack_strategy(tier)
     return tier
 

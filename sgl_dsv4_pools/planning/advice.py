@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from sgl_dsv4_pools.config.features import DECODE_CACHE, DECODE_RADIX
-from sgl_dsv4_pools.config.hicache import why_stock_path
 from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.host_budget import DEFAULT_MEMORY_FRACTION, GB
 from sgl_dsv4_pools.planning.features import features_off
@@ -30,7 +29,7 @@ def with_host_for(plan: ServerPlan, knee_gb: int) -> ServerPlan:
 def room_gb(plan: ServerPlan) -> int:
     """The host memory that a rank is known to have: its share of the node, or what stock takes."""
     capacity, request = plan.capacity, plan.capacity.host_request
-    if request is None or why_stock_path(plan.launch.value):
+    if request is None or capacity.why_stock_path:
         return 0
     if plan.options.node_bytes is not None:
         share = request.memory_fraction or DEFAULT_MEMORY_FRACTION

@@ -5,8 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_EXCHANGE, HOST_SHARING
-from sgl_dsv4_pools.config.hicache import why_stock_path, why_stock_pools, why_unmappable
+from sgl_dsv4_pools.config.features import GATHER, HANDOFF, HOST_EXCHANGE, HOST_SHARING, SWA_TRIM
+from sgl_dsv4_pools.config.hicache import (
+    ENCODER_REPLAY,
+    why_stock_path,
+    why_stock_pools,
+    why_unmappable,
+    why_untrimmed,
+)
 from sgl_dsv4_pools.config.quantities import show_bytes
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.geometry.device_budget import DevicePlan, DeviceRank
@@ -25,7 +31,6 @@ from sgl_dsv4_pools.geometry.request_windows import RequestWindows
 from sgl_dsv4_pools.launchfiles.launch import HOPPER, Launch
 from sgl_dsv4_pools.planning.models import with_draft
 
-ENCODER_REPLAY = "--enable-encoder-swa-bounded-replay"
 MAX_RANKS = 1024
 HOST_COPY_BYTES = 1 << 20  # our copies keep only addresses and page ids on the GPU
 _STOCK_STAGING_PAGES = 64
@@ -109,6 +114,8 @@ class Capacity:
             HostRank.of(stage.layout, device_pages=device.pages, device_swa_pages=device.swa_pages)
             for stage in self.stages
         ]
+        if not (ours and self.trims_swa_pages):
+            sizes = [each.untrimmed for each in sizes]
         common = {"replicas": launch.replicas, "limit_bytes": node_bytes}
         return [
             replace(sizes[rank // tp], node=place[0], sharers=sharers[place], **common)
@@ -123,16 +130,14 @@ class Capacity:
         )
         stock_pools = bool(self.why_stock_pools or has_own_order)
         request = replace(request, swa_fraction=share, stock_pools=stock_pools)
-        return self._plan_host(request, self.host_ranks(True, node_bytes))
+        return plan_host(request, self.host_ranks(True, node_bytes))
 
     def stock_host(self, size_gb: float) -> HostPlan:
         """What stock holds in as many bytes, with the ratio found by trial."""
         if not size_gb:
             return HostPlan(0, 0)
         try:
-            return self._plan_host(
-                HostRequest(size_gb=size_gb, stock_pools=True), self.host_ranks(False)
-            )
+            return plan_host(HostRequest(size_gb=size_gb, stock_pools=True), self.host_ranks(False))
         except ConfigError:
             return HostPlan(0, 0)
 
@@ -162,16 +167,25 @@ class Capacity:
         return max(rank.pool_bytes(staged) for rank in self.host_ranks(False))
 
     @property
+    def why_stock_path(self) -> str | None:
+        return why_stock_path(self.launch.value, self.release)
+
+    @property
     def why_stock_pools(self) -> str | None:
         """Then each rank has SGLang's own host pools."""
         setting = self.launch.value
         if setting("--hicache-storage-backend") and not gets_every_feature(self.release):
             return f"a storage backend before SGLang {FULL_RELEASE}"
-        return why_stock_path(setting) or why_stock_pools(setting)
+        return self.why_stock_path or why_stock_pools(setting)
 
-    def _plan_host(self, request: HostRequest, ranks: list[HostRank]) -> HostPlan:
-        plan = plan_host(request, ranks)
-        return plan if self.device.swa_pages else HostPlan(plan.pages, 0)
+    @property
+    def trims_swa_pages(self) -> bool:
+        launch = self.launch
+        is_for_it = gets_every_feature(self.release) and not launch.lookup(
+            "--enable-pd-role-switch"
+        )
+        is_ruled_out = self.why_stock_pools or why_untrimmed(launch.lookup)
+        return is_for_it and not is_ruled_out and SWA_TRIM not in launch.plugin.disabled
 
     def _pinning_bytes(self, staging_bytes: int) -> int:
         if self.host_request is None or self.budget_bytes is None:

@@ -2,7 +2,7 @@
 
 from sgl_dsv4_pools.config import features
 from sgl_dsv4_pools.config.availability import ServerKind, reasons_off
-from sgl_dsv4_pools.config.hicache import why_stock_path, why_unmappable
+from sgl_dsv4_pools.config.hicache import ENCODER_REPLAY, why_unmappable, why_untrimmed
 from sgl_dsv4_pools.launchfiles.launch import ROLES, Launch
 from sgl_dsv4_pools.planning.capacity import Capacity
 from sgl_dsv4_pools.planning.plan_settings import FORCE_MISS
@@ -35,7 +35,7 @@ def features_off(capacity: Capacity) -> dict[str, str]:
         reuses_prefixes=not why_no_reuse(launch),
         rust_server=bool(launch.lookup("SGLANG_RUST_SERVER")),
     )
-    stock_path, stock_pools = why_stock_path(launch.value), capacity.why_stock_pools
+    stock_path, stock_pools = capacity.why_stock_path, capacity.why_stock_pools
     own_pools = stock_pools and f"SGLang's own host pools are used with {stock_pools}"
     unmappable = why_unmappable(launch.value)
     is_unshared = features.HOST_SHARING in launch.plugin.disabled and launch.attn_tp > 1
@@ -47,7 +47,8 @@ def features_off(capacity: Capacity) -> dict[str, str]:
         features.NEIGHBOURS: own_pools or unshared,
         features.HOST_DIR: own_pools or unshared,
         features.HOST_EXCHANGE: own_pools or unmappable,
-        features.SPARSE_SWA: own_pools,
+        features.SWA_TRIM: own_pools or why_untrimmed(launch.lookup),
+        features.SPARSE_SWA: own_pools or (launch[ENCODER_REPLAY] and features.NO_SWA_PAGES),
         features.MAPPED: None if launch.plugin.map_fabric else unmappable,
     }
     off = {name: reason for name, reason in found_later.items() if reason}

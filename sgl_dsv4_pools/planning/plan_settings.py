@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from sgl_dsv4_pools.config.hicache import ENCODER_REPLAY
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.config.sglang_settings import CHANGES, SETTINGS, SWITCH
 from sgl_dsv4_pools.geometry.errors import ConfigError
@@ -14,7 +15,7 @@ from sgl_dsv4_pools.launchfiles.config_files import CONFIG, SECTION, SECTIONS
 from sgl_dsv4_pools.launchfiles.launch import Launch, Typed, setting_for
 from sgl_dsv4_pools.launchfiles.parsers import sglang_variables
 from sgl_dsv4_pools.launchfiles.unknown import how_to_supply, is_known, shown
-from sgl_dsv4_pools.planning.capacity import ENCODER_REPLAY, MAX_RANKS
+from sgl_dsv4_pools.planning.capacity import MAX_RANKS
 from sgl_dsv4_pools.planning.check import shape_of
 from sgl_dsv4_pools.planning.gpus import Gpu
 from sgl_dsv4_pools.planning.models import Model, find_model, model_at

@@ -73,7 +73,7 @@ def plan_server(start: PlanInputs, options: PlanOptions) -> ServerPlan:
     card = options.gpu or (start.command.gpu if start.command else "")
     gpu = GPUS.get(card, GPUS[_DEFAULT_GPU])
     settings = completed(_overridden(start.settings, options), model.shape, gpu)
-    request = _host_request(launch_of(settings), options)
+    request = _host_request(launch_of(settings), options, start.release)
     settings = _with_host(settings, request)
     is_late = launch_of({}, start.others).lookup(ALLOCATION_POLICY) == LATE_ALLOCATION
     if request and is_late and HICACHE not in start.settings:
@@ -113,7 +113,7 @@ def _overridden(settings: dict[str, str], options: PlanOptions) -> dict[str, str
     return {name: text for name, text in settings.items() if not is_dropped.get(name)} | typed
 
 
-def _host_request(launch: Launch, options: PlanOptions) -> HostRequest | None:
+def _host_request(launch: Launch, options: PlanOptions, release: str) -> HostRequest | None:
     size_gb, ratio = options.host_gb or launch["--hicache-size"], launch["--hicache-ratio"]
     share = launch["--hicache-host-memory-fraction"] or launch.plugin.host_memory_fraction
     if options.host_gb and ratio:
@@ -126,7 +126,7 @@ def _host_request(launch: Launch, options: PlanOptions) -> HostRequest | None:
         return None
     if launch.role == "decode" or HOST in launch.plugin.disabled:
         raise ConfigError("this server would have no host tier of ours. Plan one for prefill.")
-    if size_gb and (cause := why_stock_path(launch.value)):
+    if size_gb and (cause := why_stock_path(launch.value, release)):
         raise ConfigError(
             f"with {cause} the host tier is SGLang's own, which takes no size in GB. "
             "Give --hicache-ratio in its place."

@@ -46,7 +46,7 @@ def _all_are_neighbours(settings: Settings) -> bool:
     """Whether every DP rank can copy any other's prefix. If unsure, the router must assume not."""
     off = reasons_off(settings, this_server())
     shares_copy = get_parallel().attn_tp_size == 1 or HOST_SHARING not in off
-    has_our_pools = not (why_stock_path(setting) or why_stock_pools(setting))
+    has_our_pools = not (why_stock_path(setting, sglang.__version__) or why_stock_pools(setting))
     return NEIGHBOURS not in off and shares_copy and has_our_pools and get_parallel().nnodes == 1
 
 

@@ -8,8 +8,8 @@ from sglang.srt.mem_cache.unified_cache.components import ComponentType
 
 from sgl_dsv4_pools.compat.sglang_0_5 import IS_OLDER
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
-from sgl_dsv4_pools.protocol.canary import HOST_PROOF, MAX_TOKENS, Canary, differing
-from sgl_dsv4_pools.verify.digests import digests
+from sgl_dsv4_pools.hicache.host_pools import HostPool
+from sgl_dsv4_pools.protocol.canary import HOST_PROOF, MAX_TOKENS, Canary
 
 _PAGE = LOGICAL_PAGE_TOKENS
 
@@ -29,17 +29,20 @@ def round_trip(cache: Any, req: Any, pages: int) -> list[str] | None:
         return None
     torch.get_device_module(pool.device).synchronize()
     slots = cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :tokens].long()
-    sources = (slots, pool.translate_loc_from_full_to_swa(slots[-_PAGE:]).long())
-    devices = (allocator.full_attn_allocator, allocator.swa_attn_allocator)
-    hosts = (cache.full_kv_pool_host, cache.swa_kv_pool_host)
+    kinds = [(ComponentType.FULL, cache.full_kv_pool_host, allocator, slots)]
+    if cache.keeps_swa_pages:
+        window = pool.translate_loc_from_full_to_swa(slots[-_PAGE:]).long()
+        kinds = [
+            (ComponentType.FULL, cache.full_kv_pool_host, allocator.full_attn_allocator, slots),
+            (ComponentType.SWA, cache.swa_kv_pool_host, allocator.swa_attn_allocator, window),
+        ]
+    parts, hosts, devices, sources = zip(*kinds, strict=True)
     from sglang.srt.mem_cache.kv.alloc.demand import KVDemand  # older releases lack it
 
     cache.evict_for_alloc(KVDemand(tokens, dict.fromkeys(allocator.window_pool_names(), _PAGE)))
     targets = [device.alloc(len(source)) for device, source in zip(devices, sources, strict=True)]
     places = []
-    for host, source, part in zip(
-        hosts, sources, (ComponentType.FULL, ComponentType.SWA), strict=True
-    ):
+    for host, source, part in zip(hosts, sources, parts, strict=True):
         if host.available_size() < len(source):
             cache.evict_host(len(source), part)
         places.append(host.alloc(len(source)))
@@ -47,15 +50,22 @@ def round_trip(cache: Any, req: Any, pages: int) -> list[str] | None:
         if any(taken is None for taken in (*targets, *places)):
             return None
         _copy(cache, pool, hosts, places, sources, targets)
-        before, after = (
-            digests(pool, {"kv": kv[::_PAGE] // _PAGE, "window": window[:1] // _PAGE})
-            for kv, window in (sources, targets)
-        )
-        return differing(before, after)
+        return [name for changed in map(_changed, hosts, sources, targets) for name in changed]
     finally:
         for owner, taken in zip((*devices, *hosts), (*targets, *places), strict=True):
             if taken is not None:
                 owner.free(taken)
+
+
+def _changed(host: HostPool, source: torch.Tensor, target: torch.Tensor) -> list[str]:
+    """Of the bytes that the tier keeps."""
+    before, after = (slots[::_PAGE] // _PAGE for slots in (source, target))
+    names = (
+        "draft_window" if buffer.is_draft else f"{buffer.name}/{buffer.layer}"
+        for buffer, _, mirror in host.pieces
+        if not torch.equal(mirror.device[before], mirror.device[after])
+    )
+    return list(dict.fromkeys(names))
 
 
 def _copy(cache: Any, pool: Any, hosts: Any, places: Any, sources: Any, targets: Any) -> None:

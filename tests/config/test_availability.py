@@ -30,8 +30,8 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
         ({}, replace(PREFILL, backend="mori"), "pools window-fit", "mori keeps SGLang's own path"),
         ({}, replace(DECODE, hisparse=True), "pools", "HiSparse keeps SGLang's own path"),
         ({}, replace(PREFILL, untested_platform="NPU"), "", "NPU keeps SGLang's own path"),
-        ({}, HOSTED, "pools host host-sharing host-exchange window-fit", "for PD prefill"),
-        ({}, replace(HOSTED, attn_tp_size=1), "pools host window-fit", "for attention TP"),
+        ({}, HOSTED, "pools host host-sharing host-exchange swa-trim window-fit", "for PD prefill"),
+        ({}, replace(HOSTED, attn_tp_size=1), "pools host swa-trim window-fit", "for attention TP"),
         (
             {},
             replace(HOSTED, release="0.5.23"),
@@ -41,7 +41,7 @@ HOSTED = ServerKind("1.0.1", hicache=True, attn_tp_size=2)
         (
             {"disabled": {"host-sharing"}},
             replace(HOSTED, may_store=True),
-            "pools host window-fit storage-check sparse-swa",
+            "pools host swa-trim window-fit storage-check sparse-swa",
             "--dsv4-pools-disable",
         ),
         ({"disabled": {"host"}}, HOSTED, "pools window-fit", "--dsv4-pools-disable"),

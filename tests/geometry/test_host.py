@@ -16,6 +16,7 @@ from sgl_dsv4_pools.geometry.host_budget import (
     plan_host,
     usable_bytes,
 )
+from sgl_dsv4_pools.geometry.model import V41_FLASH
 
 TIB = 1 << 40
 FLASH = HostRank.of(Layout.from_config("flash"), device_pages=8192, device_swa_pages=819)
@@ -65,25 +66,57 @@ def test_the_value_that_a_refusal_offers_works(rank, free_gb, by_size, scale):
         assert plan_host(offered, node).pages >= 32
 
 
-def test_swa_pages_take_their_share():
-    plan = plan_host(HostRequest(size_gb=160, memory_fraction=0.8, swa_fraction=0.1), NODE)
-    assert plan.swa_pages * FLASH.swa_page_bytes == pytest.approx(128 * GB, rel=0.001)
-    assert plan.reserved_swa_pages == plan.swa_pages
+@pytest.mark.parametrize(("trims", "share"), [(False, 0.1), (True, 0.052)])
+def test_swa_pages_take_their_share(trims, share):
+    node = NODE if trims else [rank.untrimmed for rank in NODE]
+    plan = plan_host(HostRequest(size_gb=160, memory_fraction=0.8, swa_fraction=share), node)
+    assert plan.swa_pages * node[0].swa_page_bytes == pytest.approx(share * 1280 * GB, rel=0.001)
+    assert plan.reserved_swa_pages == plan.swa_pages > 15_600
     assert plan.tokens > 288_000_000
 
 
 @given(ranks, st.floats(0.5, 16))
 def test_a_ratio_gives_no_fewer_pages_or_swa_pages_than_stock(rank, ratio):
-    ours, stock = (plan_host(HostRequest(ratio=ratio, stock_pools=s), [rank]) for s in (0, 1))
+    ours = plan_host(HostRequest(ratio=ratio), [rank])
+    stock = plan_host(HostRequest(ratio=ratio, stock_pools=True), [rank.untrimmed])
     assert ours.pages >= stock.pages
-    assert ours.reserved_swa_pages >= ours.swa_pages >= stock.swa_pages
+    assert min(ours.reserved_swa_pages, ours.swa_pages) >= stock.swa_pages
+
+
+@pytest.mark.parametrize("swa_pages", [163, 819])
+def test_a_ratio_takes_stocks_bytes_and_has_more_swa_pages_in_them(swa_pages):
+    rank = replace(FLASH, device_swa_pages=swa_pages)
+    ours = plan_host(HostRequest(ratio=2), [rank])
+    stock = plan_host(HostRequest(ratio=2, stock_pools=True), [rank.untrimmed])
+    assert 0.999 < rank.pool_bytes(ours) / rank.untrimmed.pool_bytes(stock) <= 1
+    assert ours.swa_pages > 1.5 * stock.swa_pages == 1.5 * ours.reserved_swa_pages
+
+
+@pytest.mark.parametrize("kv_layout", ["v4", "v41", "v41_new", "uniform_fp8"])
+def test_trimming_nearly_doubles_the_swa_pages_of_v41_with_dspark(kv_layout):
+    layout = Layout(V41_FLASH, CacheOptions(kv_layout=kv_layout, draft_tokens=6))
+    rank = HostRank.of(layout, device_pages=8192, device_swa_pages=819)
+    plans = (plan_host(HostRequest(size_gb=100), [each]) for each in (rank, rank.untrimmed))
+    trimmed, whole = (plan.blocks // plan.swa_page_blocks for plan in plans)
+    assert trimmed > 1.8 * whole
+
+
+@pytest.mark.parametrize(
+    "request_", [HostRequest(size_gb=8), HostRequest(ratio=2, swa_fraction=0.5)]
+)
+def test_without_swa_pages_all_of_the_tier_is_for_kv_pages(request_):
+    rank = HostRank.of(Layout(V41_FLASH), device_pages=8192, device_swa_pages=0)
+    plan = plan_host(request_, [rank])
+    assert (plan.swa_pages, rank.areas(plan)) == (0, [(0, plan.pages, 417_920)])
+    assert plan.pages == (19_138 if request_.size_gb else 16_384)
 
 
 @given(ranks, st.integers(2, 2000))
 def test_a_size_reserves_the_swa_pages_that_stock_has_in_as_many_bytes(rank, size_gb):
     ours = plan_host(HostRequest(size_gb=size_gb), [rank])
-    stock = plan_host(HostRequest(size_gb=size_gb, stock_pools=True), [replace(rank, sharers=1)])
-    assert ours.reserved_swa_pages >= stock.swa_pages
+    alone = replace(rank.untrimmed, sharers=1)
+    stock = plan_host(HostRequest(size_gb=size_gb, stock_pools=True), [alone])
+    assert ours.reserved_swa_pages == max(stock.swa_pages, ours.swa_pages)
 
 
 @given(ranks)
@@ -128,7 +161,7 @@ def test_replicas_cannot_each_claim_the_free_memory():
         (HostRequest(ratio=0), 10, "must be above 0"),
         (HostRequest(ratio=float("nan")), 10, "must be above 0"),
         (HostRequest(ratio=0.001), 10, r"holds 2,048 tokens .* --hicache-ratio 0\.004 or more"),
-        (HostRequest(), 0.05, "the smallest useful host tier takes 67.1 MB"),
+        (HostRequest(), 0.05, "the smallest useful host tier takes 50.3 MB"),
     ],
 )
 def test_refusals(request_, free_gb, message):

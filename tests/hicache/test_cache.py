@@ -115,6 +115,11 @@ def test_short_chats_hit_as_on_stock_at_one_ratio(cleanup, tmp_path):
         assert all(sum(served[1:]) == 512 for _, served in rank.call("ask", prompts)[48:])
 
 
+def plan_of(ours, sizes, **asked):
+    request = HostRequest(stock_pools=not ours, **asked)
+    return plan_host(request, [sizes if ours else sizes.untrimmed])
+
+
 def hits_at_one_ratio(cleanup, folder, write, before, after):
     """Stock's and ours, in percent of the turns `after`, with a host five times the device."""
     shape, more = ModelShape((128,)), {"flags": policy(write), "copies_bytes": False}
@@ -122,7 +127,7 @@ def hits_at_one_ratio(cleanup, folder, write, before, after):
     sizes = HostRank.of(Layout.from_config("flash"), device_pages=48, device_swa_pages=12)
     prompts, hits = prompts_of([*before, *after]), []
     for ours in (False, True):
-        rank.call("start", ours, plan_host(HostRequest(ratio=5, stock_pools=not ours), [sizes]))
+        rank.call("start", ours, plan_of(ours, sizes, ratio=5))
         rank.call("replay", prompts[: len(before)], 2048)
         hits.append(rank.call("replay", prompts[len(before) :], 2048).hit_percent)
     return hits
@@ -188,7 +193,7 @@ def test_one_pool_hits_more_than_stock_in_as_many_bytes(cleanup, tmp_path, name,
     sizes = HostRank.of(Layout.from_config("flash"), device_pages=300, device_swa_pages=40)
     prompts, hits = prompts_of(made_up(name, requests=200, crowding=0.1)), {}
     for ours in (False, True):
-        rank.call("start", ours, plan_host(HostRequest(size_gb=1.5, stock_pools=not ours), [sizes]))
+        rank.call("start", ours, plan_of(ours, sizes, size_gb=1.5))
         hits[ours] = rank.call("replay", prompts, 8192).hit_percent
     assert hits[True] > hits[False] > 10
 

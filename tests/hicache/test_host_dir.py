@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import MTP, V41
+from support import DSPARK, ENCODER_REPLAY, MTP, V41
 from support.connectors import WITH_TESTS, eventually, on_all
 from support.host import conversations
 from support.node import PLAN, PYTHON_TREE, cold, hit_of, serve_at, start_group
@@ -20,7 +20,6 @@ from sgl_dsv4_pools.hicache.node.events import EventBacklog
 from sgl_dsv4_pools.hicache.node.folder import INDEX, KEEP_ORPHANS_S, PAGES, TierFolder
 from sgl_dsv4_pools.testing.rigs.host_spec import NodePlace
 
-DSPARK = ("--speculative-algorithm", "DSPARK")
 TURNS = conversations(4, 3, 1700, 300)
 EARLIER, LATER = TURNS[:8], TURNS[8:]
 HITS = [len(prompt) // 256 * 256 for prompt in EARLIER[4:]]
@@ -98,11 +97,17 @@ def test_a_tier_of_another_size_keeps_what_fits(ranks, ended, place, pages, keep
     assert sum(found) > 0
 
 
-def test_v41_with_three_draft_stages_hits_on_a_neighbour_and_after_a_restart(
-    cleanup, tmp_path, place
-):
-    more = {"flags": DSPARK, "shape": replace(V41, draft_layers=3)}
-    one, other = (start_group(cleanup, tmp_path, "write_back", **more) for _ in range(2))
+@pytest.mark.parametrize(
+    ("write", "more"),
+    [
+        ("write_back", {"flags": DSPARK}),
+        ("write_back", {"flags": (*DSPARK, *ENCODER_REPLAY)}),
+        pytest.param("write_through", {"flags": ENCODER_REPLAY}, marks=pytest.mark.slow),
+    ],
+)
+def test_v41_hits_on_a_neighbour_and_after_a_restart(cleanup, tmp_path, place, write, more):
+    more = more | {"shape": replace(V41, draft_layers=3)}
+    one, other = (start_group(cleanup, tmp_path, write, **more) for _ in range(2))
     wanted = cold(one, LATER)
     serve_at(one, place)
     on_all(one, "turn", EARLIER)

@@ -10,6 +10,8 @@ from sgl_dsv4_pools.testing.model import MTP as MTP
 
 ROOT = Path(__file__).parents[2]
 SMALL = PRESETS["flash"].first_layers(6)
+DSPARK = ("--speculative-algorithm", "DSPARK")
+ENCODER_REPLAY = ("--enable-encoder-swa-bounded-replay", "--chunked-prefill-size", "1024")
 V41 = ModelShape((0, 2, 2, 2, 2, 1, 1), kv_source_layers=(1, 3, 5))
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import time
+import zlib
 from array import array
 from contextlib import nullcontext
 from functools import partial
@@ -20,10 +21,13 @@ from sgl_dsv4_pools.bench.host_copies import CopyBench
 from sgl_dsv4_pools.compat.api_check import StartupError
 from sgl_dsv4_pools.device import ipc, ranks
 from sgl_dsv4_pools.geometry.errors import ConfigError
+from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.hicache import fence
+from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
 from sgl_dsv4_pools.hicache.transfer_engine import batches_at
 from sgl_dsv4_pools.kernels.host_copy import PageCopy
 from sgl_dsv4_pools.testing.weightless.oracle import OracleStep
+from sgl_dsv4_pools.verify.host_round_trip import round_trip
 from support import host_ipc
 
 
@@ -131,12 +135,40 @@ class CheckedRank(CopyBench):
         counter = self.cache.cache_controller.layer_done_counter
         counter.set_consumer(counter.producer_index)
         slots = self.cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx, :end].long()
+        if self.pool.request_window is not None:
+            return digests.append(self._digest_of_kv_pages(slots, tokens, start, end))
         digest = 0
         for pool in (self.pool, *self.drafts):
             pool.register_mapping(self.pool.full_to_swa_index_mapping)
             step = OracleStep(pool, req.kv.req_pool_idx, slots, tokens[start:end])
             digest += sum(map(step.run_layer, range(len(pool.compression_ratios))))
         digests.append(digest)
+
+    def _digest_of_kv_pages(self, slots, tokens, start, end):
+        """Under encoder replay they are all that a hit reads."""
+        pages, digest = slots[: end // 256 * 256 : 256] // 256, 0
+        for number, buffer in enumerate(DeviceBuffers.of(self.pool).pages):
+            for at in range(start // 256, len(pages)):
+                seed = zlib.crc32(tokens[: 256 * (at + 1)].cpu().numpy(), number)
+                data = np.random.default_rng(seed).integers(256, size=buffer.rows.shape[1])
+                buffer.rows[pages[at]] = torch.from_numpy(data).to(buffer.rows)
+            digest = zlib.crc32(buffer.rows[pages].cpu().numpy(), digest)
+        return digest
+
+    def trim_more(self, name, extra_bytes):
+        """As if a hit read less of that kind of entry than it does."""
+        unread = Layout.unread_bytes
+        Layout.unread_bytes = lambda layout, entry: (
+            unread(layout, entry) + (extra_bytes if entry.name == name else 0)
+        )
+
+    def round_trip(self, prompt):
+        """The entries that `verify` would find changed by the host tier."""
+        found = []
+        self.cache.on_prefilled = lambda cache, req: found.append(round_trip(cache, req, 2))
+        self.ask([prompt])
+        self.cache.on_prefilled = None
+        return found[0]
 
     def flush(self):
         self.cache.reset()
@@ -177,6 +209,8 @@ class CheckedRank(CopyBench):
         copy = self.tier.copy
         return {
             "sharers": copy.sizes.sharers,
+            "why_untrimmed": self.tier.untrimmed_because,
+            "swa_page_bytes": copy.sizes.swa_page_bytes,
             "why": copy.unshared_because,
             "why_all": copy.no_exchange_because,
             "core": type(self.cache.tree_core).__name__,

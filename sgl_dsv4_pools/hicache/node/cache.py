@@ -106,7 +106,9 @@ class NodeCache(HostCache):
             self.evict_host(lacking, SWA if pool is self.swa_kv_pool_host else FULL)
         return pool.alloc(tokens)
 
-    def has_swa_page(self, node_id: int) -> bool:
+    def can_end_hit(self, node_id: int) -> bool:
+        if not self.keeps_swa_pages:
+            return True
         tree = self.tree_core
         on_device = tree.get_component_device_value(node_id, SWA) is not None
         return on_device or tree.component_has_host_value_only(node_id, SWA)
@@ -136,9 +138,11 @@ class NodeCache(HostCache):
         self.full_kv_pool_host.free(indices[: result.prefix_len])
         return result.inserted_host_node
 
-    def attach_swa_page(self, node_id: int, indices: torch.Tensor) -> list[int]:
+    def attach_swa_page(self, node_id: int, indices: torch.Tensor | None) -> list[int]:
         """To the last page of a node in the host tier. Returns the node's parts, if it splits."""
-        if self.has_swa_page(node_id):
+        if indices is None:
+            return [node_id]
+        if self.can_end_hit(node_id):
             self.swa_kv_pool_host.free(indices)
             return [node_id]
         parent = self.tree_core.get_parent_node_id(node_id)

@@ -106,7 +106,8 @@ class Fetcher:
         fetch, cache = self._fetches[number], self._cache
         assert fetch.offer and fetch.found
         rows = cache.full_kv_pool_host.rows_of(each.kv_indices)
-        rows += cache.swa_kv_pool_host.rows_of(each.swa_indices)
+        if each.swa_indices is not None:
+            rows += cache.swa_kv_pool_host.rows_of(each.swa_indices)
         neighbour, has_landed = fetch.offer.neighbour, cache.copy_engine.backup_mark()
         reads = neighbour.reads(fetch.found.blocks, rows)
         fetch.copies = [
@@ -195,9 +196,10 @@ class Fetcher:
         return max(offers, key=lambda offer: (offer.stop, offer.is_ready), default=None)
 
     def _offers(self, each: Import, fetch: _Fetch, neighbour: Neighbour) -> Iterator[_Offer]:
-        """A hit ends at a page whose SWA page the neighbour has."""
+        """A hit ends at a page whose SWA page the neighbour has, in a cache that keeps them."""
         index = neighbour.index
-        is_end = index.find(swa_keys(fetch.keys, 1)) >= 0
+        ends = swa_keys(fetch.keys, 1) if self._cache.keeps_swa_pages else fetch.keys
+        is_end = index.find(ends) >= 0
         if is_end.any():
             is_there = index.find(fetch.keys) >= 0
             is_ours = np.arange(len(is_there)) < each.kv_pages - each.hit

@@ -61,10 +61,12 @@ class Imports:
         cache, each = self._cache, self.held[number]
         self._free(each)  # of a copy that failed
         each.span, each.kv_indices = span, cache.allocate_host(cache.full_kv_pool_host, len(span))
-        if each.kv_indices is not None:
-            each.swa_indices = cache.allocate_host(cache.swa_kv_pool_host, 1)
-        if each.swa_indices is None:
+        if each.kv_indices is None:
             self.release(number)
+        elif cache.keeps_swa_pages:
+            each.swa_indices = cache.allocate_host(cache.swa_kv_pool_host, 1)
+            if each.swa_indices is None:
+                self.release(number)
 
     def release(self, number: int) -> None:
         self._free(self.held.pop(number))
@@ -72,7 +74,7 @@ class Imports:
     def commit(self, number: int) -> list[int]:
         """Returns the nodes that it added to. The tree may have changed since the arrival."""
         cache, each = self._cache, self.held[number]
-        assert each.kv_indices is not None and each.swa_indices is not None
+        assert each.kv_indices is not None
         start, stop = each.span.start, each.span.stop
         found = cache.look_up(each.key[: stop * PAGE])
         present, node_id = found.full_kv_hit_length // PAGE, found.last_visited_node_id

@@ -68,7 +68,7 @@ class Lender:
         """Its last node, and its pages."""
         node_id = self._publisher.node_ending_with(key)
         try:
-            if node_id is not None and self._cache.has_swa_page(node_id):
+            if node_id is not None and self._cache.can_end_hit(node_id):
                 return node_id, self._cache.length_to(node_id) // LOGICAL_PAGE_TOKENS
         except KeyError:  # it has left the tree
             pass

@@ -62,6 +62,8 @@ class Publisher:
         keys, blocks = keys_of(spec.hash_value), self._kv.block_numbers(spec.host_value)
         if self._index.description.keeps_tokens:
             self._describe(node_id, spec, blocks, keys)
+        if not self._swa.width:
+            self._remember(int(keys[-1, 0]), node_id)
         for transfer in spec.comp_xfers.get(ComponentType.SWA, ()):
             ends = keys_of(transfer.keys)
             swa_blocks = self._swa.block_numbers(transfer.host_indices)

@@ -15,7 +15,7 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
 from sgl_dsv4_pools.hicache.host_pools import HostIds
 from sgl_dsv4_pools.hicache.node.cache import NodeCache
 from sgl_dsv4_pools.hicache.node.events import EventBacklog
-from sgl_dsv4_pools.hicache.node.hashes import keys_of, page_hashes, swa_keys
+from sgl_dsv4_pools.hicache.node.hashes import Keys, keys_of, page_hashes, swa_keys
 from sgl_dsv4_pools.hicache.node.index import TierIndex
 
 
@@ -45,8 +45,8 @@ def restore(
         node_id = cache.insert_host_pages(parent, segment.key, segment.hashes, indices)
         assert node_id is not None, "a tree of host pages alone refuses none"
         ends.append(node_id)
-        has_swa_page = segment.swa_blocks is not None
-        nodes += cache.attach_swa_page(node_id, next(swa_indices)) if has_swa_page else [node_id]
+        swa_page = None if segment.swa_blocks is None else next(swa_indices)
+        nodes += cache.attach_swa_page(node_id, swa_page)
         events.hold(cache.take_events())
     return nodes, np.concatenate([np.zeros(0, np.int64), *(each.blocks for each in segments)])
 
@@ -65,9 +65,7 @@ def _segments(old: TierIndex, numbers: HostIds, width: int, is_bigram: bool) -> 
     rows = old.rows.copy()
     held = np.flatnonzero((rows[:, 2] > 0) & (numbers >= 0))
     held = held[old.find(rows[held, :2]) == held]  # of two blocks with one key, one
-    swa_blocks = old.find(swa_keys(rows[held, :2], width)).reshape(-1, width)
-    is_whole = ((swa_blocks >= 0) & (numbers[swa_blocks] >= 0)).all(1)
-    swa_pages = dict(zip(held[is_whole].tolist(), numbers[swa_blocks[is_whole]], strict=True))
+    swa_pages = _swa_pages(old, held, rows[held, :2], numbers, width) if width else {}
     children = defaultdict(list)
     for block, parent in zip(held.tolist(), old.find(old.parents[held]).tolist(), strict=True):
         children[parent].append(block)
@@ -93,6 +91,15 @@ def _segments(old: TierIndex, numbers: HostIds, width: int, is_bigram: bool) -> 
         for child in children[blocks[-1]]:
             heapq.heappush(waiting, (rows[child, 2], child, number, namespace, hashes[-1]))
         number += 1
+
+
+def _swa_pages(
+    old: TierIndex, held: HostIds, keys: Keys, numbers: HostIds, width: int
+) -> dict[int, HostIds]:
+    """The new blocks of each whole SWA page, by the old block of its KV page."""
+    blocks = old.find(swa_keys(keys, width)).reshape(-1, width)
+    is_whole = ((blocks >= 0) & (numbers[blocks] >= 0)).all(1)
+    return dict(zip(held[is_whole].tolist(), numbers[blocks[is_whole]], strict=True))
 
 
 def _namespace(text: bytes) -> list[str | None] | None:

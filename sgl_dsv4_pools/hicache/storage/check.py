@@ -21,6 +21,7 @@ from sgl_dsv4_pools.compat.hicache import (
     StorageUpdater,
 )
 from sgl_dsv4_pools.config.features import STORAGE, STORAGE_CHECK
+from sgl_dsv4_pools.config.hicache import ENCODER_REPLAY
 from sgl_dsv4_pools.device.ranks import this_rank
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.hicache.host_pools import HostPool
@@ -198,6 +199,7 @@ def _format_of(layout: Layout) -> list[object]:
         [layout.layers.start, layout.layers.stop],  # Mooncake's keys hold only a stage's number
         algorithm.upper().replace("NEXTN", "EAGLE"),  # a draft's SWA pages lie beside the model's
         bool(setting("--enable-decoder-swa-bounded-replay")),  # SWA pages then lack later layers
+        bool(setting(ENCODER_REPLAY)),  # KV pages then come from a window that was replayed
     ]
 
 

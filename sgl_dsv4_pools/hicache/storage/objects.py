@@ -82,9 +82,13 @@ def pool_name(buffer: Buffer) -> PoolName:
     return PoolName.SWA if buffer.name == "window" else PoolName(f"deepseek_v4_{buffer.name}")
 
 
-def unserved_layout(pool: TokenToKVPool, buffers: DeviceBuffers) -> str | None:
+def unserved_layout(
+    pool: TokenToKVPool, buffers: DeviceBuffers, has_sidecar_draft: bool
+) -> str | None:
     if not get_memory().hicache_storage_backend:
         return None
+    if has_sidecar_draft:  # SGLang stores its pages as objects of their own
+        return "storage of a draft with another cache format"
     theirs = {info.pool_name for info in pool.get_device_pool_infos()}
     ours = {pool_name(buffer) for group in buffers for buffer in group}
     return "storage of this cache layout" if theirs != ours or pool.extra_host_regions() else None

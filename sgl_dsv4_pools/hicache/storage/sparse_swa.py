@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sgl_dsv4_pools.compat import sglang_0_5
 from sgl_dsv4_pools.compat.feature import Feature
 from sgl_dsv4_pools.compat.storage import SparseCache, SparseReq
-from sgl_dsv4_pools.config.features import SPARSE_SWA, STORAGE
+from sgl_dsv4_pools.config.features import NO_SWA_PAGES, SPARSE_SWA, STORAGE
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.hicache.controller import HostController
 from sgl_dsv4_pools.hicache.storage.swa_policy import Checkpoint, Ending, SWAPolicy
@@ -27,6 +27,8 @@ class SparseSWAFeature(Feature):
             self.context.turn_off(SPARSE_SWA, "SGLang's own host pools are used")
         elif not controller.takes_storage:
             self.context.turn_off(SPARSE_SWA, f"for {STORAGE}")
+        elif not cache.keeps_swa_pages:
+            self.context.turn_off(SPARSE_SWA, NO_SWA_PAGES)
         else:
             store_sparsely(cache)
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sgl_dsv4_pools.config.hicache import why_stock_path
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.planning.advice import room_gb, with_decode_cache
 from sgl_dsv4_pools.planning.decision.deployment import Deployment
@@ -52,7 +51,7 @@ def _with_more_host_memory(
     deployment: Deployment, ranks: PrefillRanks, planned: Effects
 ) -> Iterator[str]:
     prefills = deployment.in_role(is_decode=False)
-    if not prefills or why_stock_path(prefills[0].plan.launch.value):
+    if not prefills or prefills[0].plan.capacity.why_stock_path:
         return
     plan, workers = prefills[0].plan, deployment.workers(is_decode=False)
     size_gb = room_gb(plan) if planned.host_tokens else _TRIED_HOST_GB

@@ -21,8 +21,10 @@ from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hicache_auto_size import auto_size_hicache
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.mem_cache.kv_cache_builder import maybe_register_hicache_draft
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.speculative.base_spec_worker import HiCacheDraftMode, HiCacheDraftPlan
 
 from sgl_dsv4_pools.compat.api_check import apply_hook
 from sgl_dsv4_pools.compat.hicache import AssemblerFunctions
@@ -55,6 +57,7 @@ class HostRankBench:
         self.tier: Any = None
         self.node: NodeTier | None = None
         self.author = "weights"
+        self.untrimmed_because: str | None = None
         self.no_exchange_because = "for a GPU" if spec.device == "cpu" else None
         flags = ["--enable-hierarchical-cache", *spec.flags]
         if spec.device == "cpu":  # the only copy that stock SGLang can make there
@@ -67,16 +70,19 @@ class HostRankBench:
         apply_hook(AssemblerFunctions._deepseek_v4_num_host_pages, "AROUND", self._host_pages)
         self.pool = self._pool(spec.shape)
         drafts = "--speculative-algorithm" in flags
-        self.drafts = (self._pool(ModelShape((0,) * spec.shape.draft_layers)),) if drafts else ()
+        draft_shape = ModelShape((0,) * spec.shape.draft_layers)
+        more = {"kv_layout": spec.sidecar_draft_layout} if spec.sidecar_draft_layout else {}
+        self.drafts = (self._pool(draft_shape, is_draft_worker=True, **more),) if drafts else ()
 
-    def _pool(self, shape: ModelShape) -> Any:
+    def _pool(self, shape: ModelShape, **more: object) -> Any:
         spec = self.spec
         return runtime.build_pool(
             TokenToKVPool if spec.our_pools else DeepSeekV4TokenToKVPool,
             shape,
             spec.device_pages * LOGICAL_PAGE_TOKENS,
             spec.device,
-            swa_pages=spec.device_swa_pages,
+            spec.device_swa_pages,
+            **more,
         )
 
     def _host_pages(self, stock: Any, **arguments: Any) -> tuple[int, int, int]:
@@ -90,6 +96,9 @@ class HostRankBench:
         With a `place`, ours reads its neighbours' host tiers.
         """
         self.stop()
+        is_sidecar = bool(self.spec.sidecar_draft_layout)
+        mode = HiCacheDraftMode.SIDECAR if is_sidecar else HiCacheDraftMode.PACKED
+        draft_plan = HiCacheDraftPlan(mode=mode, device_pools=self.drafts)
         context = runtime.cache_context(
             self._server_args,
             self.pool,
@@ -97,7 +106,8 @@ class HostRankBench:
             tp_cache_group=self.cache_group,
             enable_kv_cache_events=self.spec.events,
             enable_session_radix_cache="--enable-session-radix-cache" in self.spec.flags,
-            mtp_draft_device_pools=self.drafts,
+            mtp_draft_device_pools=() if is_sidecar else self.drafts,
+            sidecar_draft_device_pools=self.drafts if is_sidecar else (),
             is_eagle=self.spec.hashes_pairs,
         )
         params = context.params
@@ -105,30 +115,38 @@ class HostRankBench:
         world = dist.group.WORLD if self.spec.world_size > 1 else None
         ranks = _PlannedRanks(world, tp_group=tp_group, plan=self._plan)
         files = place and _files_at(place)
-        with self._ours(request, ranks, params, files) if ours else unlimited_host_memory():
+        sizing = self._ours(request, ranks, params, draft_plan, files)
+        with sizing if ours else unlimited_host_memory():
             cache_class = NodeCache if files else HostCache if ours else None
             self.cache = registry.create_unified_radix_cache(context, cache_class=cache_class)
+            drafts = {"tree_cache": self.cache, "draft_plan": draft_plan}
+            if ours:
+                self.tier.register_draft(maybe_register_hicache_draft, **drafts)
+            else:
+                maybe_register_hicache_draft(**drafts)
         if files:
             get_native_hash.register(RadixKey, chained_hashes)
             self.node = NodeTier(self.cache, self.tier.copy, files, lambda: self.author)
             if reason := self.node.start(ranks, reads_neighbours=True):
                 raise RuntimeError(reason)
         if ours:
-            if self.spec.uses_storage:
+            if self.spec.uses_storage and self.cache.keeps_swa_pages:
                 store_sparsely(self.cache)
             return self.tier.plan
         pools = (self.cache.full_kv_pool_host, self.cache.swa_kv_pool_host)
         return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS for pool in pools))
 
     @contextmanager
-    def _ours(self, request: Any, ranks: Ranks, params: Any, files: TierFiles | None) -> Any:
+    def _ours(
+        self, request: Any, ranks: Ranks, params: Any, draft_plan: Any, files: TierFiles | None
+    ) -> Any:
         tier_class = HostTier if self.spec.copies_bytes else _HollowTier
         request = HostRequest() if self._plan else request
         self.tier = tier_class(request, lambda: ranks, None, self.no_exchange_because)
-        self.tier.files = files
+        self.tier.files, self.tier.untrimmed_because = files, self.untrimmed_because
         assembler.register_stack_strategy(self.tier)
         try:
-            with self.tier.sizing(auto_size_hicache, params, None, enabled=True):
+            with self.tier.sizing(auto_size_hicache, params, draft_plan, enabled=True):
                 yield
         finally:
             assembler._STRATEGIES.remove(self.tier)
@@ -139,6 +157,12 @@ class HostRankBench:
             for entry in self.cache.host_pool_group.entries:  # the cache lives on in `atexit`
                 entry.host_pool.__dict__.clear()
         self.cache = self.node = None
+
+    def swa_page_room(self, request: HostRequest, trims: bool) -> int:
+        """The SWA pages that an empty tier of ours could take."""
+        self.untrimmed_because = None if trims else "the baseline"
+        self.start(True, request)
+        return self.cache.swa_kv_pool_host.available_size() // LOGICAL_PAGE_TOKENS
 
     def memory_bytes(self) -> int:
         """Resident memory, a shared page counted in equal parts by those that map it."""
@@ -258,8 +282,11 @@ class HostRankBench:
                 self.cache.ready_to_load_host_cache()
                 self.cache.check_hicache_events()  # a copy holds its pages until it has landed
                 self.cache.evict_for_alloc(demand)
-            slots = allocator.full_attn_allocator.alloc(tokens)
-            allocator.set_full_to_swa_mapping(slots, allocator.swa_attn_allocator.alloc(tokens))
+            if allocator.has_window_pool:
+                slots = allocator.full_attn_allocator.alloc(tokens)
+                allocator.set_full_to_swa_mapping(slots, allocator.swa_attn_allocator.alloc(tokens))
+            else:
+                slots = allocator.alloc(tokens)
             row[allocated : allocated + tokens] = slots
         req.kv.set_row_len(end)
         return allocated + tokens
@@ -281,8 +308,8 @@ class _PlannedRanks(Ranks):
 class _HollowTier(HostTier):
     """Keeps a few bytes of each page, so that any budget can be replayed."""
 
-    def device_buffers(self, params: Any) -> DeviceBuffers:
-        groups = super().device_buffers(params)
+    def device_buffers(self, pool: Any, drafts: Any) -> DeviceBuffers:
+        groups = super().device_buffers(pool, drafts)
         return DeviceBuffers(
             *([b._replace(rows=b.rows[:, :_KEPT_BYTES]) for b in g[:1]] for g in groups)
         )

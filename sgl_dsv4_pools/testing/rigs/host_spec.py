@@ -28,6 +28,7 @@ class HostSpec:
     copies_bytes: bool = True
     uses_storage: bool = False  # as a server does: it prefetches, and ours skips SWA pages
     hashes_pairs: bool = False  # of tokens, as under MTP
+    sidecar_draft_layout: str | None = None  # of a draft whose records are not the model's
     variables: Mapping[str, str] = field(default_factory=dict)
     backend: None = None
 

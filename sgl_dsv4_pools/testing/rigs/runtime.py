@@ -72,8 +72,12 @@ def build_pool(
 
 
 def build_allocator(pool: Any) -> Any:
+    from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
     from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 
+    if pool.swa_kv_pool is None:  # under encoder replay
+        sizes: tuple[int, ...] = (pool.full_size, LOGICAL_PAGE_TOKENS)
+        return PagedTokenToKVPoolAllocator(*sizes, pool.dtype, pool.device, pool, need_sort=True)
     sizes = (pool.full_size, pool.swa_size, LOGICAL_PAGE_TOKENS)
     return SWATokenToKVPoolAllocator(*sizes, pool.dtype, pool.device, pool, need_sort=True)
 
@@ -86,15 +90,17 @@ def cache_context(server_args: Any, pool: Any, has_host_tier: bool, **options: A
 
     allocator = build_allocator(pool)
     table = ReqToTokenPool(1, MAX_TOKENS + LOGICAL_PAGE_TOKENS, pool.device, False)
-    kv_storage_of(table, allocator).bind_window_retention(WINDOW_TOKENS, None)
+    window = None if pool.swa_kv_pool is None else WINDOW_TOKENS
+    kv_storage_of(table, allocator).bind_window_retention(window, None)
     params = CacheInitParams(
-        False, table, allocator, LOGICAL_PAGE_TOKENS, sliding_window_size=WINDOW_TOKENS, **options
+        False, table, allocator, LOGICAL_PAGE_TOKENS, sliding_window_size=window, **options
     )
     return SimpleNamespace(
         server_args=server_args,
         params=params,
-        is_hybrid_swa=True,
+        is_hybrid_swa=window is not None,
         is_hybrid_ssm=False,
+        full_tokens_per_layer=pool.full_size,
         model_config=None,
         enable_hierarchical_cache=has_host_tier,
         tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None),
