@@ -50,10 +50,12 @@ class Deployment(NamedTuple):
     conversations: int  # that are live at a time
     our_words: Sequence[str]
     has_decode_cache: bool
-    our_schedule_policy: str | None = None
+    # More for our prefill. The baseline is then the plugin without them, in place of stock SGLang.
+    tried_words: Sequence[str] = ()
 
     def words(self, role: str, is_ours: bool) -> list[str]:
         """Prefill's GPU holds two of the longest prompts, and its host tier one a conversation."""
+        has_plugin = is_ours or bool(self.tried_words)
         longest = max(each.prompt_tokens + each.answer_tokens for each in self.requests)
         if not self.is_on_cpu:
             longest = max(longest, _WARM_PREFIX_TOKENS + max(WARM_LENGTHS))
@@ -69,15 +71,15 @@ class Deployment(NamedTuple):
             words += ["--hicache-write-policy=write_back"]
             words += [f"--hicache-ratio={ceil_div(self.conversations * context, pool)}"]
             words += CPU_COPIES if self.is_on_cpu else ["--hicache-io-backend=direct", BEST_NIXL]
-            if is_ours and self.our_schedule_policy:
-                words.append(f"--schedule-policy={self.our_schedule_policy}")
+            if is_ours:
+                words += self.tried_words
         else:
             words.append(STREAM_AT_ONCE)
-            if is_ours and self.has_decode_cache:
+            if has_plugin and self.has_decode_cache:
                 words.append("--disaggregation-decode-enable-radix-cache")
         if not self.is_on_cpu:  # the weightless model has no draft
             words += MTP
-        return [*words, "--enable-dsv4-pools", *self.our_words] if is_ours else words
+        return [*words, "--enable-dsv4-pools", *self.our_words] if has_plugin else words
 
     @property
     def is_on_cpu(self) -> bool:
@@ -157,7 +159,7 @@ def measure_serving(
 ) -> list[Case]:
     cases = []
     for backend in backends:
-        say(f"Starting a stock pair and ours on {backend}")
+        say(f"Starting the baseline's pair and ours on {backend}")
         with ExitStack() as cleanup:
             bench = _Bench(cleanup, backend, deployment, folder)
             say(f"  warming up, with {len(schedule.warm_up)} requests")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -107,7 +108,11 @@ def add_parser(commands: Commands) -> None:
         "--decode-cache", action="store_true", help="turn on decode's prefix cache in our pair"
     )
     served.add_argument(
-        "--schedule-policy", metavar="NAME", help="SGLang's flag, for the prefill of our pair alone"
+        "--prefill-args",
+        type=shlex.split,
+        default=[],
+        metavar="WORDS",
+        help="compare the plugin with these flags on prefill to the plugin without them",
     )
     for parser in (transfer, first, served):
         parser.add_argument(
@@ -254,7 +259,7 @@ def _serve(args: argparse.Namespace) -> BenchReport:
     with workspace(backends, args.device, needs_full_release=True) as folder:
         test_model, _ = _test_model(shape, args.device, folder)
         deployment = serve.Deployment(
-            test_model, requests, conversations, words, args.decode_cache, args.schedule_policy
+            test_model, requests, conversations, words, args.decode_cache, args.prefill_args
         )
         return BenchReport(
             args.device, serve.measure_serving(backends, deployment, schedule, folder, progress)

@@ -1,5 +1,3 @@
-import json
-import random
 import shlex
 
 import pytest
@@ -13,21 +11,6 @@ from sgl_dsv4_pools.planning.replay.traces import interleave, read_conversations
 from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
 CONVERSATIONS = 12
-
-
-@pytest.fixture
-def trace(tmp_path):
-    """Conversations that grow to 4,000 tokens in five turns."""
-    rng, folder = random.Random(0), tmp_path / "trace"
-    folder.mkdir()
-    for number in range(CONVERSATIONS):
-        lengths = sorted(rng.sample(range(600, 4000), 5))
-        requests = [
-            {"t": turn + rng.random(), "in": n, "out": 4, "hash_ids": list(range(n // 64))}
-            for turn, n in enumerate(lengths)
-        ]
-        (folder / f"{number:02}.json").write_text(json.dumps({"requests": requests}))
-    return folder
 
 
 def shared_pages(one, other):
@@ -90,3 +73,12 @@ def test_plan_predicts_what_the_benchmark_measures(trace, tmp_path):
         found = measured["computed"][side], measured["kv-pages-sent"][side] * (1 << 20)
         print(column, predicted, found)
         assert predicted == pytest.approx(found, rel=0.1)
+
+
+def test_tried_flags_are_compared_with_the_plugin_without_them(trace):
+    requests = requests_of(interleave(read_conversations(trace), 2)[:4], 1, 8)
+    deployment = Deployment(Weightless(), requests, 2, [], False, ["--schedule-policy=lpm"])
+    baseline, ours = (deployment.words("prefill", is_ours) for is_ours in (False, True))
+    assert "--enable-dsv4-pools" in baseline
+    assert set(ours) ^ set(baseline) == {"--schedule-policy=lpm"}
+    assert deployment.words("decode", False) == deployment.words("decode", True)
