@@ -7,9 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sgl_dsv4_pools.bench.host_replay import DEFAULTS, RECIPES, TRACE, hit_rates, replaying_spec
+from sgl_dsv4_pools.bench.host_replay import (
+    DEFAULTS,
+    RECIPES,
+    TRACE,
+    both_plans,
+    hit_rates,
+    replaying_spec,
+)
 from sgl_dsv4_pools.bench.results import Case
-from sgl_dsv4_pools.geometry.host_budget import GB, HostPlan, HostRank, HostRequest, plan_host
+from sgl_dsv4_pools.geometry.host_budget import GB, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn
@@ -91,7 +98,7 @@ class HostBench:
             for (name, turns), budget in itertools.product(traffic.items(), budgets_gb):
                 self.progress(f"Replaying {len(turns):,} requests at {budget:g} GB a rank: {name}")
                 request = HostRequest(size_gb=budget, swa_fraction=self.swa_fraction)
-                plans = self._both_plans(HostRequest(size_gb=budget), sizes)[:1]
+                plans = both_plans(request, sizes)[:1]
                 plans += [(True, plan_host(request, [replace(sizes, sharers=n)])) for n in (_TP, 1)]
                 for share in _SPLITS if splits else ():
                     split = replace(request, swa_fraction=share, stock_pools=True)
@@ -110,7 +117,7 @@ class HostBench:
         """One DP rank of the public agentic recipes' prefill, at their `--hicache-ratio`."""
         names = ("recipe-stock", "recipe-ours")
         sizes, specs = self._replaying(_RECIPE_SWA_PAGES, names, RECIPES.flags)
-        plans, cases = self._both_plans(HostRequest(ratio=1), sizes), []
+        plans, cases = both_plans(HostRequest(ratio=1, swa_fraction=self.swa_fraction), sizes), []
         with peers(RANK, specs, self.folder) as ranks:
             for name, turns in traffic.items():
                 self.progress(f"Replaying {len(turns):,} requests as the recipes would: {name}")
@@ -125,9 +132,9 @@ class HostBench:
         swa_pages = _RECIPE_SWA_PAGES if recipe else _REPLAY_SWA_PAGES
         sizes, specs = self._replaying(swa_pages, ("store-stock", "store-ours"), flags + _STORING)
         # Written through, a tier no larger than the GPU's cache would have no room to prefetch.
-        request = HostRequest(ratio=1 if recipe else 2)
+        request = HostRequest(ratio=1 if recipe else 2, swa_fraction=self.swa_fraction)
         sizes = sizes.untrimmed
-        plans, cases = self._both_plans(request, sizes), []
+        plans, cases = both_plans(request, sizes), []
         stores = [self.folder / side for side in ("stock-files", "our-files")]
         specs = [
             replace(spec, uses_storage=True, hashes_pairs=recipe, variables={_STORE: str(store)})
@@ -145,13 +152,6 @@ class HostBench:
                 for store in stores:
                     shutil.rmtree(store)
         return cases
-
-    def _both_plans(self, request: HostRequest, sizes: HostRank) -> list[tuple[bool, HostPlan]]:
-        """Stock SGLang's, and ours."""
-        return [
-            (False, plan_host(replace(request, stock_pools=True), [sizes.untrimmed])),
-            (True, plan_host(replace(request, swa_fraction=self.swa_fraction), [sizes])),
-        ]
 
     def _replaying(
         self, swa_pages: int, names: Sequence[str], flags: Sequence[str] = ()

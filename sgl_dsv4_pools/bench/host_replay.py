@@ -1,11 +1,12 @@
 """Traffic replayed through SGLang's real radix cache, on ranks that have no model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, phases
-from sgl_dsv4_pools.geometry.host_budget import HostPlan
+from sgl_dsv4_pools.geometry.host_budget import HostPlan, HostRank, HostRequest, plan_host
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Turn
 from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, Prompt, prompts_of
@@ -29,6 +30,12 @@ def replaying_spec(file: Path, pages: int, swa_pages: int, flags: Sequence[str])
     """A one-layer model has any model's page counts, so that any budget can be replayed."""
     shape = ModelShape((128,))
     return HostSpec(shape, pages, swa_pages, file, flags=tuple(flags), copies_bytes=False)
+
+
+def both_plans(request: HostRequest, sizes: HostRank) -> list[tuple[bool, HostPlan]]:
+    """Stock SGLang's, and ours."""
+    stocks = replace(request, stock_pools=True, swa_fraction=None)
+    return [(False, plan_host(stocks, [sizes.untrimmed])), (True, plan_host(request, [sizes]))]
 
 
 def hit_rates(

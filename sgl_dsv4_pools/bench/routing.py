@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from sgl_dsv4_pools.bench.host_replay import RECIPES, both_plans, replaying_spec
 from sgl_dsv4_pools.bench.results import Case
-from sgl_dsv4_pools.geometry.host_budget import HostPlan
-from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.host_budget import HostRank, HostRequest
+from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.planning.replay.dealing import (
     Dealt,
     at_random,
@@ -14,14 +15,13 @@ from sgl_dsv4_pools.planning.replay.dealing import (
     to_home,
 )
 from sgl_dsv4_pools.planning.replay.traces import Turn
-from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, prompts_of
+from sgl_dsv4_pools.testing.rigs.host_spec import prompts_of
 from sgl_dsv4_pools.testing.rigs.process_object import Peer
 
 DEFAULT_RANKS = 8
 _NODE = "sgl_dsv4_pools.testing.rigs.node_ranks:NodeBench"
 # SGLang's default SWA ratio and --hicache-ratio, on a GPU pool that holds the longest prompt.
 _PAGES, _SWA_PAGES, _HOST_RATIO = 4096, 409, 2
-_FLAGS = ("--hicache-write-policy=write_back",)  # as in the public recipes
 _CHUNK_TOKENS = 8192
 _BATCH = 50  # requests, so that one call does not outlast its timeout
 
@@ -29,18 +29,17 @@ _BATCH = 50  # requests, so that one call does not outlast its timeout
 def measure_routing(
     turns: Sequence[Turn], num_ranks: int, folder: Path, say: Callable[[str], None]
 ) -> list[Case]:
-    """Both sides' host tiers have the same numbers of pages."""
-    spec = HostSpec(
-        ModelShape((128,)), _PAGES, _SWA_PAGES, folder / "routing", flags=_FLAGS, copies_bytes=False
-    )
-    plan, prompts = HostPlan(_HOST_RATIO * _PAGES, _HOST_RATIO * _SWA_PAGES), prompts_of(turns)
+    """Each side has the host tier that V4-Flash gets from the same ratio, in the same memory."""
+    spec = replaying_spec(folder / "routing", _PAGES, _SWA_PAGES, RECIPES.flags)
+    sizes = HostRank.of(Layout.from_config("flash"), _SWA_PAGES, device_pages=_PAGES)
+    plans, prompts = dict(both_plans(HostRequest(ratio=_HOST_RATIO), sizes)), prompts_of(turns)
     with Peer("routing", _NODE, spec, folder) as node:
 
         def computed(ours: bool, dealt: Dealt) -> list[int]:
             say(f"Replaying {len(turns):,} requests on {'our' if ours else 'stock'} ranks")
             rank_of = {id(turn): at for at, some in enumerate(dealt) for turn in some}
             requests = [(rank_of[id(t)], prompt) for t, prompt in zip(turns, prompts, strict=True)]
-            node.call("start_node", ours, plan, num_ranks, folder / "ranks")
+            node.call("start_node", ours, plans[ours], num_ranks, folder / "ranks")
             by_rank = [0] * num_ranks
             for at in range(0, len(requests), _BATCH):
                 batch = requests[at : at + _BATCH]

@@ -8,10 +8,11 @@ from support import MTP, SMALL, V41
 from support.host import conversations, start_ranks
 
 from sgl_dsv4_pools import Layout
+from sgl_dsv4_pools.bench.host_replay import both_plans
 from sgl_dsv4_pools.bench.traffic import TRAFFICS, made_up
 from sgl_dsv4_pools.cli.workspace import has_gpu
 from sgl_dsv4_pools.device.host_memory import HostMemory
-from sgl_dsv4_pools.geometry.host_budget import HostPlan, HostRank, HostRequest, plan_host
+from sgl_dsv4_pools.geometry.host_budget import HostPlan, HostRank, HostRequest
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.planning.replay.traces import Branch, Turn
 from sgl_dsv4_pools.testing.rigs.host_spec import prompts_of
@@ -115,19 +116,14 @@ def test_short_chats_hit_as_on_stock_at_one_ratio(cleanup, tmp_path):
         assert all(sum(served[1:]) == 512 for _, served in rank.call("ask", prompts)[48:])
 
 
-def plan_of(ours, sizes, **asked):
-    request = HostRequest(stock_pools=not ours, **asked)
-    return plan_host(request, [sizes if ours else sizes.untrimmed])
-
-
 def hits_at_one_ratio(cleanup, folder, write, before, after):
     """Stock's and ours, in percent of the turns `after`, with a host five times the device."""
     shape, more = ModelShape((128,)), {"flags": policy(write), "copies_bytes": False}
     (rank,) = start_ranks(cleanup, folder, pages=48, swa_pages=12, shape=shape, **more)
     sizes = HostRank.of(Layout.from_config("flash"), device_pages=48, device_swa_pages=12)
     prompts, hits = prompts_of([*before, *after]), []
-    for ours in (False, True):
-        rank.call("start", ours, plan_of(ours, sizes, ratio=5))
+    for ours, plan in both_plans(HostRequest(ratio=5), sizes):
+        rank.call("start", ours, plan)
         rank.call("replay", prompts[: len(before)], 2048)
         hits.append(rank.call("replay", prompts[len(before) :], 2048).hit_percent)
     return hits
@@ -192,8 +188,8 @@ def test_one_pool_hits_more_than_stock_in_as_many_bytes(cleanup, tmp_path, name,
     (rank,) = start_ranks(cleanup, tmp_path, pages=300, swa_pages=40, shape=shape, **more)
     sizes = HostRank.of(Layout.from_config("flash"), device_pages=300, device_swa_pages=40)
     prompts, hits = prompts_of(made_up(name, requests=200, crowding=0.1)), {}
-    for ours in (False, True):
-        rank.call("start", ours, plan_of(ours, sizes, size_gb=1.5))
+    for ours, plan in both_plans(HostRequest(size_gb=1.5), sizes):
+        rank.call("start", ours, plan)
         hits[ours] = rank.call("replay", prompts, 8192).hit_percent
     assert hits[True] > hits[False] > 10
 

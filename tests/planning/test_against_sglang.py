@@ -305,7 +305,7 @@ def host_rank(pool, drafts, allocator, sharers, monkeypatch):
         "sgl_dsv4_pools.hicache.host_pools.page_rows",
         lambda region, _: torch.empty(0, region.item_bytes),
     )
-    return replace(DeviceBuffers.of(pool, drafts).sizes(allocator), sharers=sharers)
+    return replace(DeviceBuffers.of(pool, drafts, trims=True).sizes(allocator), sharers=sharers)
 
 
 EAGLE = "--speculative-algorithm EAGLE --speculative-eagle-topk 1 --speculative-num-steps"
