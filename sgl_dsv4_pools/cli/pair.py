@@ -9,10 +9,11 @@ import re
 import shlex
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.cli.output import Commands, add_command, progress, table
 from sgl_dsv4_pools.cli.workspace import MODEL_HELP, load_paged_model, workspace
@@ -25,8 +26,16 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.testing.dynamo import DynamoPair
 from sgl_dsv4_pools.testing.pair import Answer, Pair, cold_answer, prompts
 from sgl_dsv4_pools.testing.process import RunFailed
-from sgl_dsv4_pools.testing.real.reference import real_prompts, repeatable_answers, stock_words
-from sgl_dsv4_pools.testing.real.setup import Real
+from sgl_dsv4_pools.testing.real.config import with_dspark
+from sgl_dsv4_pools.testing.real.reference import (
+    Drafted,
+    accept_length,
+    drafted_answers,
+    real_prompts,
+    repeatable_answers,
+    stock_words,
+)
+from sgl_dsv4_pools.testing.real.setup import Real, asks_for_dspark, flags_for
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import Weightless, write_model
 
@@ -35,14 +44,20 @@ EXAMPLES = """examples:
   dsv4-pools pair --backend mooncake --model pro --layers 8
   dsv4-pools pair --prefill-args "--dsv4-pools-staging-mb 4" --decode-args "NAME=value"
   dsv4-pools pair --real
+  dsv4-pools pair --real --model v41-flash --layers 22 \\
+    --prefill-args "--speculative-algorithm DSPARK" --decode-args "--speculative-algorithm DSPARK"
   dsv4-pools pair --weights /models/DeepSeek-V4-Flash \\
     --prefill-args "--tp-size 4" --decode-args "--tp-size 4 --base-gpu-id 4"
 """
 WORD_OPTIONS = ("--prefill-args", "--decode-args")
 
 Words = tuple[list[str], list[str]]  # prefill's and decode's
-Expected = list[tuple[list[int], Answer]]
 _PATHS = ("direct", "gathered", "mapped")
+
+
+class Expected(NamedTuple):
+    answers: list[tuple[list[int], Answer]]  # by prompt
+    drafted: Sequence[Drafted] = ()  # under the real model with DSpark
 
 
 def add_parser(commands: Commands) -> None:
@@ -93,7 +108,10 @@ def run(args: argparse.Namespace) -> int:
         ):
             report["sglang"] = importlib.metadata.version("sglang")
             start = _start_real if args.real else _start_weightless
-            _check_answers(*start(cleanup, folder, args, shape, words), report)
+            pair, expected = start(cleanup, folder, args, shape, words)
+            _check_answers(pair, expected.answers, report)
+            if expected.drafted and isinstance(pair, Pair):
+                _check_draft(pair, expected.drafted, report)
         report["ok"] = True
     except RunFailed as error:
         report["error"] = str(error)
@@ -115,10 +133,7 @@ def _shape(args: argparse.Namespace) -> ModelShape:
         if not args.weights.is_dir():
             raise ConfigError(f"{args.weights} is not a folder. Give --weights a checkpoint's.")
         return load_paged_model(str(args.weights))
-    shape = load_paged_model(args.model or "flash", args.layers)
-    if args.real and shape.kv_source_layers:
-        raise ConfigError("--real has seeded weights for V4 alone. For V4.1 give --weights.")
-    return shape
+    return load_paged_model(args.model or "flash", args.layers)
 
 
 def _words(text: str, option: str) -> list[str]:
@@ -152,13 +167,16 @@ def _start_weightless(
     with Server("single", folder, ["--disable-radix-cache"], test_model) as single:
         wait_until_ready(single, pair.prefill, pair.decode)
         progress("Asking the cold single server")
-        return pair, [(prompt, Answer(cold_answer(single, prompt), 0, [])) for prompt in prompts()]
+        cold = [(prompt, Answer(cold_answer(single, prompt), 0, [])) for prompt in prompts()]
+    return pair, Expected(cold)
 
 
 def _start_real(
     cleanup: ExitStack, folder: Path, args: argparse.Namespace, shape: ModelShape, words: Words
 ) -> tuple[Pair, Expected]:
     test_model = Real(args.weights or folder / "model", shares_gpu=args.weights is None)
+    has_dspark = any(map(asks_for_dspark, words))
+    words = [*flags_for(shape), *words[0]], [*flags_for(shape), *words[1]]
     if args.weights is None:
         from sgl_dsv4_pools.testing.real.checkpoint import write_checkpoint
 
@@ -166,7 +184,7 @@ def _start_real(
         cleanup.callback(
             shutil.rmtree, test_model.weights, True
         )  # a failed run keeps only its logs
-        write_checkpoint(test_model.weights, shape)
+        write_checkpoint(test_model.weights, with_dspark(shape) if has_dspark else shape)
     progress("Starting stock SGLang's pair; a first start builds kernels for some minutes")
     asked = real_prompts()
     # A real checkpoint leaves no room for two pairs at once.
@@ -178,13 +196,16 @@ def _start_real(
         stock = Pair(stop_stock, folder, args.backend, prefill, decode, test_model, "stock-")
         wait_until_ready(stock.prefill, stock.decode)
         progress("Asking it everything twice")
-        expected = list(zip(asked, repeatable_answers(stock, asked), strict=True))
+        answers = list(zip(asked, repeatable_answers(stock, asked), strict=True))
+        expected = Expected(answers, drafted_answers(stock) if asks_for_dspark(decode) else ())
     pair = pair or Pair(cleanup, folder, args.backend, *words, test_model)
     wait_until_ready(pair.prefill, pair.decode)
     return pair, expected
 
 
-def _check_answers(pair: Pair | DynamoPair, expected: Expected, report: dict[str, Any]) -> None:
+def _check_answers(
+    pair: Pair | DynamoPair, expected: list[tuple[list[int], Answer]], report: dict[str, Any]
+) -> None:
     report |= {"requests": len(expected), "matched": 0, "cached_tokens": 0}
     report["pages"] = sum(ceil_div(len(prompt), LOGICAL_PAGE_TOKENS) for prompt, _ in expected)
     for number, (prompt, wanted) in enumerate(expected, 1):
@@ -211,6 +232,21 @@ def _check_answers(pair: Pair | DynamoPair, expected: Expected, report: dict[str
             report[f"{path}_bytes"] = int(pair.prefill.metric(sent, f'path="{path}"'))
     if wrong := len(expected) - report["matched"]:
         raise RunFailed(f"{wrong} of {len(expected)} answers differ from {_reference(report)}")
+
+
+def _check_draft(pair: Pair, wanted: Sequence[Drafted], report: dict[str, Any]) -> None:
+    drafted = drafted_answers(pair)
+    report["accept_length"] = round(accept_length(drafted), 3)
+    for ours, stock in zip(drafted, wanted, strict=True):
+        progress(
+            f"  {ours.answer.cached_tokens:4} cached (stock {stock.answer.cached_tokens}), "
+            f"{ours.verify_steps} verify steps (stock {stock.verify_steps}), "
+            f"{'matches' if ours == stock else 'DIFFERS'}"
+        )
+    if wrong := sum(ours != stock for ours, stock in zip(drafted, wanted, strict=True)):
+        raise RunFailed(
+            f"{wrong} of {len(wanted)} long answers or their verify steps differ from stock's"
+        )
 
 
 def _startup_lines(log: str) -> list[str]:
@@ -253,6 +289,8 @@ def _describe(report: dict[str, Any], layout: Layout) -> str:
         if report["host_cached_tokens"]:
             served += f", {report['host_cached_tokens']:,} of them from the host tier"
         lines.append(f"{moved}. {served}.")
+    if "accept_length" in report:
+        lines.append(f"A verify step of DSpark yielded {report['accept_length']:.2f} tokens.")
     if report["ok"]:
         lines.append(f"OK: all {report['requests']} answers match {_reference(report)}.")
     else:

@@ -16,7 +16,7 @@ from sgl_dsv4_pools.geometry.model import ModelShape, load_model
 from sgl_dsv4_pools.testing.network import enter_loopback_namespace
 from sgl_dsv4_pools.testing.process import RunFailed
 
-MODEL_HELP = "a config.json, its folder, flash (default) or pro"
+MODEL_HELP = "a config.json, its folder, flash (default), pro or v41-flash"
 
 
 def load_paged_model(model: str, layers: int | None = None) -> ModelShape:

@@ -45,13 +45,14 @@ class ModelShape:
         return replace(self, ratios=self.ratios[:count], kv_source_layers=sources)
 
 
-PRESETS = {
-    "flash": ModelShape((0, 0, *(4, 128) * 20, 4), output_groups=8),
-    "pro": ModelShape((128, 128, *(4, 128) * 29, 4), output_groups=16, index_topk=1024),
-}
 V41_FLASH = ModelShape(
     (0, 0, *(2,) * 18, *(1,) * 20), (2, 8, 14, 20), draft_layers=3, output_groups=8, dspark_block=5
 )
+PRESETS = {
+    "flash": ModelShape((0, 0, *(4, 128) * 20, 4), output_groups=8),
+    "pro": ModelShape((128, 128, *(4, 128) * 29, 4), output_groups=16, index_topk=1024),
+    "v41-flash": V41_FLASH,
+}
 
 
 def load_model(source: ModelSource) -> ModelShape:

@@ -137,5 +137,5 @@ def _download_config(name: str) -> str:
     except Exception as error:  # the hub's errors and its HTTP client's differ by release
         raise ConfigError(
             f"{name!r} is no file here, and Hugging Face did not give its config.json "
-            f"({type(error).__name__}). Give a config.json, its folder, flash or pro."
+            f"({type(error).__name__}). Give a config.json, its folder, flash, pro or v41-flash."
         ) from None

@@ -17,6 +17,7 @@ MTP = (
     *("--speculative-algorithm", "EAGLE", "--speculative-num-steps", "3"),
     *("--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),
 )
+DSPARK = ("--speculative-algorithm", "DSPARK")
 WITHOUT_FLASHINFER = (
     *("--sampling-backend", "pytorch", "--disable-flashinfer-autotune"),
     "--disable-prefill-cuda-graph",

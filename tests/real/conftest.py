@@ -11,13 +11,26 @@ from sgl_dsv4_pools.testing.real.setup import Real
 
 
 @pytest.fixture(scope="session")
-def real_model(tmp_path_factory):
+def seeded(tmp_path_factory):
+    """The real test model of a shape. Each is written once."""
     if not has_gpu():
         pytest.skip("needs a CUDA device")
-    weights = tmp_path_factory.mktemp("real") / "model"
-    write_checkpoint(weights, SMALL)
-    yield Real(weights)
-    shutil.rmtree(weights)
+    folder, models = tmp_path_factory.mktemp("real"), {}
+
+    def model_of(shape):
+        key = shape, shape.dspark_stages  # shapes that differ only in that are equal
+        if key not in models:
+            models[key] = Real(folder / f"model-{len(models)}")
+            write_checkpoint(models[key].weights, shape)
+        return models[key]
+
+    yield model_of
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def real_model(seeded):
+    return seeded(SMALL)
 
 
 @pytest.fixture(scope="session")

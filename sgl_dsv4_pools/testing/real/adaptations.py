@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from sgl_dsv4_pools.testing.real.setup import SPOIL_FILE_VARIABLE, TIME_PREFILL_
 def install() -> None:
     patches = {
         "sglang.srt.layers.attention.dsv4.indexer": _order_selected_keys,
+        "sglang.srt.layers.attention.dsv4.v41_indexer": _order_v41_selected_keys,
         "sglang.srt.managers.scheduler": _let_ranks_share_gpus,
     }
     if SPOIL_FILE_VARIABLE in os.environ:
@@ -59,11 +61,40 @@ def _order_selected_keys(indexer: Any) -> None:
             select(layer, *args, **kwargs)
         finally:
             core.c4_sparse_raw_indices = wanted
-        order = keys.masked_fill(slots < 0, 1 << 30).argsort(dim=-1, stable=True)
-        for picks in (slots, keys):
-            picks.copy_(picks.gather(-1, order))
+        _sort_by_position(keys, slots)
 
     indexer.C4Indexer.forward = select_in_order
+
+
+def _order_v41_selected_keys(indexers: Any) -> None:
+    """As for V4, in prefill. In decode SGLang has two top-k kernels, and one already repeats.
+
+    The other, DeepSelect, breaks ties in any way, so it is declared unsupported.
+    """
+    from sglang.srt.layers.attention.dsv4.v41_indexer.dense_blocks import DenseBlocksBackend
+
+    def in_order(select: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(select)
+        def select_in_order(indexer: Any, inputs: Any, *args: Any) -> Any:
+            candidates = select(indexer, inputs, *args)
+            _sort_by_position(inputs.out_raw_indices, inputs.out_page_indices)
+            return candidates
+
+        return select_in_order
+
+    indexers.FullTopKIndexer.topk_prefill = in_order(indexers.FullTopKIndexer.topk_prefill)
+    DenseBlocksBackend.publish_prefill = in_order(DenseBlocksBackend.publish_prefill)
+    DenseBlocksBackend.consume_prefill = in_order(DenseBlocksBackend.consume_prefill)
+    indexers.full_topk.is_deep_select_supported = lambda: False
+
+
+def _sort_by_position(keys: Any, slots: Any | None) -> None:
+    """In place, with the padding of -1 last. Sparse prefill has no slots."""
+    is_padding = (keys if slots is None else slots) < 0
+    order = keys.masked_fill(is_padding, 1 << 30).argsort(dim=-1, stable=True)
+    keys.copy_(keys.gather(-1, order))
+    if slots is not None:
+        slots.copy_(slots.gather(-1, order))
 
 
 def _let_ranks_share_gpus(scheduler: Any) -> None:
@@ -91,8 +122,9 @@ def _spoil_before_each_step(model_runner: Any) -> None:
 
     @functools.wraps(forward)
     def spoil_and_forward(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        if name := Path(os.environ[SPOIL_FILE_VARIABLE]).read_text().strip():
-            _first_entry(runner.token_to_kv_pool, name).bitwise_and_(0xFE)
+        name = Path(os.environ[SPOIL_FILE_VARIABLE]).read_text().strip()
+        if name and name.startswith("draft_") == runner.is_draft_worker:
+            _first_entry(runner.token_to_kv_pool, name.removeprefix("draft_")).bitwise_and_(0xFE)
         return forward(runner, *args, **kwargs)
 
     model_runner.ModelRunner.forward = spoil_and_forward

@@ -3,9 +3,11 @@
 import math
 import random
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.config.features import DECODE_RADIX, KV_CHECKSUM
-from sgl_dsv4_pools.testing.pair import Answer, Pair, prompts, random_tokens
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
+from sgl_dsv4_pools.testing.pair import Answer, Pair, generate_body, prompts, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 
 _HOST_TIER = ("--enable-hierarchical-cache", "--enable-hicache", "--hicache-")
@@ -17,6 +19,19 @@ _OURS: tuple[str, ...] = (
     "SGLANG_DSV4_POOLS_",
 )
 _OURS += (DECODE_RADIX, KV_CHECKSUM, "SGLANG_TEST_RETRACT")  # stock refuses, or computes again
+DRAFTED_TOKENS = 64
+_SHORT_SUFFIX = 64  # tokens after a hit: half of a sliding window
+
+
+class Drafted(NamedTuple):
+    """Wrong bytes in a draft's cache change no token, only how many are accepted at once."""
+
+    answer: Answer
+    verify_steps: int  # 0 without a draft
+
+    @classmethod
+    def of(cls, prefill: dict[str, Any], decode: dict[str, Any]) -> "Drafted":
+        return cls(Answer.of(prefill, decode), decode["meta_info"].get("spec_verify_ct", 0))
 
 
 def real_prompts() -> list[list[int]]:
@@ -50,3 +65,19 @@ def repeatable_answers(stock: Pair, asked: Sequence[Sequence[int]]) -> list[Answ
             "flags, so nothing can be held against it. Drop those that choose other kernels."
         )
     return first
+
+
+def drafted_answers(pair: Pair) -> list[Drafted]:
+    """Long answers to those of `real_prompts` that end just past a page, and so past a hit."""
+    asked = [
+        prompt
+        for prompt in real_prompts()
+        if len(prompt) > LOGICAL_PAGE_TOKENS
+        and 0 < len(prompt) % LOGICAL_PAGE_TOKENS <= _SHORT_SUFFIX
+    ]
+    return [Drafted.of(*pair.replies(generate_body(p, True, DRAFTED_TOKENS))) for p in asked]
+
+
+def accept_length(drafted: Sequence[Drafted]) -> float:
+    """Tokens a verify step. An answer's first token is prefill's."""
+    return sum(len(d.answer.tokens) - 1 for d in drafted) / sum(d.verify_steps for d in drafted)
