@@ -7,11 +7,14 @@ import time
 
 import psutil
 import pytest
-from support import release_folder
+from support import SMALL, V41, release_folder
 from support.surface import RELEASED, keys_of
 
 from sgl_dsv4_pools.cli.main import main
 from sgl_dsv4_pools.cli.pair import _startup_lines
+from sgl_dsv4_pools.geometry.model import V41_FLASH, load_model
+from sgl_dsv4_pools.testing.real.config import model_config, with_dspark
+from sgl_dsv4_pools.testing.real.setup import NO_DECODER_REPLAY, asks_for_dspark, flags_for
 
 COMMAND = [sys.executable, "-m", "sgl_dsv4_pools.cli", "pair", "--layers", "4", "--json"]
 
@@ -71,6 +74,7 @@ def test_no_process_outlives_the_command(tmp_path, number):
     [
         (["--model", "flsh"], "no model at 'flsh'"),
         (["--layers", "44"], "the model has 43 layers"),
+        (["--real", "--model", "v41-flash", "--layers", "41"], "the model has 40 layers"),
         (["--layers", "2"], "no compressed KV"),
         (["--prefill-args", "--x 'open"], "--prefill-args cannot be split"),
         (["--real", "--device", "cpu"], "needs a GPU"),
@@ -89,3 +93,23 @@ def test_several_ranks_are_reported_by_one_layout_and_one_list_of_features():
     lines = ["dsv4-pools layout: 6 KV entries", "dsv4-pools 0.1.0 on SGLang 1.0.1: active: pools"]
     log = "".join(f"[12:00:00 TP{rank}] {line}\n" for line in lines for rank in (0, 1))
     assert _startup_lines(log) == lines
+
+
+@pytest.mark.parametrize(
+    ("shape", "stages"), [(SMALL, 0), (with_dspark(SMALL), 3), (V41, 3), (V41_FLASH, 3)]
+)
+def test_a_seeded_checkpoint_has_its_shape_and_its_kind_of_draft(shape, stages):
+    written = load_model(model_config(shape))
+    assert (written, written.dspark_stages) == (shape, stages)
+
+
+def test_only_a_v41_cut_off_among_its_ratio_2_layers_goes_without_decoder_replay():
+    cut = [flags_for(V41_FLASH.first_layers(layers)) for layers in (6, 9, 22, 40)]
+    assert cut == [[NO_DECODER_REPLAY], [], [], []]
+    assert flags_for(SMALL) == []
+
+
+def test_the_words_choose_the_draft():
+    assert asks_for_dspark(["--speculative-algorithm", "DSPARK"])
+    assert asks_for_dspark(["--speculative-algorithm=dspark"])
+    assert not asks_for_dspark(["--speculative-algorithm", "EAGLE"])

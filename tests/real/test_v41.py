@@ -115,7 +115,9 @@ def test_a_neighbours_hit_and_one_after_a_restart_are_a_local_hit(
     words = [*HOST_TIER, f"--dsv4-pools-host-dir={host_dir}"]
 
     def launch(name, flags):
-        return cleanup.enter_context(Server(name, tmp_path, [*flags, *DSPARK, *replay], seeded(V41)))
+        return cleanup.enter_context(
+            Server(name, tmp_path, [*flags, *DSPARK, *replay], seeded(V41))
+        )
 
     local, first, second = servers = launch("stock", []), launch("a", words), launch("b", words)
     wait_until_ready(*servers)
