@@ -30,6 +30,10 @@ def install() -> None:
             "sglang.srt.disaggregation.prefill": _use_cpu_events,
             "sglang.srt.mem_cache.memory_pool_host": _copy_with_torch,
             "sglang.srt.mem_cache.pool_host.common": _skip_pinning,
+            "sglang.srt.arg_groups.speculative_hook": _allow_dspark,
+            "sglang.srt.speculative.dspark_components.dspark_worker_v2": _skip_stream_records,
+            "sglang.srt.mem_cache.allocation": _write_slots_with_torch,
+            "sglang.kernels.ops.speculative.cache_locs": _read_slots_with_torch,
             "dynamo.sglang": _without_video,
             "nixl": _register_vram_as_dram,
         }
@@ -101,6 +105,64 @@ def _allow_fp8_cache(configurator: Any) -> None:
             return (lambda: False) if name == "is_cpu" else getattr(platform, name)
 
     configurator.current_platform = AnyDevice()
+
+
+def _allow_dspark(hook: Any) -> None:
+    """SGLang refuses DSpark on a CPU, though each of its kernels has a twin in plain torch."""
+    if not (handle := getattr(hook, "_handle_dspark", None)):
+        return
+    view = hook.resolving_view
+
+    class OnCuda:
+        def __init__(self, server_args: Any) -> None:
+            self._view = view(server_args)
+
+        def __getattr__(self, name: str) -> Any:
+            return "cuda" if name == "device" else getattr(self._view, name)
+
+    def handle_as_on_cuda(server_args: Any) -> None:
+        hook.resolving_view = OnCuda
+        try:
+            handle(server_args)
+        finally:
+            hook.resolving_view = view
+
+    hook._handle_dspark = handle_as_on_cuda
+
+
+def _skip_stream_records(_: Any) -> None:
+    """The DSpark worker tells the allocator of its stream whatever the device."""
+    import torch
+
+    torch.Tensor.record_stream = lambda *_: None
+
+
+def _write_slots_with_torch(allocation: Any) -> None:
+    """Speculation enters a batch's new slots in the requests' table by a kernel of the package."""
+
+    def write(requests: Any, table: Any, starts: Any, ends: Any, slots: Any, _: int) -> None:
+        places = _places(requests, starts, ends)
+        table[places] = slots[: len(places[0])].to(table.dtype)
+
+    allocation.assign_req_to_token_pool_cpu = write
+
+
+def _read_slots_with_torch(cache_locs: Any) -> None:
+    """And it reads them back by another."""
+
+    def read(requests: Any, table: Any, starts: Any, ends: Any, slots: Any, _: int) -> None:
+        places = _places(requests, starts, ends)
+        slots[: len(places[0])] = table[places]
+
+    cache_locs.assign_extend_cache_locs_cpu = read
+
+
+def _places(requests: Any, starts: Any, ends: Any) -> tuple[Any, Any]:
+    """The rows and columns of each request's positions from its start to its end."""
+    import torch
+
+    columns = torch.cat(list(map(torch.arange, starts.tolist(), ends.tolist())))
+    return requests.repeat_interleave(ends - starts), columns
 
 
 def _use_cpu_events(_: Any) -> None:

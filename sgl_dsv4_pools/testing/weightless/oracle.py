@@ -12,6 +12,7 @@ import torch
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, WINDOW_TOKENS
 from sgl_dsv4_pools.geometry.sharding import WHOLE
+from sgl_dsv4_pools.testing.weightless.records import as_records, pattern, store, swa_records
 
 _SUM_BYTES = 8
 
@@ -36,16 +37,16 @@ class OracleStep:
         pool, ratio = self._pool, self._pool.compression_ratios[layer]
         # Every window page that a later request may resume from keeps its last tokens.
         new = self._page_tails(WINDOW_TOKENS)
-        window = _records(pool.get_swa_raw_buffer(layer), pool.swa_kv_pool.page_size)
+        window = swa_records(pool, layer)
         values = self._tokens[new - self._start]
-        _store(window, self._window_slots[new], _pattern("window", layer, values, new, window))
+        store(window, self._window_slots[new], pattern("window", layer, values, new, window))
         digest = self._read("window", window, self._window_slots[-WINDOW_TOKENS:])
         if not ratio or pool.source_layer_of(layer) != layer:
             return digest
 
         name = f"c{ratio}"
         state = None if ratio == 1 else pool.get_attention_compress_states(layer)
-        records = _records(pool.get_extra_key_buffer(layer), pool.get_extra_key_page_size(layer))
+        records = as_records(pool.get_extra_key_buffer(layer), pool.get_extra_key_page_size(layer))
         sums, part = self._block_sums(f"{name}_state", layer, ratio, state)
         digest += part + self._compress(name, layer, ratio, records, sums)
         if ratio == 4:
@@ -54,7 +55,7 @@ class OracleStep:
             digest += part
         if ratio != 128:
             keys = pool.get_index_k_with_scale_buffer(layer)
-            records = _records(keys, pool.get_index_k_page_size(ratio))
+            records = as_records(keys, pool.get_index_k_page_size(ratio))
             digest += self._compress(f"{name}_indexer", layer, ratio, records, sums)
         return digest
 
@@ -66,7 +67,7 @@ class OracleStep:
         start, end = self._start, self._end
         if state is None:
             return self._tokens, 0
-        rows = _records(state.kv_score_buffer.kv_score, 1)
+        rows = as_records(state.kv_score_buffer.kv_score, 1)
         lead = start % ratio
         terms = self._tokens * (self._positions[start:] % ratio + 1)
         padded = torch.nn.functional.pad(terms, (lead, -end % ratio))
@@ -80,19 +81,19 @@ class OracleStep:
         kept = self._positions[max(start, live_from) :]
         if not state.request_scoped:
             kept = self._page_tails(ring)
-        data = _pattern(name, layer, sums[kept - start], kept, rows)
+        data = pattern(name, layer, sums[kept - start], kept, rows)
         data[:, :_SUM_BYTES] = sums[kept - start, None].view(torch.uint8)
-        _store(rows, self._state_rows(state, kept), data)
+        store(rows, self._state_rows(state, kept), data)
         return sums, self._read(name, rows, self._state_rows(state, self._positions[live_from:]))
 
     def _compress(self, name: str, layer: int, ratio: int, records: Any, sums: Any) -> int:
         closing = self._positions[ratio - 1 :: ratio]  # the last position of each whole block
         slots = self._slots[closing] // ratio
         new = closing[self._start // ratio :]
-        data = _pattern(name, layer, sums[new - self._start], new, records)
+        data = pattern(name, layer, sums[new - self._start], new, records)
         if ratio == 4 and getattr(self._pool, "shard", WHOLE).world > 1:
             return self._through_shards(name, layer, records, slots, data)
-        _store(records, slots[self._start // ratio :], data)
+        store(records, slots[self._start // ratio :], data)
         return self._read(name, records, slots)
 
     def _through_shards(self, name: str, layer: int, records: Any, slots: Any, new: Any) -> int:
@@ -102,10 +103,10 @@ class OracleStep:
 
         shard, size = self._pool.shard, records.shape[1]
         own = shard.local_slots(slots)
-        _store(records, own[len(own) - len(new) :], new)
+        store(records, own[len(own) - len(new) :], new)
         if not len(slots):
             return 0
-        pages = _records(fetch_pages(self._pool, name, layer, slots[::size] // size), size)
+        pages = as_records(fetch_pages(self._pool, name, layer, slots[::size] // size), size)
         digest = zlib.crc32(pages.flatten(0, 1)[: len(slots)].cpu().numpy())
         if self._flip in (name, f"{name}@{shard.rank}") and own.any():
             records[own.max() // size, own.max() % size, -1] ^= 1
@@ -128,22 +129,3 @@ class OracleStep:
         if name == self._flip and len(slots):
             records[page[-1], slot[-1], -1] ^= 1
         return digest
-
-
-def _records(buffer: torch.Tensor, slots_a_page: int) -> torch.Tensor:
-    """[pages, slots, bytes]: each slot gets an equal share of its page, padding included."""
-    return buffer.view(torch.uint8).view(len(buffer), slots_a_page, -1)
-
-
-def _store(records: torch.Tensor, slots: torch.Tensor, data: torch.Tensor) -> None:
-    records[slots // records.shape[1], slots % records.shape[1]] = data
-
-
-def _pattern(name: str, layer: int, values: Any, positions: Any, records: Any) -> torch.Tensor:
-    """[len(values), bytes a record] of well-mixed bytes."""
-    width = records.shape[2]
-    seeds = values * 0x9E3779B1 + positions * 0x85EBCA77 + zlib.crc32(f"{name}/{layer}".encode())
-    words = seeds[:, None] + torch.arange(width // 8 + 1, device=seeds.device) * 0x27D4EB2F165667C5
-    words *= 0x2545F4914F6CDD1D
-    words ^= words >> 29
-    return words.view(torch.uint8)[:, :width]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sgl_dsv4_pools.geometry.model import ModelShape
 from sgl_dsv4_pools.testing.model import (
+    FIRST_TOKEN,
     SMALL_SERVER,
     WITHOUT_FLASHINFER,
     cache_config,
@@ -16,13 +17,26 @@ from sgl_dsv4_pools.testing.model import (
 FLIP_FILE_VARIABLE = "DSV4_WEIGHTLESS_FLIP_FILE"
 # The bytes that a rank has for its KV cache, in place of what the machine has free.
 BUDGET_VARIABLE = "DSV4_WEIGHTLESS_KV_BYTES"
+# As in the published checkpoints, for a shape that does not say.
+DSPARK_STAGES, _DSPARK_BLOCK = 3, 5
 
 
 def write_model(folder: Path, shape: ModelShape) -> None:
     """A model folder with `shape`'s cache and everything else as small as SGLang allows."""
-    config = cache_config(shape) | {"hidden_size": 256}
+    config = cache_config(shape) | _dspark_config(shape) | {"hidden_size": 256}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def _dspark_config(shape: ModelShape) -> dict[str, object]:
+    """It bundles a draft, which only `--speculative-algorithm DSPARK` loads."""
+    num_layers, num_stages = len(shape.ratios), shape.dspark_stages or DSPARK_STAGES
+    return {
+        "dspark_block_size": shape.dspark_block or _DSPARK_BLOCK,
+        "dspark_target_layer_ids": [max(num_layers + at, 0) for at in range(-num_stages, 0)],
+        "dspark_markov_rank": 8,
+        "dspark_noise_token_id": FIRST_TOKEN - 1,
+    }
 
 
 class Weightless(NamedTuple):
