@@ -17,6 +17,14 @@ requires(
 requires(
     "srt.mem_cache.allocator.paged.PagedTokenToKVPoolAllocator", "alloc free", needed_by=(VERIFY,)
 )
+requires(
+    "srt.speculative.base_spec_worker.BaseSpecWorker",
+    "primary_draft_kv_pool",
+    needed_by=(VERIFY, CHECKSUM),
+)
+requires(
+    "srt.mem_cache.dsv41_request_window.RequestWindow", "page_indices", needed_by=(VERIFY, CHECKSUM)
+)
 
 
 @describes("srt.mem_cache.unified_radix_cache.UnifiedRadixCache", needed_by=(VERIFY,))
@@ -32,6 +40,7 @@ class VerifyScheduler(Protocol):
     token_to_kv_pool_allocator: SWATokenToKVPoolAllocator
     req_to_token_pool: Any
     disagg_prefill_bootstrap_queue: Any
+    draft_worker: Any
 
     def _send_kv(self, req: object, end_idx: int, *rest: object) -> None: ...
     def _verify_kv_checksums(self, batch: object) -> None: ...

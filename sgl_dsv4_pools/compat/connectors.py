@@ -32,6 +32,7 @@ requires(
     "SWA DSV4_REQUEST_STATE",
     needed_by=(*_PD, RETRACTION),
 )
+requires("srt.disaggregation.base.conn.StateType", "REQUEST_ROW", needed_by=(RETRACTION,))
 requires(
     "srt.disaggregation.utils", "DisaggregationMode.PREFILL KVClassType.MANAGER", needed_by=_PD
 )

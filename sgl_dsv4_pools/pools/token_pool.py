@@ -25,6 +25,7 @@ _OUR_KV_POOL = {
 class TokenToKVPool(stock.DeepSeekV4TokenToKVPool):
     shares_prefixes_on_decode = False  # safe only under the hooks of `pd/decode/prefix_cache.py`
     shard = WHOLE  # of the c4 pages
+    draft: "TokenToKVPool | None" = None  # DSpark's, once its SWA pages are digested with ours
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -43,6 +43,20 @@ def size_mismatch(
     return None
 
 
+def draft_mismatch(prefill_sizes: Sequence[int], decode_sizes: Sequence[int]) -> str | None:
+    """Each side's bytes a page, for each stage of its draft. A pipeline stage may have none."""
+    if not prefill_sizes or list(prefill_sizes) == list(decode_sizes):
+        return None
+    prefill, decode = (
+        f"{len(sizes)} of {max(sizes, default=0):,} B a page"
+        for sizes in (prefill_sizes, decode_sizes)
+    )
+    return (
+        f"prefill and decode disagree on the draft's SWA buffers: {prefill} on prefill, {decode} "
+        "on decode. Serve the same --model-path and --speculative-draft-model-path on both."
+    )
+
+
 def length_mismatch(prefill_tokens: int | None, decode_tokens: int | None) -> str | None:
     """None stands for a side that does not say."""
     if prefill_tokens is None or decode_tokens is None or prefill_tokens == decode_tokens:

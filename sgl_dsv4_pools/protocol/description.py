@@ -46,6 +46,7 @@ _SAME_SPECULATION = (
     "Pass the same --speculative-algorithm and --speculative-num-draft-tokens to both, "
     "or speculate on decode alone."
 )
+_SAME_DSPARK = "Pass the same --speculative-algorithm and --speculative-dspark-block-size to both."
 # The fields that must be equal, causes before their effects.
 MUST_MATCH = {
     "backend": Field("the transfer backend", "Pass the same --disaggregation-transfer-backend."),
@@ -187,16 +188,18 @@ def mismatches(prefill: Description, decode: Description) -> Iterator[tuple[str,
     passed = set(_SPECULATION_FIELDS if speculates_on_decode_only(prefill, decode) else ())
     if "kv_shards" in decode.fields and not prefill.fields.get("sends_shards"):
         yield "kv_shards", NO_SHARDS_SENT
+    has_dspark = "DSPARK" in (prefill.fields["speculation"], decode.fields["speculation"])
     for name, field in MUST_MATCH.items():
         ours, theirs = prefill.fields.get(name), decode.fields.get(name)
         if name not in passed and None not in (ours, theirs) and ours != theirs:
             passed |= {other for other in MUST_MATCH if MUST_MATCH[other].fix == field.fix}
             passed.add(_EFFECTS.get(name, name))
+            fix = _SAME_DSPARK if has_dspark and name in _SPECULATION_FIELDS else field.fix
             yield (
                 name,
                 (
                     f"prefill and decode disagree on {field.label}: {shown(ours)} on prefill, "
-                    f"{shown(theirs)} on decode. {field.fix}"
+                    f"{shown(theirs)} on decode. {fix}"
                 ),
             )
 

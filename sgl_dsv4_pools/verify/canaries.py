@@ -16,7 +16,7 @@ from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.pd.prefill.rank import prefill_rank
 from sgl_dsv4_pools.protocol.canary import DELTA, DIRECT, HOST_PROOF, Canary, Record
 from sgl_dsv4_pools.protocol.description import STATE_KEY
-from sgl_dsv4_pools.verify.digests import Items, digests, request_items
+from sgl_dsv4_pools.verify.digests import Items, digests, include_draft, request_items
 from sgl_dsv4_pools.verify.host_round_trip import prove_canary
 
 _MOST_RECORDS, _KEEP_S = 32, 120.0
@@ -39,6 +39,7 @@ class Canaries(Feature):
         yield VerifyScheduler.get_internal_state, "AFTER", self._report
 
     def start(self) -> None:
+        include_draft(self.context.scheduler)
         if isinstance(cache := self.context.scheduler.tree_cache, HostCache):
             cache.on_prefilled = prove_canary
 

@@ -23,11 +23,13 @@ from sgl_dsv4_pools.pd.health import health_of
 from sgl_dsv4_pools.protocol.canary import Digests, locate, syndromes
 from sgl_dsv4_pools.protocol.causes import Cause
 from sgl_dsv4_pools.verify.canaries import items_of
-from sgl_dsv4_pools.verify.digests import digests
+from sgl_dsv4_pools.verify.digests import DRAFT_ENTRY, digests, include_draft
 
 logger = logging.getLogger(__name__)
 
-_SYNDROMES = slice(2, 5)  # of the row's words; the second is 0 for a request that is not checked
+# Of the row's words; the second is 0 for a request that is not checked. A draft's entries have
+# words of their own, which a release that does not digest them leaves at 0 and does not read.
+_SYNDROMES, _DRAFT_SYNDROMES = slice(2, 5), slice(5, 8)
 _DIFFERING = "_dsv4_pools_differing"
 Stock = Callable[..., Any]
 
@@ -46,6 +48,9 @@ class Checksums(Feature):
         yield VerifyScheduler._verify_kv_checksums, "BEFORE", self._compare
         yield ChecksumFunctions.prepare_abort, "AFTER", _name_entry
 
+    def start(self) -> None:
+        include_draft(self._scheduler)
+
     def _write(
         self, stock: Stock, buffers: MetadataBuffers, req: Any, _: int, signature: int
     ) -> None:
@@ -54,16 +59,17 @@ class Checksums(Feature):
         if signature and is_chosen:
             ours = self._digests(req, len(req.origin_input_ids), req.disagg_decode_prefix_len)
             row = buffers.kv_checksum[req.metadata_buffer_index].view(torch.int64)
-            row[_SYNDROMES] = torch.tensor(syndromes(list(ours.values())))
+            for words, part in _by_words(ours):
+                row[words] = torch.tensor(syndromes(list(part.values())))
 
     def _read(self, read: tuple[int, int], buffers: MetadataBuffers, idx: int) -> object:
-        return buffers.kv_checksum[idx].view(torch.int64)[_SYNDROMES].tolist(), read[1]
+        return buffers.kv_checksum[idx].view(torch.int64).tolist(), read[1]
 
     def _compare(self, _: object, batch: Any) -> None:
         for req in batch.reqs:
-            if theirs := req.expected_kv_checksum:
+            if row := req.expected_kv_checksum:
                 ours = self._digests(req, pre_alloc_fill_len(req), req.kv.cache_protected_len)
-                entry = locate(syndromes(list(ours.values())), theirs, list(ours))
+                entry = differing_entry(ours, row)
                 req.expected_kv_checksum = int(entry is not None)
                 if entry:
                     reason = f"KV checksum mismatch in {entry}"
@@ -74,6 +80,23 @@ class Checksums(Feature):
     def _digests(self, req: Any, tokens: int, prefix_tokens: int) -> Digests:
         pool = self._scheduler.token_to_kv_pool_allocator.get_kvcache()
         return digests(pool, items_of(self._scheduler, req, tokens, prefix_tokens))
+
+
+def differing_entry(ours: Digests, row: list[int]) -> str | None:
+    """`row` is prefill's."""
+    for words, part in _by_words(ours):
+        if words is _DRAFT_SYNDROMES and not any(row[words]):
+            continue
+        if entry := locate(syndromes(list(part.values())), row[words], list(part)):
+            return entry
+    return None
+
+
+def _by_words(every: Digests) -> Iterator[tuple[slice, Digests]]:
+    drafts = {name: digest for name, digest in every.items() if name.startswith(DRAFT_ENTRY)}
+    yield _SYNDROMES, {name: digest for name, digest in every.items() if name not in drafts}
+    if drafts:
+        yield _DRAFT_SYNDROMES, drafts
 
 
 def _name_entry(_: None, req: Any, *__: object, **___: object) -> None:

@@ -5,8 +5,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_spec
 
+from sgl_dsv4_pools.compat.checksum import VerifyScheduler
 from sgl_dsv4_pools.device.collectives import GlooGroup
 from sgl_dsv4_pools.device.tensors import page_rows
 from sgl_dsv4_pools.geometry.layout import Entry
@@ -16,18 +17,32 @@ from sgl_dsv4_pools.pools.registration import as_regions
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.protocol.canary import Digests
 
+DRAFT_ENTRY = "draft_window"  # numbered by stage
 _BATCH_BYTES = 4 << 20
 _MIXER = 0x2545F4914F6CDD1D
 Items = Mapping[str, torch.Tensor]  # ids, by component
+
+
+def include_draft(scheduler: VerifyScheduler) -> None:
+    """A DSpark draft's SWA pages have the target's ids. Call this before the first digest."""
+    if (get_spec().speculative_algorithm or "").upper() != "DSPARK":
+        return
+    if isinstance(draft := scheduler.draft_worker.primary_draft_kv_pool, TokenToKVPool):
+        scheduler.token_to_kv_pool_allocator.get_kvcache().draft = draft
 
 
 def request_items(pool: TokenToKVPool, slots: torch.Tensor, row: int, first_page: int) -> Items:
     """What a transfer of these token slots moves, to a decode that has `first_page` pages."""
     starts = slots[::LOGICAL_PAGE_TOKENS].long()
     items = {"kv": starts[first_page:] // LOGICAL_PAGE_TOKENS}
+    first_swa_page = pages_before_window(len(slots))
     if pool.request_window is None:
-        window = pool.translate_loc_from_full_to_swa(starts[pages_before_window(len(slots)) :])
+        window = pool.translate_loc_from_full_to_swa(starts[first_swa_page:])
         items["window"] = window.long() // LOGICAL_PAGE_TOKENS
+    else:  # encoder replay: the pages of its ring are sent as decode's SWA pages
+        start = first_swa_page * LOGICAL_PAGE_TOKENS
+        ids = pool.request_window.page_indices(row, start, len(slots))
+        items["window"] = torch.as_tensor(ids).to(slots.device, torch.int64)
     if any(entry.component == "request" for entry in pool.layout.state_entries):
         ids = pool.request_state_transfer_indices(row, len(slots))
         items["request"] = torch.as_tensor(ids).to(slots.device, torch.int64)
@@ -62,20 +77,26 @@ def digests(pool: TokenToKVPool, items: Items) -> Digests:
 
 @cache
 def entry_rows(pool: Any) -> list[tuple[Entry, torch.Tensor]]:
-    infos = {"kv": pool.get_contiguous_buf_infos(), "request": pool.get_request_state_buf_infos()}
-    if pool.request_window is None:
-        infos["window"] = pool.get_state_buf_infos()
+    infos = {
+        "kv": pool.get_contiguous_buf_infos(),
+        "request": pool.get_request_state_buf_infos(),
+        "window": pool.get_state_buf_infos(),
+    }
     entries, device = (
         (*pool.layout.kv_entries, *pool.layout.state_entries),
         torch.device(pool.device),
     )
-    return [
-        (entry, page_rows(region, device).view(torch.int64))
+    named = [
+        (entry, region)
         for component, fields in infos.items()
         for entry, region in zip(
             (e for e in entries if e.component == component), as_regions(*fields), strict=True
         )
     ]
+    if pool.draft is not None:
+        for stage, region in enumerate(as_regions(*pool.draft.get_state_buf_infos())):
+            named.append((Entry(DRAFT_ENTRY, stage, region.item_bytes, "window"), region))
+    return [(entry, page_rows(region, device).view(torch.int64)) for entry, region in named]
 
 
 @cache

@@ -12,7 +12,7 @@ from sgl_dsv4_pools.device.ranks import Ranks
 from sgl_dsv4_pools.geometry.sharding import WHOLE, PageShard
 from sgl_dsv4_pools.pd.decode import arena as arenas
 from sgl_dsv4_pools.pd.decode.arena import Arena, Extents, share_arena
-from sgl_dsv4_pools.pd.decode.swap import Buffers, Holding, Swap
+from sgl_dsv4_pools.pd.decode.swap import Buffers, Holding, RequestRows, Swap
 
 MIB, PAGES, WORLD = 1 << 20, 24, 2
 CPU = torch.device("cpu")
@@ -53,6 +53,19 @@ def test_every_rank_gets_its_own_bytes_back_in_other_pages(holding):
             assert torch.equal(rows, expected)
     assert not arena.bytes[:1280].any()
     assert not arena.bytes[1280 + swaps[0].size_bytes([5]) :].any()
+
+
+def test_a_row_that_is_too_narrow_for_the_kernel_follows_its_request_to_another_slot():
+    (marks,) = random_rows(0, widths=[8])
+    groups, before = [Buffers([marks], Holding.APART, 1)], marks.clone()
+    with pytest.raises(ValueError, match="aligned"):
+        Swap(groups, torch.zeros(MIB, dtype=torch.uint8))
+    old, new = ([None, torch.tensor([slot], device=DEVICE)] for slot in (3, 5))
+    saved = RequestRows(groups).save(old)
+    marks.zero_()
+    RequestRows(groups).restore(new, saved)
+    assert torch.equal(marks[5], before[3])
+    assert not marks[3].any()
 
 
 def test_freed_room_is_used_again():

@@ -16,6 +16,7 @@ from support import SMALL
 from support.commands import run
 
 ON = "--enable-dsv4-pools"
+DSPARK = "--speculative-algorithm=DSPARK"
 ADMIN = "--admin-api-key=test"
 TWO_RANKS = "SGLANG_CPU_OMP_THREADS_BIND=0|1"
 TP2 = [ON, "--tp-size=2", TWO_RANKS]
@@ -73,16 +74,17 @@ def route(pair, body, rng, abort_share, abort_within_s, timeout_s=REQUEST_TIMEOU
     return "served", replies
 
 
-def checkpoint(folder, seed):
-    write_model(folder, SMALL)
-    gains = torch.rand(len(SMALL.ratios), 8, generator=torch.Generator().manual_seed(seed))
+def checkpoint(folder, seed, shape=SMALL):
+    write_model(folder, shape)
+    gains = torch.rand(len(shape.ratios), 8, generator=torch.Generator().manual_seed(seed))
     weights = {f"layers.{at}.input_layernorm.weight": row.clone() for at, row in enumerate(gains)}
     save_file(weights, folder / "model.safetensors")
     return folder
 
 
-def serving(folder, seed):
-    return [ON, ADMIN, "--load-format=safetensors", f"--model-path={checkpoint(folder, seed)}"]
+def serving(folder, seed, shape=SMALL):
+    path = checkpoint(folder, seed, shape)
+    return [ON, ADMIN, "--load-format=safetensors", f"--model-path={path}"]
 
 
 def update_weights(server, folder):
@@ -97,6 +99,11 @@ def administer(server, path, **body):
 def weights_of(server):
     info = json.loads(server.request("GET", "/server_info"))
     return info["internal_states"][0]["dsv4_pools"]["weights"]
+
+
+def features_of(server):
+    info = json.loads(server.request("GET", "/server_info"))
+    return info["internal_states"][0]["dsv4_pools"]["features"]
 
 
 def is_ready(server):

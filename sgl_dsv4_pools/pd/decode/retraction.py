@@ -25,7 +25,7 @@ from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.regions import Region
 from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES
 from sgl_dsv4_pools.pd.decode.arena import share_arena
-from sgl_dsv4_pools.pd.decode.swap import Buffers, Holding, Swap
+from sgl_dsv4_pools.pd.decode.swap import Buffers, Holding, RequestRows, Swap
 from sgl_dsv4_pools.pd.options import kv_regions_of, state_regions_of
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ Stock = Callable[..., Any]
 class _Saved:
     extent: range
     counts: list[int]
+    request_rows: list[torch.Tensor]
     copied: Any  # an event, after the last copy that was started
     ids: object = None  # kept for as long as a restore reads them
 
@@ -88,10 +89,12 @@ class Retractions(Feature):
         if isinstance(arena := share_arena(self._ranks, group, size, self._device), str):
             return f"no host memory can be mapped: {arena}"
         self._arena, share, made = arena, group.index(self._ranks.index), list[Swap]()
+        paged, by_request = self._buffers()
+        self._request_rows = RequestRows(by_request)
 
         def build() -> None:
             try:
-                made.append(Swap(self._buffers(), arena.bytes, share, len(group), self._pool.shard))
+                made.append(Swap(paged, arena.bytes, share, len(group), self._pool.shard))
             except ValueError as error:  # a draft's pages may be of any size
                 raise RuntimeError(error) from error
 
@@ -114,7 +117,7 @@ class Retractions(Feature):
         # Its pages are freed next. All that reuses them is ordered behind the scheduler's stream.
         self._follow(self._scheduler.forward_stream)
         self._swap.copy(ids, extent.start, to_host=True)
-        saved = _Saved(extent, counts, self._mark())
+        saved = _Saved(extent, counts, self._request_rows.save(ids), self._mark())
         req.kv.retraction_backup = RetractionBackup(cpu_tensors=saved)
         self._account("to_host", len(extent))
         return True
@@ -140,6 +143,7 @@ class Retractions(Feature):
             saved.copied.synchronize()
             self._ranks.wait_for_all()  # every rank's part has landed
         self._pool.clear_request_scoped_state(req.kv.req_pool_idx)
+        self._request_rows.restore(ids, saved.request_rows)
         scheduling = self._streams.current_stream()
         with self._streams.stream(self._restore_stream):  # beside the running requests' steps
             self._follow(scheduling)
@@ -230,8 +234,8 @@ class Retractions(Feature):
         lists = (pages, *(() if ids is None else ids for ids in state))
         return [torch.as_tensor(ids).to(self._device, torch.int64) for ids in lists]
 
-    def _buffers(self) -> list[Buffers]:
-        """All that a KV transfer writes."""
+    def _buffers(self) -> tuple[list[Buffers], list[Buffers]]:
+        """All that a KV transfer writes: what goes to the host, and the `RequestRows`."""
         args, entries = self._args, self._pool.layout.kv_entries
 
         def rows_of(regions: list[Region]) -> list[torch.Tensor]:
@@ -248,12 +252,13 @@ class Retractions(Feature):
             Buffers([rows for at, rows in enumerate(kv) if holding_of(at) is holding], holding, 0)
             for holding in Holding
         ]
-        state = state_regions_of(args)
+        state, by_request = state_regions_of(args), list[Buffers]()
         for at, (kind, regions) in enumerate(zip(args.state_types, state, strict=True)):
             is_models = kind in _REPLICATED_STATE and args.state_types.index(kind) == at
             holding = Holding.ALIKE if is_models else Holding.APART
-            groups.append(Buffers(rows_of(regions), holding, 1 + at))
-        return [group for group in groups if group.rows]
+            kept_in = by_request if kind == StateType.REQUEST_ROW else groups
+            kept_in.append(Buffers(rows_of(regions), holding, 1 + at))
+        return [group for group in groups if group.rows], by_request
 
     def _account(self, outcome: str, size: int) -> None:
         self._held_bytes += size

@@ -9,6 +9,7 @@ import torch
 
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS, ceil_div
 from sgl_dsv4_pools.geometry.sharding import WHOLE, PageShard
+from sgl_dsv4_pools.kernels.gather import ALIGNMENT_BYTES
 from sgl_dsv4_pools.kernels.host_copy import (
     SKIPPED,
     HostPages,
@@ -99,9 +100,28 @@ class Swap:
         return HostPages(slots.view(-1), torch.stack((places, blocks), 1))
 
 
+class RequestRows:
+    """Buffers of a few bytes for each request, such as DSpark's mark of its first SWA row.
+
+    They are too narrow for the copy kernel, so a request's rows wait on the device.
+    """
+
+    def __init__(self, groups: Sequence[Buffers]) -> None:
+        self._buffers = [(rows, group.ids_at) for group in groups for rows in group.rows]
+
+    def save(self, ids: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [rows.index_select(0, ids[at]) for rows, at in self._buffers]
+
+    def restore(self, ids: Sequence[torch.Tensor], saved: Sequence[torch.Tensor]) -> None:
+        for (rows, at), values in zip(self._buffers, saved, strict=True):
+            rows.index_copy_(0, ids[at], values)
+
+
 def _mirrors(group: Buffers, host: torch.Tensor) -> Iterator[Mirror]:
     """Their rows overlap, so that a page can start at any block."""
     num_starts, column = max(len(host) // BLOCK_BYTES - group.page_blocks + 1, 0), 0
     for rows in group.rows:
+        if (size := rows.shape[1]) % ALIGNMENT_BYTES:  # the kernel's rule, kept on a CPU too
+            raise ValueError(f"pages must be aligned to {ALIGNMENT_BYTES} B, got {size} B a page")
         yield Mirror(rows, host.as_strided((num_starts, rows.shape[1]), (BLOCK_BYTES, 1), column))
         column += rows.shape[1]

@@ -29,7 +29,7 @@ from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.pd.prefill.request_checks import RequestChecks
 from sgl_dsv4_pools.protocol import messages
 from sgl_dsv4_pools.protocol.causes import Cause
-from sgl_dsv4_pools.protocol.checks import items_held, out_of_bounds, size_mismatch
+from sgl_dsv4_pools.protocol.checks import draft_mismatch, items_held, out_of_bounds, size_mismatch
 from sgl_dsv4_pools.protocol.description import (
     CHECKS_LENGTHS,
     NO_SHARDS_TAKEN,
@@ -301,8 +301,8 @@ class DecodePeers:
         for index, kind in enumerate(self._manager.kv_args.state_types):
             if index >= len(info.dst_state_item_lens):
                 return (
-                    "prefill speculates and decode does not. Pass the same "
-                    "--speculative-algorithm to both, or speculate on decode alone."
+                    "prefill speculates and decode does not. "
+                    "Pass the same --speculative-algorithm to both."
                 )
             if state := self._state_entries(index):
                 components.append((state, kind, info.dst_state_item_lens[index]))
@@ -311,6 +311,14 @@ class DecodePeers:
                 list(entries), list(their_sizes), state_type
             )
             if reason := size_mismatch(entries, paired, wider_rings):
+                return reason
+        return self._draft_differs(info)
+
+    def _draft_differs(self, info: KVArgsRegisterInfo) -> str | None:
+        args = self._manager.kv_args
+        windows = [at for at, kind in enumerate(args.state_types) if kind == StateType.SWA]
+        for at in windows[1:]:  # the first is the target's
+            if reason := draft_mismatch(args.state_item_lens[at], info.dst_state_item_lens[at]):
                 return reason
         return None
 

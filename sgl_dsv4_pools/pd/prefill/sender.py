@@ -21,6 +21,7 @@ from sgl_dsv4_pools.compat.connectors import (
 )
 from sgl_dsv4_pools.config.features import MAPPED
 from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES, PageShard
+from sgl_dsv4_pools.kernels.gather import ALIGNMENT_BYTES
 from sgl_dsv4_pools.pd.failure_detector import Probes
 from sgl_dsv4_pools.pd.options import (
     Options,
@@ -218,8 +219,10 @@ class KVSender:
         transport = prefill.transport.to_peer(buffers.remote)  # type: ignore[attr-defined]
         devices, address = transport.devices(keys[0], match.their_keys[0]), self._address_of(peer)
         offer = self._decodes.offer_of(address)
-        mapping = self.mapped.mapping(address, offer, entries) if self.mapped and offer else None
-        staging = self.pipeline.staging
+        # DSpark's state has a mark of 8 bytes for each request, which only the transport can copy.
+        mapped = None if any(size % ALIGNMENT_BYTES for size in match.page_bytes) else self.mapped
+        mapping = mapped.mapping(address, offer, entries) if mapped and offer else None
+        staging = self.pipeline.staging if keys[0] in prefill._local_keys.kv else None
         table = staging.copier.table(sources, match.page_bytes) if staging else None
         return Link(transport, entries, LinkCosts(self.first_costs), held, devices, mapping, table)
 
