@@ -61,7 +61,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         "--model-path",
-        help="a config.json, its folder, a Hugging Face name, flash or pro",
+        help="a config.json, its folder, a Hugging Face name, flash, pro or v41-flash",
     )
     add(
         "--gpu",

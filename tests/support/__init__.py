@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from sgl_dsv4_pools.geometry.model import PRESETS, ModelShape
+from sgl_dsv4_pools.testing.model import DSPARK as DSPARK
 from sgl_dsv4_pools.testing.model import MTP as MTP
 
 ROOT = Path(__file__).parents[2]
 SMALL = PRESETS["flash"].first_layers(6)
-DSPARK = ("--speculative-algorithm", "DSPARK")
 ENCODER_REPLAY = ("--enable-encoder-swa-bounded-replay", "--chunked-prefill-size", "1024")
 V41 = ModelShape((0, 2, 2, 2, 2, 1, 1), kv_source_layers=(1, 3, 5))
 

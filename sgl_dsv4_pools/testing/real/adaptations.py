@@ -2,12 +2,19 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from sgl_dsv4_pools.geometry.layout import Entry
+from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.testing.patching import patch_on_import
-from sgl_dsv4_pools.testing.real.setup import SPOIL_FILE_VARIABLE, TIME_PREFILL_VARIABLE
+from sgl_dsv4_pools.testing.real.setup import (
+    READ_BYTES,
+    SPOIL_FILE_VARIABLE,
+    TIME_PREFILL_VARIABLE,
+    UNREAD_BYTES,
+)
 
 
 def install() -> None:
@@ -119,18 +126,43 @@ def _let_ranks_share_gpus(scheduler: Any) -> None:
 def _spoil_before_each_step(model_runner: Any) -> None:
     """Shows that the comparison can fail. Clearing each byte's lowest bit makes no NaN."""
     forward = model_runner.ModelRunner.forward
+    pools: dict[int, Any] = {}  # the model's and its draft's
 
     @functools.wraps(forward)
-    def spoil_and_forward(runner: Any, *args: Any, **kwargs: Any) -> Any:
+    def spoil_and_forward(runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         name = Path(os.environ[SPOIL_FILE_VARIABLE]).read_text().strip()
-        if name and name.startswith("draft_") == runner.is_draft_worker:
-            _first_entry(runner.token_to_kv_pool, name.removeprefix("draft_")).bitwise_and_(0xFE)
-        return forward(runner, *args, **kwargs)
+        pools[id(runner)] = pool = runner.token_to_kv_pool
+        if name in (UNREAD_BYTES, READ_BYTES):
+            if batch.forward_mode.is_extend_without_speculative() and not runner.is_draft_worker:
+                _spoil_hits(runner, batch, pools.values(), name)
+        elif name and name.startswith("draft_") == runner.is_draft_worker:
+            wanted = name.removeprefix("draft_")
+            next(rows for entry, rows in _entries(pool) if entry.name == wanted).bitwise_and_(0xFE)
+        return forward(runner, batch, *args, **kwargs)
 
     model_runner.ModelRunner.forward = spoil_and_forward
 
 
-def _first_entry(pool: Any, name: str) -> Any:
+def _spoil_hits(runner: Any, batch: Any, pools: Iterable[Any], part: str) -> None:
+    """In the SWA page at which each prefix ends. A byte of 0xFF makes a NaN in every format."""
+    from sgl_dsv4_pools.pools.token_pool import layout_of
+
+    has_prefix = batch.extend_prefix_lens > 0
+    requests, ends = batch.req_pool_indices[has_prefix], batch.extend_prefix_lens[has_prefix]
+    slots = runner.req_to_token_pool.req_to_token[requests, ends - 1].long()
+    pages = runner.token_to_kv_pool.translate_loc_from_full_to_swa(slots) // LOGICAL_PAGE_TOKENS
+    for pool in pools:
+        for entry, rows in _entries(pool):
+            if entry.component == "window":
+                start = layout_of(pool).unread_bytes(entry)
+                if part == UNREAD_BYTES:
+                    rows[pages, :start] = 0xFF
+                else:
+                    rows[pages, start:] &= 0xFE
+
+
+def _entries(pool: Any) -> list[tuple[Entry, Any]]:
+    """Each with its rows of pages."""
     import torch
 
     from sgl_dsv4_pools.device.tensors import page_rows
@@ -143,6 +175,6 @@ def _first_entry(pool: Any, name: str) -> Any:
         pool.get_state_buf_infos,
         pool.get_request_state_buf_infos,
     )
-    regions = [region for info in infos for region in as_regions(*info())]
-    names = [entry.name for entry in (*layout.kv_entries, *layout.state_entries)]
-    return page_rows(regions[names.index(name)], torch.device(pool.device))
+    regions = (region for info in infos for region in as_regions(*info()))
+    entries = zip((*layout.kv_entries, *layout.state_entries), regions, strict=False)
+    return [(entry, page_rows(region, torch.device(pool.device))) for entry, region in entries]

@@ -9,6 +9,8 @@ from sgl_dsv4_pools.testing.model import SMALL_SERVER, WITHOUT_FLASHINFER, loopb
 
 # Names a file that holds an entry's name: the server then spoils the first such entry.
 SPOIL_FILE_VARIABLE = "DSV4_REAL_SPOIL_FILE"
+# Or it holds one of these, for the part of a hit's SWA page that the host tier leaves out or keeps.
+UNREAD_BYTES, READ_BYTES = "unread", "read"
 # If set, the server waits for each prefill pass and logs its time on the GPU.
 TIME_PREFILL_VARIABLE = "DSV4_REAL_TIME_PREFILL"
 NO_DECODER_REPLAY = "--no-enable-decoder-swa-bounded-replay"
