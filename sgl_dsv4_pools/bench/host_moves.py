@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from sgl_dsv4_pools.bench.client import CPU_COPIES, Streamed, alone, stream
+from sgl_dsv4_pools.bench.client import CPU_COPIES, Streamed, stream
 from sgl_dsv4_pools.bench.results import Case
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS as PAGE
 from sgl_dsv4_pools.testing.model import ServedModel
@@ -32,8 +32,8 @@ def measure_moves(
             return cleanup.enter_context(Server(name, folder, flags, test_model))
 
         def next_turn(server: Server, prefix: list[int]) -> Streamed:
-            with alone(server, servers):
-                return stream(server, prefix + random_tokens(_NEW_TOKENS, rng), new_tokens=1)
+            """The other servers are not frozen meanwhile, as a neighbour has to answer."""
+            return stream(server, prefix + random_tokens(_NEW_TOKENS, rng), new_tokens=1)
 
         say(f"Starting a stock server and two of ours, for prefixes of {tokens:,} tokens")
         servers = stock, first, second = start("stock", words), start("a", ours), start("b", ours)

@@ -91,7 +91,7 @@ def test_a_spoiled_entry_shows(pair):
 
 def test_a_retracted_request_goes_on_bit_for_bit(cleanup, tmp_path, seeded):
     """Every step is padded to one graph. Past 8 rows, attention's splits follow the batch."""
-    drafting = [ON, *DSPARK, "--speculative-num-draft-tokens=4"]
+    drafting = [ON, *DSPARK, "--speculative-dspark-block-size=3"]
     prefill = [*drafting, "--prefill-max-requests=1"]
     decode = [*drafting, *RETRACTING, "--cuda-graph-bs-decode=2", "--max-running-requests=2"]
     pair = start(cleanup, tmp_path, "mooncake", prefill, decode, seeded(V41))
