@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import pytest
-from support import MTP
+from support import MTP, V41
 from support.connectors import eventually, hand_over, on_all
+from support.servers import DSPARK
 
 from sgl_dsv4_pools.protocol.offers import FABRIC
 
@@ -43,6 +44,23 @@ def test_kv_and_state_go_page_to_page_under_the_rule_of_reuse_until_decode_dies(
     decode.stop()
     assert eventually(lambda: prefill.call("pools_mapped") == 0, within_s=5)
     assert hand_over([prefill], [cluster.decode(flags=MTP)], cluster.request()) == [True]
+    assert sent(prefill) == [True, True]
+
+
+def test_dsparks_state_arrives_beside_mapped_pages(cluster):
+    """It has a row of 8 bytes, and here SWA pages of another size than the target's."""
+    cluster.spec = replace(
+        cluster.spec,
+        shape=V41,
+        flags=[DSPARK, "--speculative-num-draft-tokens=6"],
+        variables={"SGLANG_DSV4_KV_LAYOUT": "v41"},
+    )
+    prefill, decode = cluster.prefill(), cluster.decode(plugin=True)
+    assert hand_over([prefill], [decode], cluster.request(last_page_tokens=255)) == [True]
+    assert sent(prefill) == [True, False]
+    assert "not mapping" not in prefill.log
+    stock = cluster.decode()
+    assert hand_over([prefill], [stock], cluster.request(last_page_tokens=255)) == [True]
     assert sent(prefill) == [True, True]
 
 

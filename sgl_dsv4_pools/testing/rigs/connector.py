@@ -12,6 +12,7 @@ import torch
 from sglang.srt.disaggregation import utils as pd
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.runtime_context import get_spec
 
 from sgl_dsv4_pools.compat.api_check import apply_hook
 from sgl_dsv4_pools.compat.connectors import CommonKVBootstrapServer
@@ -27,6 +28,7 @@ from sgl_dsv4_pools.pools.token_pool import TokenToKVPool, layout_of
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.rigs.contents import PageContents
 from sgl_dsv4_pools.testing.rigs.process_object import PeerSpec, Request
+from sgl_dsv4_pools.testing.weightless.setup import DSPARK_STAGES
 
 POLL_TIMEOUT_S = 120
 
@@ -69,7 +71,7 @@ class Endpoint:
         """One SWA page, and for a prompt that ends inside a c128 block, that block."""
         return [
             np.array([request.slot], np.int32)
-            if kind.value == "swa"
+            if kind.name in ("SWA", "REQUEST_ROW")
             else self.pool.request_state_transfer_indices(request.slot, request.last_page_tokens)
             for kind in self.buffers.state_types
         ]
@@ -128,9 +130,12 @@ class Endpoint:
             compressed_kv_layout=compressed,
         )
         layout = layout_of(self.pool)
-        self.draft_pool = None
+        self.draft_pool, is_dspark = None, get_spec().speculative_algorithm == "DSPARK"
         if layout.options.draft_tokens:
-            self.draft_pool = runtime.build_pool(pool_class, ModelShape((0,)), 0, spec.device)
+            stages = ModelShape((0,) * (DSPARK_STAGES if is_dspark else 1))
+            self.draft_pool = runtime.build_pool(
+                pool_class, stages, 0, spec.device, is_draft_worker=True
+            )
         self.metadata = pd.MetadataBuffers(runtime.NUM_SLOTS + 1, 16, torch.float32, 0)
         self.buffers = args = runtime.describe_buffers(self.pool, self.draft_pool, self.metadata)
 
@@ -142,7 +147,10 @@ class Endpoint:
             if (entries := [e for e in layout.state_entries if e.component == component])
         ]
         if self.draft_pool:
-            by_component.append([Entry("draft_window", stage.stop, 0, "draft")])
+            layers = range(stage.stop, stage.stop + len(self.draft_pool.compression_ratios))
+            by_component.append([Entry("draft_window", layer, 0, "draft") for layer in layers])
+            if is_dspark:
+                by_component.append([Entry("draft_valid_from", stage.stop, 0, "draft")])
         self.state = [
             PageContents(entries, regions, device)
             for entries, regions in zip(by_component, state_regions_of(args), strict=True)
