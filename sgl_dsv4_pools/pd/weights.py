@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _WRITES_CACHE = re.compile(
     r"(?:^|\.)layers\.(\d+)\.(?:input_layernorm|self_attn\."
-    r"(?:wqkv_a|wq_a|wkv|kv_norm|compressor|indexer\.compressor))\.(?!.*scale)"
+    r"(?:wqkv_a|wq_a|wkv|kv_norm|compressor|indexer\.compressor|indexer\.(wk|k_norm)))\.(?!.*scale)"
 )
 _SCALE_BLOCK = 128
 _PIECE_VALUES = 1 << 19  # bounds the scratch to about 16 MiB
@@ -55,7 +55,8 @@ def digest_weights(parameters: Iterable[tuple[str, torch.Tensor]]) -> WeightDige
     for name, weight in named.items():
         if not (match := _WRITES_CACHE.search(name)) or weight.is_meta or not weight.numel():
             continue
-        layer, weight = match[1], weight.detach()
+        # V4.1's index keys are a part of their own, which a peer may leave unstated.
+        layer, weight = f"{match[1]}/keys" if match[2] else match[1], weight.detach()
         rows = weight.reshape(-1, weight.shape[-1])
         height = max(_PIECE_VALUES // rows.shape[1] // _SCALE_BLOCK, 1) * _SCALE_BLOCK
         if weight.is_floating_point() and weight.element_size() > 1:

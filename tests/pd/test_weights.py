@@ -34,6 +34,16 @@ def test_one_changed_value_is_refused_by_its_layer(weights, name):
     assert "--dsv4-pools-disable weights-check" in message
 
 
+@pytest.mark.parametrize("name", ["wk", "k_norm"])
+def test_v41s_index_keys_count_where_both_sides_state_them(weights, name):
+    unstated = digests(weights)
+    keys = weights[f"model.layers.4.self_attn.indexer.{name}.weight"] = torch.randn(8).bfloat16()
+    before = digests(weights)
+    keys[0] += 1
+    assert "layer 4" in weights_mismatch(before, digests(weights))
+    assert weights_mismatch(before, unstated) is weights_mismatch(unstated, before) is None
+
+
 def test_two_values_that_change_places_show(weights):
     before, gains = digests(weights), weights["model.layers.3.self_attn.kv_norm.weight"]
     gains[[0, 1]] = gains[[1, 0]]
