@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sgl_dsv4_pools.config.features import DECODE_RADIX, KV_CHECKSUM
-from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.testing.pair import Answer, Pair, generate_body, prompts, random_tokens
 from sgl_dsv4_pools.testing.process import RunFailed
 
@@ -20,7 +19,10 @@ _OURS: tuple[str, ...] = (
 )
 _OURS += (DECODE_RADIX, KV_CHECKSUM, "SGLANG_TEST_RETRACT")  # stock refuses, or computes again
 DRAFTED_TOKENS = 64
-_SHORT_SUFFIX = 64  # tokens after a hit: half of a sliding window
+# These end just past a page, so their answers read a hit's SWA page. V4.1's decoder replay computes
+# that page again, and for these in the same chunk as before. Otherwise its bits would depend on
+# whether the earlier copy is still on the GPU, with stock's HiCache too.
+_DRAFTED_LENGTHS = (257, 262, 530, 1300)
 
 
 class Drafted(NamedTuple):
@@ -68,13 +70,8 @@ def repeatable_answers(stock: Pair, asked: Sequence[Sequence[int]]) -> list[Answ
 
 
 def drafted_answers(pair: Pair) -> list[Drafted]:
-    """Long answers to those of `real_prompts` that end just past a page, and so past a hit."""
-    asked = [
-        prompt
-        for prompt in real_prompts()
-        if len(prompt) > LOGICAL_PAGE_TOKENS
-        and 0 < len(prompt) % LOGICAL_PAGE_TOKENS <= _SHORT_SUFFIX
-    ]
+    """Long answers to some of `real_prompts`, after all of those have been asked."""
+    asked = [prompt for prompt in real_prompts() if len(prompt) in _DRAFTED_LENGTHS]
     return [Drafted.of(*pair.replies(generate_body(p, True, DRAFTED_TOKENS))) for p in asked]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sgl_dsv4_pools.geometry.model import ModelShape
+from sgl_dsv4_pools.geometry.model import ModelShape, load_model
 from sgl_dsv4_pools.testing.model import SMALL_SERVER, WITHOUT_FLASHINFER, loopback_environment
 
 # Names a file that holds an entry's name: the server then spoils the first such entry.
@@ -24,7 +24,11 @@ class Real(NamedTuple):
         flags = ["--model-path", str(self.weights), "--max-total-tokens", "32768"]
         if self.shares_gpu:  # a server takes what its neighbours allocate meanwhile for its own
             flags += ["--mem-fraction-static", "0.95", "--disable-custom-all-reduce"]
-        return [*flags, *SMALL_SERVER, *WITHOUT_FLASHINFER]
+        flags += [*SMALL_SERVER, *WITHOUT_FLASHINFER]
+        if load_model(self.weights).kv_source_layers:
+            # On Hopper, stock SGLang's V4.1 does not repeat itself in chunks of 600 tokens or more.
+            flags += ["--chunked-prefill-size", "512"]
+        return flags
 
     def variables(self, backend: str | None) -> dict[str, str]:
         return loopback_environment(Path(__file__).with_name("site"), "cuda", backend) | {
