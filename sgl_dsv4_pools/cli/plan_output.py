@@ -110,6 +110,9 @@ def _summary(plan: dict[str, Any]) -> str:
         lines.append(
             "Pages and windows share it, so shorter prompts get more windows and fewer tokens."
         )
+    if plan["host_windows"] and plan["host_window_bytes"] < plan["stock_host_window_bytes"]:
+        ours, stock = (show_bytes(plan[f"{side}host_window_bytes"]) for side in ("", "stock_"))
+        lines.append(f"A window takes {ours} on the host, and {stock} on stock.")
     if size := plan["retraction_host_bytes"]:
         lines.append(f"Retracted requests: up to {show_bytes(size)} of host memory a TP group.")
     return "\n".join(lines)

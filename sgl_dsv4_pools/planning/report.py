@@ -83,12 +83,14 @@ def host_report(
         "host_gb_per_rank": size_gb,
         "host_tokens": plan.tokens,
         "host_windows": plan.swa_pages,
+        "host_window_bytes": max(rank.item_bytes(plan)[1] for rank in ranks),
         "host_sharers": min(rank.sharers for rank in ranks),
         "host_bytes_per_node": capacity.host_node_bytes(plan, ours=True),
         "host_is_one_pool": bool(plan.swa_page_blocks),
         "gpu_pinning_bytes": max(each if capacity.exchanges else whole) // PINNED_BYTES_A_GPU_BYTE,
         "stock_host_tokens": stock.tokens,
         "stock_host_windows": stock.swa_pages,
+        "stock_host_window_bytes": max(rank.untrimmed.swa_page_bytes for rank in ranks),
         "stock_gpu_staging_bytes": capacity.stock_staging_bytes(stock),
     }
 

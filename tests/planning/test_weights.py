@@ -86,3 +86,20 @@ def test_encoder_replay_hits_without_swa_pages(plan):
     assert replay["device_windows"] == 0
     figures = [each["decision"]["figures"]["planned"] for each in (replay, plan(V41))]
     assert figures[0]["computed_tokens"] == figures[1]["computed_tokens"]
+
+
+def test_a_gb_of_host_memory_holds_nearly_twice_the_swa_pages(plan):
+    hosted = f"{V41} --speculative-algorithm DSPARK --enable-hierarchical-cache"
+    trimmed = plan(hosted)
+    for cause in ("--dsv4-pools-disable swa-trim", "--hicache-storage-backend file"):
+        whole = plan(f"{hosted} {cause}")
+        assert whole["host_window_bytes"] > 1.8 * trimmed["host_window_bytes"]
+        assert 1.8 * whole["host_windows"] < trimmed["host_windows"]
+        assert whole["host_gb_per_rank"] >= 0.999 * trimmed["host_gb_per_rank"]
+
+
+def test_under_encoder_replay_the_host_tier_is_ours_and_has_kv_pages_alone(plan):
+    flags = "--enable-encoder-swa-bounded-replay --enable-hierarchical-cache --hicache-size 10"
+    replay = plan(f"{V41} {flags}")
+    assert (replay["host_windows"], replay["host_sharers"]) == (0, 4)
+    assert replay["host_tokens"] == pytest.approx(40e9 / replay["token_bytes"], rel=0.001)
