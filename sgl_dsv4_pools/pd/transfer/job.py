@@ -114,6 +114,10 @@ class TransferJob:
             return []
         except WriteFailed as failure:
             return self._transport.give_up(self._posted, str(failure))
+        except Exception as error:
+            if not self._posted:
+                raise
+            return self._transport.give_up(self._posted, repr(error))
         finally:
             # Copies that nobody wants any more still read their page ids, and write.
             for copier, _ in self._copies:

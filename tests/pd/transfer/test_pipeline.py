@@ -197,3 +197,10 @@ def test_a_pack_that_raises_frees_the_staging_with_no_write_running():
         rig.send(SCATTERED)
     assert ["done" in handle for handle in rig.wire.handles] == [True, True]
     assert rig.staging.turns.is_free
+
+
+def test_any_error_beside_a_running_write_hands_that_write_over():
+    rig = Rig([160, 48], 480, polls=3)
+    rig.wire.keep_waiting = lambda _: 1 / 0
+    assert not rig.send(SCATTERED)  # so decode holds the pages until the write has ended
+    assert ["done" in handle for handle in rig.wire.handles] == [False]
