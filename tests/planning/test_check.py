@@ -185,6 +185,22 @@ def test_the_target_release_decides():
 
 
 @pytest.mark.parametrize(
+    ("cause", "release", "is_refused"),
+    [
+        ("--enable-encoder-swa-bounded-replay", "1.0.1", False),
+        ("--enable-encoder-swa-bounded-replay", "0.5.23", True),
+        ("SGLANG_HUGEPAGE_SIZE=2MB", "1.0.1", True),
+    ],
+)
+def test_a_size_is_refused_where_sglang_builds_the_host_tier(cause, release, is_refused):
+    both = "--model deepseek-ai/DeepSeek-V4.1-Flash --tp 4 --enable-dsv4-pools"
+    prefill = f"{cause} {both} --max-running-requests 64 --enable-hierarchical-cache"
+    for sizing, is_error in (("--hicache-size 100", is_refused), ("--hicache-ratio 2", False)):
+        errors = pasted(f"{prefill} {sizing}", both, "--sglang", release).findings("error")
+        assert ["no size in GB" in error["message"] for error in errors] == [True] * is_error
+
+
+@pytest.mark.parametrize(
     ("path", "status"),
     [
         ("/mnt/dsv4/prod/DeepSeek-V4-Flash", 0),

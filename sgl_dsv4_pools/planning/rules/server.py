@@ -14,6 +14,7 @@ from sgl_dsv4_pools.config.features import (
     WINDOW_FIT,
 )
 from sgl_dsv4_pools.config.flags import OPTIONS
+from sgl_dsv4_pools.config.hicache import why_stock_path
 from sgl_dsv4_pools.config.releases import FULL_RELEASE, gets_every_feature
 from sgl_dsv4_pools.config.sharding import FLAG as SHARD_FLAG
 from sgl_dsv4_pools.config.sharding import shard_refusals
@@ -272,6 +273,13 @@ def _prefix_cache(launch: Launch, release: str) -> Iterator[Rule]:
         "--hicache-size" if launch["--hicache-size"] else _HICACHE,
         "stock SGLang sizes V4's host cache by --hicache-ratio alone. Pass that and no "
         "--hicache-size, or use our host tier: --enable-dsv4-pools.",
+    )
+    cause = why_stock_path(launch.value, release)
+    yield (
+        launch[_HICACHE] and has_radix and has_ours and cause and launch["--hicache-size"],
+        "--hicache-size",
+        f"with {cause} the host tier is SGLang's own, which takes no size in GB. "
+        "Give --hicache-ratio in its place.",
     )
 
 
