@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support import MTP, SMALL, V41
+from support import ENCODER_REPLAY, MTP, SMALL, V41
 from support.connectors import on_all
 from support.host import conversations, start_ranks
 from support.storage import PROMPTS, on_files
@@ -30,8 +30,13 @@ def read(ranks, ours, prompts):
 
 @pytest.mark.parametrize(
     ("backend", "shape", "more"),
-    [("file", SMALL, MTP), ("file", V41, ()), ("fast_file", SMALL, MTP)],
-    ids=["mtp", "v41", "fast_file"],
+    [
+        ("file", SMALL, MTP),
+        ("file", V41, ()),
+        ("fast_file", SMALL, MTP),
+        pytest.param("fast_file", V41, ENCODER_REPLAY, marks=pytest.mark.slow),
+    ],
+    ids=["mtp", "v41", "fast_file", "encoder-replay"],
 )
 def test_files_are_stocks_and_each_reads_the_others(cleanup, tmp_path, backend, shape, more):
     flags, variables = on_files(tmp_path, backend)

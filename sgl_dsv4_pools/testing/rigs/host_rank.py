@@ -133,8 +133,8 @@ class HostRankBench:
             if self.spec.uses_storage and self.cache.keeps_swa_pages:
                 store_sparsely(self.cache)
             return self.tier.plan
-        pools = (self.cache.full_kv_pool_host, self.cache.swa_kv_pool_host)
-        return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS for pool in pools))
+        pools = (self.cache.full_kv_pool_host, getattr(self.cache, "swa_kv_pool_host", None))
+        return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS if pool else 0 for pool in pools))
 
     @contextmanager
     def _ours(
