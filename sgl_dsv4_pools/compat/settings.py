@@ -12,7 +12,6 @@ from sgl_dsv4_pools.config.features import (
     POOLS,
     RETRACTION,
     SHARD,
-    SWA_TRIM,
 )
 from sgl_dsv4_pools.config.releases import FULL_RELEASE
 from sgl_dsv4_pools.config.sharding import EXCLUDED_SETTINGS
@@ -71,7 +70,7 @@ requires(
 requires(_CONTEXT, "get_serving", needed_by=_PD)
 requires(f"{_FIELDS}.serving.Serving", "api_key", needed_by=(PAIRING,))
 
-requires(_DISAGG, "disaggregation_decode_retraction_backup", needed_by=(RETRACTION, SWA_TRIM))
+requires(_DISAGG, "disaggregation_decode_retraction_backup", needed_by=(RETRACTION,))
 requires(_SCHEDULE, "launches_before_result", needed_by=(RETRACTION,))
 requires(_VARIABLES, "SGLANG_TEST_RETRACT", needed_by=(RETRACTION,))
 

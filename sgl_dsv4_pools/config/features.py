@@ -52,6 +52,7 @@ HOST_EXCHANGE = _declare(
     "host-exchange",
     Feature("loading by shares", (HICACHE, ATTENTION_TP, GPU), HOST_SHARING, since=_OLDEST),
 )
+# Not on decode, where SGLang may save a retracted request, with its unfinished page, to the tier.
 SWA_TRIM = _declare(
     "swa-trim", Feature("keeping half of each SWA page", (HICACHE, PREFILLING, ONE_ROLE), HOST)
 )

@@ -38,12 +38,10 @@ def why_stock_pools(setting: Lookup) -> str | None:
 
 def why_untrimmed(setting: Lookup) -> str | None:
     """Then the tier does not trim SWA pages."""
-    backup = "--disaggregation-decode-retraction-backup"
     return _first(
         {
             NO_SWA_PAGES: setting(ENCODER_REPLAY),
             "a storage backend holds whole pages": setting("--hicache-storage-backend"),
-            f"{backup} host_pool saves unfinished pages": setting(backup) == "host_pool",
         }
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import sglang
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
-from sglang.srt.runtime_context import get_disagg, get_exec, get_memory
+from sglang.srt.runtime_context import get_exec, get_memory
 
 from sgl_dsv4_pools.compat import sglang_0_5
 from sgl_dsv4_pools.compat.hicache import CacheInitParams, HiCacheDraftPlan
@@ -23,8 +23,7 @@ def setting(name: str) -> Any:
     if not name.startswith("--"):
         return os.environ.get(name)
     field = name[2:].replace("-", "_")
-    groups = get_memory(), get_exec().features, get_disagg()
-    return next(filter(None, (getattr(group, field, None) for group in groups)), None)
+    return getattr(get_memory(), field, None) or getattr(get_exec().features, field, None)
 
 
 def why_own_path() -> str | None:

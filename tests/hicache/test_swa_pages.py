@@ -6,6 +6,7 @@ import pytest
 from sglang.kernels.ops.attention.dsv4.kv_layout import KVLayout
 from support import DSPARK, ENCODER_REPLAY, SMALL, V41
 from support.host import conversations, start_ranks
+from support.storage import on_files
 
 from sgl_dsv4_pools import CacheOptions, Layout
 from sgl_dsv4_pools.geometry.host_budget import HostRequest
@@ -50,12 +51,13 @@ def test_a_tier_that_kept_less_would_be_noticed(cleanup, tmp_path, name, extra_b
     [
         (DSPARK, None, 10 * TRIMMED),
         (DSPARK, "v41", 7 * TRIMMED + 3 * 69_632),
-        ((*DSPARK, "--disaggregation-decode-retraction-backup", "host_pool"), None, 10 * WHOLE),
+        ((*DSPARK, "--hicache-storage-backend", "file"), None, 10 * WHOLE),
         ((*DSPARK, *ENCODER_REPLAY), None, 0),
     ],
 )
 def test_v41_with_dspark_comes_back(cleanup, tmp_path, flags, draft_layout, swa_page_bytes):
     more = {"shape": V41_DSPARK, "flags": flags, "sidecar_draft_layout": draft_layout}
+    _, more["variables"] = on_files(tmp_path)
     (rank,) = start_ranks(cleanup, tmp_path, **more)
     assert comes_back(rank)
     assert rank.call("facts")["swa_page_bytes"] == swa_page_bytes

@@ -33,6 +33,11 @@ def test_forks_and_prompt_ends_are_stored():
     assert [SWAPolicy().pages_to_store(EARLY._replace(ending=each)) for each in Ending] == [0, 1, 2]
 
 
+def test_a_chunk_that_nearly_ends_its_prompt_is_stored_as_the_prompts_end():
+    chunks = [EARLY._replace(remaining=tokens) for tokens in (127, 128)]
+    assert [SWAPolicy().pages_to_store(chunk) for chunk in chunks] == [2, 1]
+
+
 def test_a_prompt_that_has_hardly_grown_is_not():
     turns = [Checkpoint(Ending.PROMPT, 256, 128 << 10, 0, unstored) for unstored in (1024, 1280)]
     assert [SWAPolicy().pages_to_store(turn) for turn in turns] == [0, 2]

@@ -7,6 +7,8 @@ wherever a prefill chunk ends, but those serve only a later prompt that forks ju
 from enum import Enum, auto
 from typing import NamedTuple
 
+from sgl_dsv4_pools.geometry.pages import WINDOW_TOKENS
+
 SPACING_TOKENS = 32 << 10  # a fork computes fewer than these more than on stock SGLang
 TAIL_TOKENS = 4 << 10  # of a prompt, where a question follows its document and forks are common
 LEAST_GROWTH = 1 / 128  # of a prompt, so that a skipped end costs under a point of its hit
@@ -51,6 +53,8 @@ class SWAPolicy:
         if checkpoint.ending is Ending.PROMPT:
             # Both, because a repeated prompt of whole pages computes its last page again.
             return 2 if checkpoint.unstored > LEAST_GROWTH * checkpoint.end else 0
+        if checkpoint.ending is Ending.CHUNK and checkpoint.remaining < WINDOW_TOKENS:
+            return 2  # V4.1's decoder replay computes a repeated prompt's last window again
         is_due = checkpoint.unstored >= SPACING_TOKENS
         serves_tail = checkpoint.remaining < checkpoint.length + TAIL_TOKENS
         return 1 if checkpoint.ending is Ending.FORK or is_due or serves_tail else 0

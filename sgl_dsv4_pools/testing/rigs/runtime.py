@@ -100,7 +100,6 @@ def cache_context(server_args: Any, pool: Any, has_host_tier: bool, **options: A
         params=params,
         is_hybrid_swa=window is not None,
         is_hybrid_ssm=False,
-        full_tokens_per_layer=pool.full_size,
         model_config=None,
         enable_hierarchical_cache=has_host_tier,
         tp_worker=SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None),
