@@ -221,7 +221,7 @@ def test_a_late_cause_of_own_copies_names_the_memory_beyond_the_budget(planned_t
     host_tier.less_pinning(30 * 10**9)
     pool = runtime.build_pool(TokenToKVPool, ModelShape((4, 128)), 2048, "cpu")
     params = runtime.cache_context(None, pool, True).params
-    sidecar = SimpleNamespace(mode=HiCacheDraftMode.SIDECAR)
+    sidecar = SimpleNamespace(mode=HiCacheDraftMode.SIDECAR, device_pools=[pool])
     with host_tier.sizing(lambda *_, **__: nullcontext(), params, sidecar, enabled=True):
         assert "takes 244 MiB of its GPU beyond the budget" in caplog.text
 
