@@ -6,13 +6,16 @@ import fcntl
 import os
 import socket
 import struct
+from itertools import chain
 from pathlib import Path
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
-# Below the ephemeral range, so that no outgoing connection takes one meanwhile. Spaced out,
-# because SGLang derives further ports from the one that it is given.
-_ports = iter(range(20000 + os.getpid() % 20, 32000, 20))
+# Nothing else takes one of these meanwhile: they lie below the ephemeral range, and beside those
+# from which Mooncake (12300 to 17000) and SGLang (22000 to 29999) draw theirs at random.
+_RANGES = ((2000, 12000), (17100, 21700))
+# Spaced out, because SGLang derives further ports from the one that it is given.
+_ports = chain(*(range(first + os.getpid() % 20, stop, 20) for first, stop in _RANGES))
 
 
 def enter_loopback_namespace() -> str | None:
@@ -52,7 +55,7 @@ def free_port() -> int:
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
-    raise OSError("no free port between 20000 and 32000")
+    raise OSError(f"no free port is left in the ranges {_RANGES}")
 
 
 def _unshare(as_root: bool) -> None:

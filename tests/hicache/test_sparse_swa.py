@@ -62,7 +62,7 @@ def test_small_turns_of_a_long_conversation_add_up_to_a_stored_page(cleanup, tmp
     more = {"uses_storage": True, "copies_bytes": False}
     flags, more["variables"] = on_files(tmp_path, "fast_file")
     (rank,) = start_ranks(cleanup, tmp_path, 1, 300, 80, ModelShape((128,)), flags=flags, **more)
-    turns = [([(1, pages)], 100) for pages in range(256, 263)]
+    turns = [([(1, pages)], 200) for pages in range(256, 263)]
     rank.call("start", True, HostRequest(ratio=4))
     rank.call("replay", turns[:6], 8192)
     # Three chunk ends (at 32k, 56k and 64k tokens), and the fourth turn's end.
