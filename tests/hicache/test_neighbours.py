@@ -94,6 +94,16 @@ def test_a_neighbour_whose_scheduler_is_stuck_is_waited_for_once(pair):
     assert hit_of(other.call("turn", prompts[1:])[0]) == 1024
 
 
+def test_a_neighbour_whose_scheduler_has_long_stood_still_is_not_waited_for(pair):
+    one, other = pair
+    (prompt,) = conversations(1, 1, 1100, 0)
+    one.call("turn", [prompt])
+    one.call("rouse")
+    other.call("idle")
+    time.sleep(3)
+    assert other.call("is_held_on_arrival", prompt) is False
+
+
 def test_a_burst_for_one_prefix_copies_it_once(pair):
     one, other = pair
     (prompt,) = conversations(1, 1, 1100, 0)

@@ -32,6 +32,15 @@ class Read(NamedTuple):
     rows: list[npt.NDArray[np.uint8]]
 
 
+class Moment(NamedTuple):
+    seconds: float  # by the monotonic clock
+    step: int  # of this rank's scheduler
+
+    @classmethod
+    def now(cls, own: TierIndex) -> "Moment":
+        return cls(time.monotonic(), int(own.head["steps"]))
+
+
 class Neighbour:
     def __init__(self, folder: TierFolder, name: str) -> None:
         self.index, self.id = folder.index_of(name), id_of(name)
@@ -40,7 +49,17 @@ class Neighbour:
         if os.fstat(self._pages.fileno()).st_ino != self.index.description.pages_inode:
             raise UnreadableIndex("it is of other pages")
         self.is_live = False  # its process runs, so it may answer
-        self.stuck_at_step: int | None = None
+        self._last_step: tuple[int, Moment] | None = None  # and when it was first seen
+
+    @property
+    def still_since(self) -> Moment | None:
+        """Since when its scheduler has been in one step. None if it has just moved on."""
+        last = self._last_step
+        return last[1] if last and last[0] == self.index.head["steps"] else None
+
+    def note_step(self, now: Moment) -> None:
+        if self.still_since is None:
+            self._last_step = int(self.index.head["steps"]), now
 
     def reads(self, blocks: HostIds, rows: Sequence[npt.NDArray[np.uint8]]) -> list[Read]:
         offsets, sizes = (column.tolist() for column in self.index.description.spans(blocks))
@@ -106,6 +125,7 @@ class Neighbourhood:
         self.neighbours = [each for each in self._known.values() if each and each.index.is_whole]
         for neighbour in self.neighbours:
             neighbour.is_live = now - neighbour.index.head["heartbeat"] < SILENT_AFTER_S
+            neighbour.note_step(Moment.now(self._own))
 
     def _list(self) -> None:
         known = {}
