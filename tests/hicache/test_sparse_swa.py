@@ -21,6 +21,8 @@ class Store:
 
     def restart(self, ours):
         self.rank.call("start", ours, HostRequest(ratio=4) if ours else None)
+        if ours:
+            self.rank.call("end_the_trial")
 
     def ask(self, prompt):
         """Its digest and its hit. Then its pages are in the store under write-back too."""
@@ -64,6 +66,7 @@ def test_small_turns_of_a_long_conversation_add_up_to_a_stored_page(cleanup, tmp
     (rank,) = start_ranks(cleanup, tmp_path, 1, 300, 80, ModelShape((128,)), flags=flags, **more)
     turns = [([(1, pages)], 200) for pages in range(256, 263)]
     rank.call("start", True, HostRequest(ratio=4))
+    rank.call("end_the_trial")
     rank.call("replay", turns[:6], 8192)
     # Three chunk ends (at 32k, 56k and 64k tokens), and the fourth turn's end.
     assert len(list(tmp_path.rglob("*.swa*.bin"))) == 4
@@ -83,6 +86,18 @@ def test_a_fork_misses_once_and_its_loss_stops_the_skipping(cleanup, tmp_path):
     assert len(store.files(".swa") - before) == 2 * 9 + 1
     assert store.after_restart(True, second) == (wanted, 3328)
     assert store.after_restart(False, third)[1] == 3328
+
+
+def test_a_new_rank_stores_all_and_a_fork_that_hits_keeps_it_so(cleanup, tmp_path):
+    store = Store(cleanup, tmp_path)
+    store.rank.call("start", True, HostRequest(ratio=4))
+    store.ask(FIRST)
+    assert len(store.files(".swa")) == 2 * 9 + 1
+    assert store.ask(FIRST[:3500] + ENDINGS[0])[1] == 3072
+    store.rank.call("end_the_trial")
+    before = store.files(".swa")
+    store.ask(FIRST[::-1])
+    assert len(store.files(".swa") - before) == 2 * 9 + 1
 
 
 def test_a_prompts_end_is_stored_though_a_longer_prompt_passes_it(cleanup, tmp_path):

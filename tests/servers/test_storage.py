@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support import SMALL, release_folder
 from support.connectors import DEVICE, eventually
 from support.servers import ON, TWO_RANKS, holds_no_page
 
+from sgl_dsv4_pools.hicache.storage.swa_policy import TRIAL_TOKENS
 from sgl_dsv4_pools.testing.pair import generate_body, random_tokens
 from sgl_dsv4_pools.testing.server import Server, wait_until_ready
 from sgl_dsv4_pools.testing.weightless.setup import write_model
@@ -77,12 +79,17 @@ def test_fast_file_gets_fewer_swa_pages_unless_that_is_disabled(tmp_path):
     words = ("--hicache-storage-backend=fast_file", "--chunked-prefill-size=512")
     words += ("--max-total-tokens=16384", "--context-length=8192")
     forks = [prompt[:1800] + random_tokens(300, random.Random(seed)) for seed in (2, 3)]
-    runs = []
+    runs, filler = [], random_tokens(8000, random.Random(4))
     for name, more in (("all", ["--dsv4-pools-disable=sparse-swa"]), ("sparse", [])):
         (folder := tmp_path / name).mkdir()
         with serve(folder, model, ON, *words, *more) as server:
+            wait_until_ready(server)
+            for _ in range(TRIAL_TOKENS // len(filler) + 1 if name == "sparse" else 0):
+                server.generate(generate_body(filler, new_tokens=1), 60)
+            assert eventually(partial(holds_no_page, server), 30)
+            before = set(folder.rglob("*.swa*.bin"))
             replies = [ask(server, prompt)]
-            num_swa_pages = len(list(folder.rglob("*.swa*.bin")))
+            num_swa_pages = len(set(folder.rglob("*.swa*.bin")) - before)
             replies += [ask(server, each) for each in (prompt, *forks)]
             assert "one copy a rank, placed" in server.log
         runs.append((num_swa_pages, *zip(*replies, strict=True)))

@@ -24,6 +24,7 @@ from sgl_dsv4_pools.geometry.errors import ConfigError
 from sgl_dsv4_pools.geometry.layout import Layout
 from sgl_dsv4_pools.hicache import fence
 from sgl_dsv4_pools.hicache.host_pools import DeviceBuffers
+from sgl_dsv4_pools.hicache.storage.swa_policy import TRIAL_TOKENS
 from sgl_dsv4_pools.hicache.transfer_engine import batches_at
 from sgl_dsv4_pools.kernels.host_copy import PageCopy
 from sgl_dsv4_pools.testing.weightless.oracle import OracleStep
@@ -51,6 +52,9 @@ class CheckedRank(CopyBench):
             plan = self.start(True, request)
         self.flush()
         return plan
+
+    def end_the_trial(self):
+        self.skip_budget.count_prompt(TRIAL_TOKENS)
 
     def refuse_to_map(self):
         def refuse(*_):

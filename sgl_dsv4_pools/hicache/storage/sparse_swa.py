@@ -1,4 +1,4 @@
-"""Leaves out of a store the SWA pages that `SWAPolicy` passes over. The host tier keeps them."""
+"""Leaves out of a store the SWA pages that the policy passes over. The host tier keeps them."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -13,7 +13,13 @@ from sgl_dsv4_pools.compat.storage import SparseCache, SparseReq
 from sgl_dsv4_pools.config.features import NO_SWA_PAGES, SPARSE_SWA, STORAGE
 from sgl_dsv4_pools.geometry.pages import LOGICAL_PAGE_TOKENS
 from sgl_dsv4_pools.hicache.controller import HostController
-from sgl_dsv4_pools.hicache.storage.swa_policy import Checkpoint, Ending, SWAPolicy
+from sgl_dsv4_pools.hicache.storage.swa_policy import (
+    LEAST_GROWTH,
+    Checkpoint,
+    Ending,
+    SkipBudget,
+    pages_to_store,
+)
 
 _MAX_VERDICTS = 1 << 16  # far more than a GPU's SWA pages, which write-back stores as they leave
 _IS_COUNTED = "_dsv4_pools_gap_counted"  # on a request
@@ -30,11 +36,11 @@ class SparseSWAFeature(Feature):
         elif not cache.keeps_swa_pages:
             self.context.turn_off(SPARSE_SWA, NO_SWA_PAGES)
         else:
-            store_sparsely(cache)
+            store_sparsely(cache, SkipBudget())
 
 
-def store_sparsely(cache: SparseCache) -> None:
-    pages = _SparsePages(cache)
+def store_sparsely(cache: SparseCache, budget: SkipBudget) -> None:
+    pages = _SparsePages(cache, budget)
     sglang_0_5.watch_checkpoints(cache, pages.judge)
     cache.cache_controller.choose_stored = pages.without_skipped
     # Where a store has KV beyond its last SWA page, SGLang then forks there and stores that page,
@@ -45,8 +51,8 @@ def store_sparsely(cache: SparseCache) -> None:
 class _SparsePages:
     """A page is judged as it enters the tree, and stored later. One with no verdict is stored."""
 
-    def __init__(self, cache: SparseCache) -> None:
-        self._cache, self._policy = cache, SWAPolicy()
+    def __init__(self, cache: SparseCache, budget: SkipBudget) -> None:
+        self._cache, self._budget = cache, budget
         # By a page's hash, the tokens back to a stored SWA page. 0 says to store this one.
         self._unstored: OrderedDict[str, int] = OrderedDict()
 
@@ -71,11 +77,17 @@ class _SparsePages:
             return
         setattr(req, _IS_COUNTED, True)
         gap_end = self._cache._storage_swa_gap_end_by_reqid.get(req.cache_request_handle, 0)
-        gap_tokens, chunk_tokens = max(gap_end - start, 0), max(up_to - start, 1)
-        self._policy.count_request(len(req.origin_input_ids), gap_tokens, chunk_tokens)
+        self._budget.count_prompt(len(req.origin_input_ids))
+        self._budget.count_gap(max(gap_end - start, 0), max(up_to - start, 1))
+        for page in self._last_hashes(req.last_node, 1):
+            unstored = self._unstored.get(page, 0)
+            if unstored > LEAST_GROWTH * start:
+                # The hit may be the GPU's, but from the store it would have been so much shorter.
+                self._budget.count_loss(unstored)
+                self._unstored[page] = 0  # a page is missed only once
 
     def _record(self, checkpoint: Checkpoint, node: int) -> None:
-        num_stored = self._policy.pages_to_store(checkpoint)
+        num_stored = pages_to_store(checkpoint)
         num_new = min(checkpoint.length // LOGICAL_PAGE_TOKENS, 2)
         for back, page in enumerate(self._last_hashes(node, num_new)):
             unstored = 0 if back < num_stored else checkpoint.unstored - back * LOGICAL_PAGE_TOKENS
@@ -100,7 +112,7 @@ class _SparsePages:
         return kept
 
     def _is_skipped(self, page: str) -> bool:
-        return self._unstored.get(page, 0) > 0
+        return self._budget.allows_skipping and self._unstored.get(page, 0) > 0
 
     def _last_hashes(self, node: int | None, count: int) -> list[str]:
         """Of the path to `node`, the last page's first."""

@@ -13,6 +13,9 @@ SPACING_TOKENS = 32 << 10  # a fork computes fewer than these more than on stock
 TAIL_TOKENS = 4 << 10  # of a prompt, where a question follows its document and forks are common
 LEAST_GROWTH = 1 / 128  # of a prompt, so that a skipped end costs under a point of its hit
 MAX_FORK_LOSS = 0.005  # of prompt tokens; recorded agentic conversations lose far less
+# A skipped page stays missing, so nothing is skipped until the traffic has shown where it forks.
+# This is about a hundred long agentic prompts.
+TRIAL_TOKENS = 10_000_000
 _MAX_CREDIT_TOKENS = 8 * SPACING_TOKENS  # so that a quiet week does not pay for a bad hour
 
 
@@ -32,29 +35,40 @@ class Checkpoint(NamedTuple):
     unstored: int  # from the last SWA page that is stored, to `end`
 
 
-class SWAPolicy:
-    """Skips pages only while forks lose at most `MAX_FORK_LOSS` of the traffic by it."""
+def pages_to_store(checkpoint: Checkpoint) -> int:
+    """How many of its last two, counted from the end. A hit there reads only the last."""
+    if checkpoint.ending is Ending.PROMPT:
+        # Both, because a repeated prompt of whole pages computes its last page again.
+        return 2 if checkpoint.unstored > LEAST_GROWTH * checkpoint.end else 0
+    if checkpoint.ending is Ending.CHUNK and checkpoint.remaining < WINDOW_TOKENS:
+        return 2  # V4.1's decoder replay computes a repeated prompt's last window again
+    is_due = checkpoint.unstored >= SPACING_TOKENS
+    serves_tail = checkpoint.remaining < checkpoint.length + TAIL_TOKENS
+    return 1 if checkpoint.ending is Ending.FORK or is_due or serves_tail else 0
+
+
+class SkipBudget:
+    """Allows skipping while forks lose, or would lose, at most `MAX_FORK_LOSS` of the traffic."""
 
     def __init__(self) -> None:
-        self._credit_tokens = 0.0
+        self._credit_tokens = -MAX_FORK_LOSS * TRIAL_TOKENS
 
-    def count_request(self, prompt_tokens: int, gap_tokens: int, chunk_tokens: int) -> None:
+    @property
+    def allows_skipping(self) -> bool:
+        return self._credit_tokens >= 0
+
+    def count_prompt(self, prompt_tokens: int) -> None:
+        self._add(MAX_FORK_LOSS * prompt_tokens)
+
+    def count_loss(self, tokens: int) -> None:
+        self._add(-tokens)
+
+    def count_gap(self, gap_tokens: int, chunk_tokens: int) -> None:
         """The store had the gap's KV, but no SWA page. Stock would have one after each chunk."""
         lost = gap_tokens - gap_tokens % chunk_tokens
-        if lost > SPACING_TOKENS:  # no skipping leaves such a gap
-            lost = 0
-        earned = MAX_FORK_LOSS * prompt_tokens
-        self._credit_tokens = min(self._credit_tokens + earned - lost, _MAX_CREDIT_TOKENS)
+        if lost <= SPACING_TOKENS:  # no skipping leaves a longer gap
+            self.count_loss(lost)
 
-    def pages_to_store(self, checkpoint: Checkpoint) -> int:
-        """How many of its last two, counted from the end. A hit there reads only the last."""
-        if self._credit_tokens < 0:
-            return 2
-        if checkpoint.ending is Ending.PROMPT:
-            # Both, because a repeated prompt of whole pages computes its last page again.
-            return 2 if checkpoint.unstored > LEAST_GROWTH * checkpoint.end else 0
-        if checkpoint.ending is Ending.CHUNK and checkpoint.remaining < WINDOW_TOKENS:
-            return 2  # V4.1's decoder replay computes a repeated prompt's last window again
-        is_due = checkpoint.unstored >= SPACING_TOKENS
-        serves_tail = checkpoint.remaining < checkpoint.length + TAIL_TOKENS
-        return 1 if checkpoint.ending is Ending.FORK or is_due or serves_tail else 0
+    def _add(self, tokens: float) -> None:
+        credit = self._credit_tokens + tokens
+        self._credit_tokens = max(-_MAX_CREDIT_TOKENS, min(credit, _MAX_CREDIT_TOKENS))

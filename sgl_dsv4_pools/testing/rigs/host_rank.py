@@ -42,6 +42,7 @@ from sgl_dsv4_pools.hicache.node.tier import NodeTier
 from sgl_dsv4_pools.hicache.radix_cache import HostCache
 from sgl_dsv4_pools.hicache.setup import HostTier
 from sgl_dsv4_pools.hicache.storage.sparse_swa import store_sparsely
+from sgl_dsv4_pools.hicache.storage.swa_policy import SkipBudget
 from sgl_dsv4_pools.pools.token_pool import TokenToKVPool
 from sgl_dsv4_pools.testing.rigs import runtime
 from sgl_dsv4_pools.testing.rigs.host_spec import HostSpec, NodePlace, Prompt, Served
@@ -131,7 +132,8 @@ class HostRankBench:
                 raise RuntimeError(reason)
         if ours:
             if self.spec.uses_storage and self.cache.keeps_swa_pages:
-                store_sparsely(self.cache)
+                self.skip_budget = SkipBudget()
+                store_sparsely(self.cache, self.skip_budget)
             return self.tier.plan
         pools = (self.cache.full_kv_pool_host, getattr(self.cache, "swa_kv_pool_host", None))
         return HostPlan(*(pool.size // LOGICAL_PAGE_TOKENS if pool else 0 for pool in pools))
