@@ -94,14 +94,15 @@ def test_a_neighbour_whose_scheduler_is_stuck_is_waited_for_once(pair):
     assert hit_of(other.call("turn", prompts[1:])[0]) == 1024
 
 
-def test_a_neighbour_whose_scheduler_has_long_stood_still_is_not_waited_for(pair):
+@pytest.mark.parametrize(("seconds", "is_asked"), [(3, True), (11, False)])
+def test_a_neighbour_is_asked_in_a_long_step_but_not_once_it_is_stuck(pair, seconds, is_asked):
     one, other = pair
     (prompt,) = conversations(1, 1, 1100, 0)
     one.call("turn", [prompt])
     one.call("rouse")
     other.call("idle")
-    time.sleep(3)
-    assert other.call("is_held_on_arrival", prompt) is False
+    time.sleep(seconds)
+    assert other.call("is_held_on_arrival", prompt) is is_asked
 
 
 def test_a_burst_for_one_prefix_copies_it_once(pair):

@@ -100,6 +100,19 @@ def test_a_new_rank_stores_all_and_a_fork_that_hits_keeps_it_so(cleanup, tmp_pat
     assert len(store.files(".swa") - before) == 2 * 9 + 1
 
 
+def test_a_short_fork_from_a_skipped_page_gets_its_end_stored(cleanup, tmp_path):
+    more = {"uses_storage": True, "copies_bytes": False}
+    flags, more["variables"] = on_files(tmp_path, "fast_file")
+    (rank,) = start_ranks(cleanup, tmp_path, 1, 400, 120, ModelShape((128,)), flags=flags, **more)
+    fork = [(1, 224), (2, 1)]
+    rank.call("start", True, HostRequest(ratio=4))
+    for _ in range(2):  # so that the fork's loss does not stop the skipping
+        rank.call("end_the_trial")
+    rank.call("replay", [([(1, 328)], 100), (fork, 100)], 8192)
+    rank.call("start", True, HostRequest(ratio=4))
+    assert rank.call("replay", [(fork, 200)], 8192).from_host == 225 * 256
+
+
 def test_a_prompts_end_is_stored_though_a_longer_prompt_passes_it(cleanup, tmp_path):
     store = Store(cleanup, tmp_path, "--hicache-write-policy", "write_back")
     store.restart(True)

@@ -1,7 +1,6 @@
 """Ranks that read each other's host tiers, and go on stepping between two calls."""
 
 import errno
-import math
 import os
 import signal
 import threading
@@ -160,7 +159,7 @@ class NodeRank(CheckedRank):
 
     def lose_patience(self):
         for fetch in self.node.leader.fetcher._fetches.values():
-            fetch.asked_at = fetch.asked_at._replace(seconds=-math.inf)
+            fetch.deadline = 1.0
 
     def only_take_over(self, plan, place):
         """As a server whose start ends after it has mapped the pages."""

@@ -18,7 +18,7 @@ from sgl_dsv4_pools.hicache.node.commands import Action, Command
 from sgl_dsv4_pools.hicache.node.hashes import Keys, keys_of, swa_keys
 from sgl_dsv4_pools.hicache.node.imports import Import, Imports
 from sgl_dsv4_pools.hicache.node.index import MAX_ASKS, Found, TierIndex
-from sgl_dsv4_pools.hicache.node.neighbours import Moment, Neighbour, Read
+from sgl_dsv4_pools.hicache.node.neighbours import Neighbour, Read
 from sgl_dsv4_pools.hicache.node.sources import Source
 
 _COPY_THREADS = 4
@@ -54,7 +54,8 @@ class _Fetch:
     offer: _Offer | None = None
     asked: list[Neighbour] = field(default_factory=list)
     ask: tuple[int, int, int] | None = None  # its number, the neighbour's id and the page's key
-    asked_at: Moment | None = None  # while it waits for an answer
+    deadline: float | None = None  # while it waits for an answer
+    asked_at_step: int = 0
     tries: int = 0
     found: Found | None = None
     copies: list[Future[bool]] = field(default_factory=list)
@@ -134,37 +135,27 @@ class Fetcher:
             fetch.copies, fetch.found, fetch.tries = [], None, fetch.tries + 1
             may_retry = fetch.tries < _MOST_TRIES and fetch.author == self._index.author
             fetch.offer = self._best_offer(each, fetch, alike, load) if may_retry else None
-        elif fetch.ask and fetch.asked_at:
-            is_unanswered = neighbour in alike and fetch.ask[0] not in neighbour.index.answers
-            if (
-                is_unanswered
-                and self._may_answer(each, fetch.offer)
-                and self._has_patience(each, fetch.offer, fetch.asked_at)
-            ):
-                return None
-            fetch.asked_at, fetch.offer = None, self._best_offer(each, fetch, alike, load)
+        elif fetch.ask and fetch.deadline:
+            is_there = neighbour in alike and neighbour.is_live
+            if is_there and fetch.ask[0] not in neighbour.index.answers:
+                steps = self._index.head["steps"] - fetch.asked_at_step
+                if time.monotonic() < fetch.deadline or steps < _LEAST_ASK_STEPS:
+                    return None
+                neighbour.stuck_at_step = int(neighbour.index.head["steps"])
+            fetch.deadline, fetch.offer = None, self._best_offer(each, fetch, alike, load)
         if fetch.offer is None or fetch.offer.neighbour not in alike:
             return Command(Action.RELEASE, number)
         if not fetch.offer.is_ready:
-            self._ask(fetch, fetch.offer)
+            self._ask(each, fetch, fetch.offer)
             return None
         return self._reserve(number, each, fetch, fetch.offer)
 
-    def _ask(self, fetch: _Fetch, offer: _Offer) -> None:
+    def _ask(self, each: Import, fetch: _Fetch, offer: _Offer) -> None:
         fetch.asked.append(offer.neighbour)
         fetch.ask = secrets.randbits(62) + 1, offer.neighbour.id, offer.last_key
-        fetch.asked_at = Moment.now(self._index)
-        offer.neighbour.note_step(fetch.asked_at)
-
-    def _may_answer(self, each: Import, offer: _Offer) -> bool:
-        """A paused or stuck scheduler uses up a request's patience before that has arrived."""
-        since = offer.neighbour.still_since
-        return offer.neighbour.is_live and (since is None or self._has_patience(each, offer, since))
-
-    def _has_patience(self, each: Import, offer: _Offer, since: Moment) -> bool:
-        now = Moment.now(self._index)
+        fetch.asked_at_step = int(self._index.head["steps"])
         patience_s = max(_LEAST_ASK_S, (offer.stop - each.hit) * PAGE * _ASK_S_A_TOKEN)
-        return now.seconds - since.seconds < patience_s or now.step - since.step < _LEAST_ASK_STEPS
+        fetch.deadline = time.monotonic() + patience_s
 
     def _reserve(self, number: int, each: Import, fetch: _Fetch, offer: _Offer) -> Command | None:
         span = _span(each, offer.stop)
@@ -215,11 +206,10 @@ class Fetcher:
             is_reached = is_there & np.logical_and.accumulate(is_there | is_ours)
             for at in np.flatnonzero(is_end & is_reached)[-1:]:
                 yield _Offer(each.hit + int(at) + 1, int(fetch.keys[at, 0]), True, neighbour)
-        if neighbour not in fetch.asked:
+        may_answer = neighbour.is_live and neighbour.stuck_at_step != index.head["steps"]
+        if may_answer and neighbour not in fetch.asked:
             for at in np.flatnonzero(is_end | index.are_hinted(fetch.keys))[-1:]:
-                offer = _Offer(each.hit + int(at) + 1, int(fetch.keys[at, 0]), False, neighbour)
-                if self._may_answer(each, offer):
-                    yield offer
+                yield _Offer(each.hit + int(at) + 1, int(fetch.keys[at, 0]), False, neighbour)
 
     def _post_asks(self) -> None:
         """An ask stays up until its copy has ended, and the neighbour keeps the pages so long."""

@@ -17,6 +17,8 @@ from sgl_dsv4_pools.hicache.node.index import TierIndex, UnreadableIndex
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_S, SILENT_AFTER_S = 0.1, 1.0
+# Longer than a healthy step. Counting our own steps too spares ranks that wait for each other.
+_STUCK_AFTER_S, _STUCK_AFTER_OWN_STEPS = 10.0, 4
 _SWEEP_EVERY_S = 60
 _BLOCKS_A_READ = 64
 
@@ -32,13 +34,12 @@ class Read(NamedTuple):
     rows: list[npt.NDArray[np.uint8]]
 
 
-class Moment(NamedTuple):
-    seconds: float  # by the monotonic clock
-    step: int  # of this rank's scheduler
+class _Sighting(NamedTuple):
+    """When a neighbour's scheduler was first seen in a step."""
 
-    @classmethod
-    def now(cls, own: TierIndex) -> "Moment":
-        return cls(time.monotonic(), int(own.head["steps"]))
+    step: int
+    seconds: float
+    own_step: int
 
 
 class Neighbour:
@@ -49,17 +50,20 @@ class Neighbour:
         if os.fstat(self._pages.fileno()).st_ino != self.index.description.pages_inode:
             raise UnreadableIndex("it is of other pages")
         self.is_live = False  # its process runs, so it may answer
-        self._last_step: tuple[int, Moment] | None = None  # and when it was first seen
+        self.stuck_at_step: int | None = None  # it is not asked while it stays there
+        self._sighting: _Sighting | None = None
 
-    @property
-    def still_since(self) -> Moment | None:
-        """Since when its scheduler has been in one step. None if it has just moved on."""
-        last = self._last_step
-        return last[1] if last and last[0] == self.index.head["steps"] else None
-
-    def note_step(self, now: Moment) -> None:
-        if self.still_since is None:
-            self._last_step = int(self.index.head["steps"]), now
+    def check_progress(self, own_step: int) -> None:
+        """So that no request has to find out, by waiting, that its scheduler is paused or stuck."""
+        first, now = self._sighting, time.monotonic()
+        step = int(self.index.head["steps"])
+        if first is None or first.step != step:
+            self._sighting = _Sighting(step, now, own_step)
+        elif (
+            now - first.seconds > _STUCK_AFTER_S
+            and own_step - first.own_step >= _STUCK_AFTER_OWN_STEPS
+        ):
+            self.stuck_at_step = step
 
     def reads(self, blocks: HostIds, rows: Sequence[npt.NDArray[np.uint8]]) -> list[Read]:
         offsets, sizes = (column.tolist() for column in self.index.description.spans(blocks))
@@ -125,7 +129,7 @@ class Neighbourhood:
         self.neighbours = [each for each in self._known.values() if each and each.index.is_whole]
         for neighbour in self.neighbours:
             neighbour.is_live = now - neighbour.index.head["heartbeat"] < SILENT_AFTER_S
-            neighbour.note_step(Moment.now(self._own))
+            neighbour.check_progress(int(self._own.head["steps"]))
 
     def _list(self) -> None:
         known = {}

@@ -55,6 +55,7 @@ class _SparsePages:
         self._cache, self._budget = cache, budget
         # By a page's hash, the tokens back to a stored SWA page. 0 says to store this one.
         self._unstored: OrderedDict[str, int] = OrderedDict()
+        self._missed: set[str] = set()  # of those, the pages whose loss has been counted
 
     def judge(self, insert: Callable[[], None], req: SparseReq, up_to: int) -> None:
         if not self._cache.enable_storage:  # it has been detached, and pages have no hashes
@@ -81,10 +82,10 @@ class _SparsePages:
         self._budget.count_gap(max(gap_end - start, 0), max(up_to - start, 1))
         for page in self._last_hashes(req.last_node, 1):
             unstored = self._unstored.get(page, 0)
-            if unstored > LEAST_GROWTH * start:
+            if unstored > LEAST_GROWTH * start and page not in self._missed:
                 # The hit may be the GPU's, but from the store it would have been so much shorter.
                 self._budget.count_loss(unstored)
-                self._unstored[page] = 0  # a page is missed only once
+                self._missed.add(page)
 
     def _record(self, checkpoint: Checkpoint, node: int) -> None:
         num_stored = pages_to_store(checkpoint)
@@ -94,7 +95,7 @@ class _SparsePages:
             # What one request needs, another that passes the same page must not take away.
             self._unstored[page] = min(self._unstored.pop(page, unstored), unstored)
         while len(self._unstored) > _MAX_VERDICTS:
-            self._unstored.popitem(last=False)
+            self._missed.discard(self._unstored.popitem(last=False)[0])
 
     def without_skipped(self, transfers: Sequence[PoolTransfer]) -> list[PoolTransfer]:
         """SGLang stores a node's trailing pages, so only those at the front can be left out."""
