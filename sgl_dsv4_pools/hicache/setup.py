@@ -140,8 +140,10 @@ class HostTier(_DeepSeekV4Strategy):
             logger.info("dsv4-pools: the host tier may take %g of this machine's memory", fraction)
         if not evicts_by_lru(params):
             self._request = replace(self._request, stock_pools=True)
-        layout_reason = unserved_layout(pool, self._buffers, has_sidecar_draft(draft_plan))
-        if reason := ranks.first_of(unserved_storage() or layout_reason):
+        # In this order, as an older SGLang cannot describe its layout.
+        is_sidecar = has_sidecar_draft(draft_plan)
+        unserved = unserved_storage() or unserved_layout(pool, self._buffers, is_sidecar)
+        if reason := ranks.first_of(unserved):
             self._warn_of_own_copies()
             self.plan = ranks.agree(replace(self._request, stock_pools=True), sizes)
             logger.info(

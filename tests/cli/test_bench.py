@@ -77,7 +77,7 @@ def test_the_capacity_benchmarks(capsys, bench, case, name, gain):
 @pytest.mark.slow
 @pytest.mark.connectors
 def test_the_storage_benchmark(capsys):
-    words = ["--case=storage", "--traffic=documents", "--requests=60"]
+    words = ["--case=storage", "--traffic=documents", "--requests=1500"]
     assert main(["bench", "host", "--json", *words]) == 0
     written, hit_rate = json.loads(capsys.readouterr().out)["cases"]
     assert 0 < written["ours"] < 0.9 * written["baseline"]

@@ -31,6 +31,7 @@ STORING = [
     *("--api-key=key", "--admin-api-key=key"),
 ]
 ON_FILES = "--hicache-storage-backend=file"
+SLOW = pytest.mark.slow
 
 
 def checkpoint(folder, first_norm):
@@ -98,14 +99,13 @@ def test_fast_file_gets_fewer_swa_pages_unless_that_is_disabled(tmp_path):
     assert (sparse_pages, sparse_hits, answers) == (10, (0, 6912, 0, 1792), wanted)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "words"),
     [
         ("0.5.21", [ON_FILES]),
-        ("0.5.23", [ON_FILES]),
-        (None, [ON_FILES, "--hicache-host-memory-mode=buffer_only"]),
-        (None, ["--hicache-storage-backend=nixl"]),
+        pytest.param("0.5.23", [ON_FILES], marks=SLOW),
+        pytest.param(None, [ON_FILES, "--hicache-host-memory-mode=buffer_only"], marks=SLOW),
+        pytest.param(None, ["--hicache-storage-backend=nixl"], marks=SLOW),
     ],
     ids=["0.5.21", "0.5.23", "buffer_only", "nixl"],
 )
