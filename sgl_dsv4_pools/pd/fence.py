@@ -25,6 +25,7 @@ class Connection(NamedTuple):
     descriptor: int
     local: Address
     remote: Address
+    is_connecting: bool = False
 
     def reset(self) -> None:
         """The kernel drops what it holds of this connection, and refuses all that follows."""
@@ -35,9 +36,14 @@ class Connection(NamedTuple):
     def limit_retransmission(self, seconds: float) -> None:
         with self._borrowed() as copy:
             if copy:
-                info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RETRANSMITS.size)
-                if _RETRANSMITS.unpack(info)[0]:
-                    copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1e3))
+                copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1e3))
+
+    def is_retransmitting(self) -> bool:
+        with self._borrowed() as copy:
+            if not copy:
+                return False
+            info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RETRANSMITS.size)
+            return _RETRANSMITS.unpack(info)[0] > 0
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[socket.socket | None]:
@@ -47,7 +53,9 @@ class Connection(NamedTuple):
                 # Only the address's size depends on the family, and IPv6's is the larger.
                 copy = socket.fromfd(self.descriptor, socket.AF_INET6, socket.SOCK_STREAM)
                 stack.enter_context(copy)
-                is_same = (_plain(copy.getsockname()), _plain(copy.getpeername())) == self[1:]
+                is_same = _plain(copy.getsockname()) == self.local and (
+                    self.is_connecting or _plain(copy.getpeername()) == self.remote
+                )
             except OSError:
                 is_same = False
             yield copy if is_same else None
@@ -55,7 +63,7 @@ class Connection(NamedTuple):
 
 def connections() -> set[Connection]:
     """This process's established ones."""
-    return _established(psutil.Process().net_connections("tcp"))
+    return _in_state(psutil.Process().net_connections("tcp"), psutil.CONN_ESTABLISHED)
 
 
 @contextlib.contextmanager
@@ -72,9 +80,18 @@ def starting_transport() -> Iterator[None]:
 
 
 def stop_retransmitting(hosts: Collection[str], seconds: float) -> None:
-    """On prefill: bytes that these hosts leave unacknowledged for so long are dropped."""
-    for connection in connections() if hosts else ():
-        if connection.remote[0] in hosts:
+    """On prefill: bytes that these hosts leave unacknowledged for so long are dropped.
+
+    Mooncake then connects again for its queued writes. It drops those only once a try has failed
+    for each of its connections, and the kernel would keep up each try for two minutes.
+    """
+    table = psutil.Process().net_connections("tcp") if hosts else []
+    for connection in _in_state(table, psutil.CONN_ESTABLISHED, psutil.CONN_SYN_SENT):
+        if connection.remote[0] not in hosts or not connection.is_retransmitting():
+            continue
+        if connection.is_connecting:
+            connection.reset()
+        else:
             connection.limit_retransmission(seconds)
 
 
@@ -106,7 +123,8 @@ class ExitedPrefills:
         suspects = self._suspects[rank] & connections()
         local = {each for each in suspects if each.local[0] == each.remote[0]}
         if local:  # our own kernel knows whether a process holds the other end
-            held = {each[1:] for each in _established(psutil.net_connections("tcp"))}
+            everyones = _in_state(psutil.net_connections("tcp"), psutil.CONN_ESTABLISHED)
+            held = {(each.local, each.remote) for each in everyones}
             suspects -= {each for each in local if (each.remote, each.local) in held}
         is_alone = bool(suspects - local) and not self._has_neighbour(rank)
         for each in suspects:
@@ -126,11 +144,11 @@ class ExitedPrefills:
         return any(state is not PeerState.EXITED for state in states.values())
 
 
-def _established(table: list[Any]) -> set[Connection]:
+def _in_state(table: list[Any], *states: str) -> set[Connection]:
     return {
-        Connection(row.fd, _plain(row.laddr), _plain(row.raddr))
+        Connection(row.fd, _plain(row.laddr), _plain(row.raddr), row.status == psutil.CONN_SYN_SENT)
         for row in table
-        if row.status == psutil.CONN_ESTABLISHED
+        if row.status in states
     }
 
 

@@ -78,12 +78,7 @@ def test_a_live_prefill_stops_writing_to_a_decode_that_it_cannot_reach(cluster):
     with outage():
         prefill.call("send", request)
         decode.call("abort", request.room)
-
-        def is_free():
-            prefill.call("peers_kept")  # which calls the roll, as every 30 s
-            return decode.call("may_reuse_pages", request.room)
-
-        assert eventually(is_free, within_s=40)
+        assert eventually(may_reuse_pages(decode, request), within_s=40)
         decode.call("clear")
     time.sleep(30)
     assert decode.call("verify", [])

@@ -1,5 +1,6 @@
 """Other loopback addresses stand for other hosts."""
 
+import select
 import socket
 import time
 
@@ -84,6 +85,22 @@ def test_bytes_for_a_silent_host_are_dropped_and_idle_connections_kept(connect):
     with pytest.raises((BlockingIOError, ConnectionResetError)):
         ours.recv(4)
     assert carries_bytes(*idle)
+
+
+def test_a_try_to_connect_to_a_silent_host_is_ended(cleanup):
+    listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+    trying = cleanup.enter_context(socket.socket())
+    trying.setblocking(False)
+
+    def has_failed():
+        stop_retransmitting(["127.0.0.1"], 60)
+        return select.select([], [trying], [], 0)[1]
+
+    with outage():
+        trying.connect_ex(listener.getsockname())
+        assert not has_failed()
+        assert eventually(has_failed, within_s=5)
+    assert trying.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
 
 
 def test_the_recipes_waiting_timeout_is_no_hold_time(monkeypatch):

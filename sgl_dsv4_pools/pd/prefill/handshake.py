@@ -54,6 +54,7 @@ logger = logging.getLogger(__name__)
 
 _STATE_COMPONENTS = {StateType.SWA: "window", StateType.DSV4_REQUEST_STATE: "request"}
 _PROBE_EVERY_S = 30.0
+_TRIES_TO_CONNECT = 4  # that Mooncake makes over TCP before it drops its queued writes
 _FORGET_SILENT_S = 600.0
 _VERDICT = "dsv4_pools_verdict"
 _RECENT_ROOMS = 1 << 14
@@ -175,7 +176,7 @@ class DecodePeers:
                 manager.request_status.pop(room, None)
                 manager.failure_records.pop(room, None)
         if now >= self._next_probe:
-            self._next_probe = now + _PROBE_EVERY_S
+            self._next_probe = now + min(_PROBE_EVERY_S, retransmission_limit_s())
             self._probe_all(now)
         states = self._probes.look(self._mismatches())
         self._unreachable = {at for at, state in states.items() if state is not PeerState.ALIVE}
@@ -193,6 +194,9 @@ class DecodePeers:
         states = self._probes.look(self._present.held())
         silent_hosts = {host for (host, _), state in states.items() if state is PeerState.SILENT}
         stop_retransmitting(silent_hosts, retransmission_limit_s())
+        if silent_hosts:  # each look ends one try to connect
+            pause_s = retransmission_limit_s() / _TRIES_TO_CONNECT
+            self._next_probe = min(self._next_probe, now + pause_s)
         for address in self._present.review(
             lambda at, _: observations[states.get(at, PeerState.ALIVE)], now
         ):
