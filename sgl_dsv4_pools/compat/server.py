@@ -104,6 +104,9 @@ class EarlySendScheduler(Protocol):
     tree_cache: Any
     device_module: Any
     inflight_steps: Any
+    waiting_queue: Any
+    chunked_req: object
+    disagg_prefill_bootstrap_queue: Any
 
     def process_batch_result_disagg_prefill(self, batch: Any, result: Any) -> None: ...
     def checkpoint_disagg_prefill(self, req: "Req") -> None: ...

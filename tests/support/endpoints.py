@@ -225,6 +225,21 @@ class EagerPrefill(Probed, Prefill):
     def resume_write(self):
         self.resume.set()
 
+    def gives_head_start(self, room, most_s, *work):
+        """Whether a scheduler with this work caches the prompt only once it has been sent."""
+        from sgl_dsv4_pools.pd.prefill import overlap
+
+        idle = {"waiting_queue": [], "inflight_steps": [], "chunked_req": None}
+        queue = SimpleNamespace(kv_manager=self.manager)
+        busy = {name: ["another"] for name in work}
+        scheduler = SimpleNamespace(disagg_prefill_bootstrap_queue=queue, **idle | busy)
+        with patch.object(overlap, "_HEAD_START_S", most_s):
+            overlap._give_head_start(scheduler, SimpleNamespace(bootstrap_room=room))
+        return self.manager.check_status(room) == KVPoll.Success
+
+    def resume_write_in(self, seconds):
+        threading.Timer(seconds, self.resume.set).start()
+
     def give_up_next_write(self):
         """As after an error that leaves the write running."""
         self._fail_next_step()

@@ -9,7 +9,10 @@ from sglang.srt.runtime_context import get_parallel
 from sgl_dsv4_pools.compat.api_check import Hook
 from sgl_dsv4_pools.compat.feature import Feature
 from sgl_dsv4_pools.compat.server import EarlySendScheduler, Req
+from sgl_dsv4_pools.pd.prefill.rank import prefill_rank
 from sgl_dsv4_pools.protocol.canary import Canary
+
+_HEAD_START_S = 0.005  # a last chunk takes about 3 ms
 
 
 class EarlySend(Feature):
@@ -87,12 +90,20 @@ class SendBeforeCaching:
         req: Any
         for req in put_off or ():
             if not req.finished():
+                _give_head_start(scheduler, req)
                 scheduler.checkpoint_disagg_prefill(req)
 
     def _cache(self, stock: Callable[..., None], scheduler: EarlySendScheduler, req: Req) -> None:
         if self._put_off is None:
             return stock(scheduler, req)
         self._put_off.append(req)
+
+
+def _give_head_start(scheduler: EarlySendScheduler, req: Req) -> None:
+    """Caching keeps the GIL from the transfer thread. It waits only if no other request would."""
+    if not (scheduler.waiting_queue or scheduler.inflight_steps or scheduler.chunked_req):
+        sender = prefill_rank(scheduler.disagg_prefill_bootstrap_queue.kv_manager).sender
+        sender.await_conclusion(req.bootstrap_room, _HEAD_START_S)
 
 
 def _may_send_first(scheduler: EarlySendScheduler, batch: Any) -> bool:

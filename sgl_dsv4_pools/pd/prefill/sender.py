@@ -52,6 +52,11 @@ class EntryMatch(NamedTuple):
     page_bytes: Sequence[int]
 
 
+class _LastChunk(NamedTuple):
+    queued_at: float
+    concluded: threading.Event
+
+
 class _CurrentChunk(threading.local):
     """A transfer thread's chunk, and what it has yet to send of that, by peer."""
 
@@ -69,7 +74,7 @@ class KVSender:
         self._probes = probes
         # By peer, then by our first entry.
         self._links: dict[str, dict[Key, tuple[PeerBuffers, Link | None]]] = {}
-        self._last_chunk_queued: dict[int, float] = {}
+        self._last_chunks: dict[int, _LastChunk] = {}  # by room
         self._steered: dict[int, Pipeline] = {}  # by room
         self.current = _CurrentChunk()
         self.mapped: MappedPools | None = None
@@ -172,18 +177,27 @@ class KVSender:
         return status not in (None, KVPoll.Failed)
 
     def start_clock(self, room: int) -> None:
-        self._last_chunk_queued[room] = time.perf_counter()
+        self._last_chunks[room] = _LastChunk(time.perf_counter(), threading.Event())
+
+    def await_conclusion(self, room: int, timeout_s: float) -> None:
+        """Until decode has been told of the room's last chunk, if that is on its way."""
+        if chunk := self._last_chunks.get(room):
+            chunk.concluded.wait(timeout_s)
 
     def time_conclusion(self, room: int, conclude: Callable[[], int | None]) -> int | None:
-        self._steered.pop(room, None)
-        queued, status = self._last_chunk_queued.pop(room, None), conclude()
-        if queued is not None and status == KVPoll.Success:
-            self.pipeline.metrics.observe_handoff(time.perf_counter() - queued)
+        chunk = self._last_chunks.get(room)
+        try:
+            status = conclude()
+        finally:
+            self.forget(room)
+        if chunk and status == KVPoll.Success:
+            self.pipeline.metrics.observe_handoff(time.perf_counter() - chunk.queued_at)
         return status
 
     def forget(self, room: int) -> None:
-        self._last_chunk_queued.pop(room, None)
         self._steered.pop(room, None)
+        if chunk := self._last_chunks.pop(room, None):
+            chunk.concluded.set()
 
     def check(self) -> None:
         """Learn each link's costs, and drop what peers that left had."""
