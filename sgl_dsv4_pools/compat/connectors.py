@@ -36,6 +36,7 @@ requires("srt.disaggregation.base.conn.StateType", "REQUEST_ROW", needed_by=(RET
 requires(
     "srt.disaggregation.utils", "DisaggregationMode.PREFILL KVClassType.MANAGER", needed_by=_PD
 )
+requires("srt.utils.network", "NetworkAddress.to_tcp", needed_by=_PD)
 requires(_TRANSPORT, "Status.DONE Status.FAILED Status.PENDING", needed_by=_PD)
 requires("srt.mem_cache.utils", "maybe_init_custom_mem_pool", needed_by=(*_PD, LAYOUT_CHECK))
 requires(
@@ -263,6 +264,7 @@ class CommonKVManager(Protocol):
     req_to_decode_prefix_len: dict[int, int]
     deferred_bootstrap: Any
     _staging_outstanding: dict[int, int]
+    _socket_cache: dict[str, object]
     # On decode.
     prefill_info_table: dict[str, PrefillServerInfo]
     prefill_response_tracker: dict[int, set[int]]

@@ -8,7 +8,8 @@ import contextlib
 import ctypes
 import socket
 import struct
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import psutil
@@ -79,20 +80,31 @@ def starting_transport() -> Iterator[None]:
     _transport_ports.update(listening() - before)
 
 
-def stop_retransmitting(hosts: Collection[str], seconds: float) -> None:
-    """On prefill: bytes that these hosts leave unacknowledged for so long are dropped.
+class SilentDecodes:
+    """On prefill: bytes that a silent host leaves unacknowledged for too long are dropped.
 
     Mooncake then connects again for its queued writes. It drops those only once a try has failed
     for each of its connections, and the kernel would keep up each try for two minutes.
     """
-    table = psutil.Process().net_connections("tcp") if hosts else []
-    for connection in _in_state(table, psutil.CONN_ESTABLISHED, psutil.CONN_SYN_SENT):
-        if connection.remote[0] not in hosts or not connection.is_retransmitting():
-            continue
-        if connection.is_connecting:
-            connection.reset()
-        else:
-            connection.limit_retransmission(seconds)
+
+    def __init__(self, is_control: Callable[[Address], bool]) -> None:
+        """SGLang never replaces a control socket that has failed to connect, so those may try."""
+        self._is_control = is_control
+        self._since: dict[str, float] = {}
+
+    def fence(self, hosts: Collection[str], limit_s: float) -> None:
+        """`hosts` are all that are silent now."""
+        now = time.monotonic()
+        self._since = {host: self._since.get(host, now) for host in hosts}
+        table = psutil.Process().net_connections("tcp") if hosts else []
+        for each in _in_state(table, psutil.CONN_ESTABLISHED, psutil.CONN_SYN_SENT):
+            since = self._since.get(each.remote[0])
+            if since is None or not each.is_retransmitting():
+                continue
+            if not each.is_connecting:
+                each.limit_retransmission(limit_s)
+            elif now > since + limit_s and not self._is_control(each.remote):
+                each.reset()
 
 
 class ExitedPrefills:

@@ -84,6 +84,23 @@ def test_a_live_prefill_stops_writing_to_a_decode_that_it_cannot_reach(cluster):
     assert decode.call("verify", [])
 
 
+@over_a_link
+@pytest.mark.slow
+def test_a_control_socket_that_was_opened_in_an_outage_works_after_it(cluster):
+    prefill = cluster.prefill(variables=OVER_TCP | {RELEASE_TIMEOUT: "5"})
+    decode = cluster.decode(plugin=True, variables=OVER_TCP)
+    assert hand_over([prefill], [decode], cluster.request()) == [True]
+    on_all([prefill, decode], "open", request := cluster.request())
+    with outage():
+        prefill.call("fail_over_new_socket", request.room)
+        time.sleep(22)  # keepalive takes 11 s to find the host silent
+    assert eventually(has_failed(decode, request), within_s=30)
+    decode.call("clear")
+    (outcome,) = hand_over([prefill], [decode], cluster.request())
+    # UCX may have closed its endpoint, as on stock. Decode must hear of that too.
+    assert outcome is True or "NIXL_ERR_REMOTE_DISCONNECT" in outcome
+
+
 def test_decode_is_killed_mid_write(cluster, pair):
     prefill, decode = pair
     other = cluster.decode(plugin=True)

@@ -10,7 +10,7 @@ from support.links import outage
 
 from sgl_dsv4_pools.pd import deferred_release as timeouts
 from sgl_dsv4_pools.pd.failure_detector import Probes
-from sgl_dsv4_pools.pd.fence import ExitedPrefills, starting_transport, stop_retransmitting
+from sgl_dsv4_pools.pd.fence import ExitedPrefills, SilentDecodes, starting_transport
 from sgl_dsv4_pools.testing.network import free_port
 
 HOST, OTHER_HOST = "127.0.0.2", "127.0.0.3"
@@ -78,7 +78,7 @@ def test_bytes_for_a_silent_host_are_dropped_and_idle_connections_kept(connect):
     with outage():
         stuck.sendall(b"late")
         for _ in range(30):
-            stop_retransmitting(["127.0.0.1"], 0.5)
+            SilentDecodes(lambda _: False).fence(["127.0.0.1"], 0.5)
             time.sleep(0.1)
     assert stuck.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
     ours.setblocking(False)
@@ -87,20 +87,26 @@ def test_bytes_for_a_silent_host_are_dropped_and_idle_connections_kept(connect):
     assert carries_bytes(*idle)
 
 
-def test_a_try_to_connect_to_a_silent_host_is_ended(cleanup):
+@pytest.mark.parametrize(
+    ("limit_s", "is_control", "is_ended"),
+    [(0.5, False, True), (0.5, True, False), (60, False, False)],
+    ids=["data", "control", "short-outage"],
+)
+def test_a_try_to_connect_to_a_long_silent_host_is_ended(cleanup, limit_s, is_control, is_ended):
     listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
     trying = cleanup.enter_context(socket.socket())
     trying.setblocking(False)
+    silent = SilentDecodes(lambda address: is_control and address == listener.getsockname())
 
     def has_failed():
-        stop_retransmitting(["127.0.0.1"], 60)
-        return select.select([], [trying], [], 0)[1]
+        silent.fence(["127.0.0.1"], limit_s)
+        return bool(select.select([], [trying], [], 0)[1])
 
     with outage():
         trying.connect_ex(listener.getsockname())
         assert not has_failed()
-        assert eventually(has_failed, within_s=5)
-    assert trying.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        assert eventually(has_failed, within_s=2.5) == is_ended
+    assert bool(trying.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)) == is_ended
 
 
 def test_the_recipes_waiting_timeout_is_no_hold_time(monkeypatch):

@@ -25,5 +25,6 @@ def test_caching_waits_for_the_last_chunk_only_briefly_and_on_an_idle_prefill(cl
     assert not prefill.call("gives_head_start", request.room, 0.01)
     for work in ("waiting_queue", "inflight_steps", "chunked_req"):
         assert not prefill.call("gives_head_start", request.room, forever, work)
+    assert not prefill.call("waits_as_dummy_rank", request.room)
     prefill.call("resume_write_in", 0.5)
     assert prefill.call("gives_head_start", request.room, forever)

@@ -237,6 +237,16 @@ class EagerPrefill(Probed, Prefill):
             overlap._give_head_start(scheduler, SimpleNamespace(bootstrap_room=room))
         return self.manager.check_status(room) == KVPoll.Success
 
+    def waits_as_dummy_rank(self, room):
+        with patch.object(self.manager, "_room_notify_targets", lambda _: []):
+            return self.gives_head_start(room, 3600)
+
+    def fail_over_new_socket(self, room):
+        """As once keepalive has dropped the control connection."""
+        while self.manager._socket_cache:
+            self.manager._socket_cache.popitem()[1].close(linger=0)
+        self.manager.conclude_failure(bootstrap_room=room, failure_reason="staged")
+
     def resume_write_in(self, seconds):
         threading.Timer(seconds, self.resume.set).start()
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 from sglang.srt.runtime_context import get_parallel
+from sglang.srt.utils.network import NetworkAddress
 
 from sgl_dsv4_pools.compat.connectors import (
     KVArgsRegisterInfo,
@@ -23,7 +24,7 @@ from sgl_dsv4_pools.geometry.sharding import WHOLE, PageShard
 from sgl_dsv4_pools.pd import bootstrap
 from sgl_dsv4_pools.pd.deferred_release import ALIVE, ENDED, Holds, retransmission_limit_s, silent
 from sgl_dsv4_pools.pd.failure_detector import PeerState, Probes
-from sgl_dsv4_pools.pd.fence import stop_retransmitting
+from sgl_dsv4_pools.pd.fence import SilentDecodes
 from sgl_dsv4_pools.pd.health import RECENT_REFUSAL_S
 from sgl_dsv4_pools.pd.options import Options, bounds_of
 from sgl_dsv4_pools.pd.prefill.request_checks import RequestChecks
@@ -76,6 +77,9 @@ class DecodePeers:
         self._peers: dict[Address, DecodePeer] = {}
         self._present: Holds[Address, None] = Holds()
         self._next_probe = 0.0
+        self._silent = SilentDecodes(
+            lambda address: NetworkAddress(*address).to_tcp() in manager._socket_cache
+        )
         self._refused_at: dict[int, float] = {}
         # Whether each decode rank's latest rooms came with their pages, or as an abort first.
         self._recent: OrderedDict[tuple[Address, int], bool] = OrderedDict()
@@ -193,7 +197,7 @@ class DecodePeers:
         }
         states = self._probes.look(self._present.held())
         silent_hosts = {host for (host, _), state in states.items() if state is PeerState.SILENT}
-        stop_retransmitting(silent_hosts, retransmission_limit_s())
+        self._silent.fence(silent_hosts, retransmission_limit_s())
         if silent_hosts:  # each look ends one try to connect
             pause_s = retransmission_limit_s() / _TRIES_TO_CONNECT
             self._next_probe = min(self._next_probe, now + pause_s)

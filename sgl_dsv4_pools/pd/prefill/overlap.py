@@ -100,7 +100,7 @@ class SendBeforeCaching:
 
 
 def _give_head_start(scheduler: EarlySendScheduler, req: Req) -> None:
-    """Caching keeps the GIL from the transfer thread. It waits only if no other request would."""
+    """Caching keeps the GIL from the transfer thread. Only a rank with no other work waits."""
     if not (scheduler.waiting_queue or scheduler.inflight_steps or scheduler.chunked_req):
         sender = prefill_rank(scheduler.disagg_prefill_bootstrap_queue.kv_manager).sender
         sender.await_conclusion(req.bootstrap_room, _HEAD_START_S)

@@ -22,7 +22,7 @@ from sgl_dsv4_pools.compat.connectors import (
 from sgl_dsv4_pools.config.features import MAPPED
 from sgl_dsv4_pools.geometry.sharding import SHARDED_ENTRIES, PageShard
 from sgl_dsv4_pools.kernels.gather import ALIGNMENT_BYTES
-from sgl_dsv4_pools.pd.failure_detector import Probes
+from sgl_dsv4_pools.pd.failure_detector import Probes, is_open
 from sgl_dsv4_pools.pd.options import (
     Options,
     bounds_of,
@@ -181,7 +181,9 @@ class KVSender:
 
     def await_conclusion(self, room: int, timeout_s: float) -> None:
         """Until decode has been told of the room's last chunk, if that is on its way."""
-        if chunk := self._last_chunks.get(room):
+        chunk, prefill = self._last_chunks.get(room), self._prefill
+        # A rank that sends to no decode rank never concludes.
+        if chunk and is_open(prefill, room) and prefill._room_notify_targets(room):
             chunk.concluded.wait(timeout_s)
 
     def time_conclusion(self, room: int, conclude: Callable[[], int | None]) -> int | None:
