@@ -62,9 +62,9 @@ class Connection(NamedTuple):
             yield copy if is_same else None
 
 
-def connections() -> set[Connection]:
-    """This process's established ones."""
-    return _in_state(psutil.Process().net_connections("tcp"), psutil.CONN_ESTABLISHED)
+def connections(*more_states: str) -> set[Connection]:
+    """This process's established ones, and those in `more_states`."""
+    return _in_state(psutil.Process().net_connections("tcp"), psutil.CONN_ESTABLISHED, *more_states)
 
 
 @contextlib.contextmanager
@@ -96,8 +96,7 @@ class SilentDecodes:
         """`hosts` are all that are silent now."""
         now = time.monotonic()
         self._since = {host: self._since.get(host, now) for host in hosts}
-        table = psutil.Process().net_connections("tcp") if hosts else []
-        for each in _in_state(table, psutil.CONN_ESTABLISHED, psutil.CONN_SYN_SENT):
+        for each in connections(psutil.CONN_SYN_SENT) if hosts else ():
             since = self._since.get(each.remote[0])
             if since is None or not each.is_retransmitting():
                 continue
@@ -135,8 +134,8 @@ class ExitedPrefills:
         suspects = self._suspects[rank] & connections()
         local = {each for each in suspects if each.local[0] == each.remote[0]}
         if local:  # our own kernel knows whether a process holds the other end
-            everyones = _in_state(psutil.net_connections("tcp"), psutil.CONN_ESTABLISHED)
-            held = {(each.local, each.remote) for each in everyones}
+            on_this_host = _in_state(psutil.net_connections("tcp"), psutil.CONN_ESTABLISHED)
+            held = {(each.local, each.remote) for each in on_this_host}
             suspects -= {each for each in local if (each.remote, each.local) in held}
         is_alone = bool(suspects - local) and not self._has_neighbour(rank)
         for each in suspects:

@@ -4,7 +4,14 @@ from dataclasses import replace
 
 import pytest
 from support import SMALL
-from support.connectors import DEVICE, RELEASE_TIMEOUT, eventually, hand_over, on_all
+from support.connectors import (
+    DEVICE,
+    RELEASE_TIMEOUT,
+    eventually,
+    hand_over,
+    on_all,
+    stalled_mid_write,
+)
 from support.links import is_retransmitting, lost_payloads, outage, slow_link
 
 from sgl_dsv4_pools import Layout
@@ -21,14 +28,6 @@ over_a_link = pytest.mark.skipif(DEVICE == "cuda", reason="there the writes do n
 @pytest.fixture
 def pair(cluster):
     return cluster.prefill(), cluster.decode(plugin=True)
-
-
-def stalled_mid_write(cluster, prefill, decode):
-    on_all([prefill, decode], "open", request := cluster.request())
-    prefill.call("stall_next_write")
-    prefill.call("send", request)
-    assert prefill.call("wait_until_stalled")
-    return request
 
 
 def has_failed(peer, request):

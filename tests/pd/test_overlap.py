@@ -1,5 +1,5 @@
 import pytest
-from support.connectors import on_all
+from support.connectors import stalled_mid_write
 from support.host import start_ranks
 
 from sgl_dsv4_pools.geometry.host_budget import HostRequest
@@ -17,10 +17,7 @@ def test_a_chunk_goes_before_caching_only_if_caching_will_free_none_of_its_pages
 @pytest.mark.connectors
 def test_caching_waits_for_the_last_chunk_only_briefly_and_on_an_idle_prefill(cluster):
     prefill, decode = cluster.prefill(), cluster.decode()
-    on_all([prefill, decode], "open", request := cluster.request())
-    prefill.call("stall_next_write")
-    prefill.call("send", request)
-    assert prefill.call("wait_until_stalled")
+    request = stalled_mid_write(cluster, prefill, decode)
     forever = 3600
     assert not prefill.call("gives_head_start", request.room, 0.01)
     for work in ("waiting_queue", "inflight_steps", "chunked_req"):

@@ -64,3 +64,11 @@ def hand_over(prefills, decodes, request):
     return [
         e or decode.call("verify", [request]) for e, decode in zip(errors, decodes, strict=True)
     ]
+
+
+def stalled_mid_write(cluster, prefill, decode):
+    on_all([prefill, decode], "open", request := cluster.request())
+    prefill.call("stall_next_write")
+    prefill.call("send", request)
+    assert prefill.call("wait_until_stalled")
+    return request

@@ -18,14 +18,14 @@ from sgl_dsv4_pools.hicache.node.commands import Action, Command
 from sgl_dsv4_pools.hicache.node.hashes import Keys, keys_of, swa_keys
 from sgl_dsv4_pools.hicache.node.imports import Import, Imports
 from sgl_dsv4_pools.hicache.node.index import MAX_ASKS, Found, TierIndex
-from sgl_dsv4_pools.hicache.node.neighbours import Neighbour, Read
+from sgl_dsv4_pools.hicache.node.neighbours import STUCK_AFTER_OWN_STEPS, Neighbour, Read
 from sgl_dsv4_pools.hicache.node.sources import Source
 
 _COPY_THREADS = 4
 _LANDING_POLL_S = 200e-6
 _IDLE_WAIT_S = 2e-3
 # An ask waits for a few steps, and for about a quarter of the time that computing would take.
-_LEAST_ASK_STEPS, _LEAST_ASK_S, _ASK_S_A_TOKEN = 4, 2.0, 20e-6
+_LEAST_ASK_S, _ASK_S_A_TOKEN = 2.0, 20e-6
 _STEPS_A_COPY, _STEPS_AN_ASK = 1, 2
 _MOST_TRIES = 2  # a neighbour may evict a page as it is copied, and then lend it from its GPU
 
@@ -139,7 +139,7 @@ class Fetcher:
             is_there = neighbour in alike and neighbour.is_live
             if is_there and fetch.ask[0] not in neighbour.index.answers:
                 steps = self._index.head["steps"] - fetch.asked_at_step
-                if time.monotonic() < fetch.deadline or steps < _LEAST_ASK_STEPS:
+                if time.monotonic() < fetch.deadline or steps < STUCK_AFTER_OWN_STEPS:
                     return None
                 neighbour.stuck_at_step = int(neighbour.index.head["steps"])
             fetch.deadline, fetch.offer = None, self._best_offer(each, fetch, alike, load)

@@ -17,8 +17,9 @@ from sgl_dsv4_pools.hicache.node.index import TierIndex, UnreadableIndex
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_S, SILENT_AFTER_S = 0.1, 1.0
-# Longer than a healthy step. Counting our own steps too spares ranks that wait for each other.
-_STUCK_AFTER_S, _STUCK_AFTER_OWN_STEPS = 10.0, 4
+_STUCK_AFTER_S = 10.0  # longer than a healthy step
+# DP ranks wait for each other, so a neighbour counts as stuck only once this rank has moved on.
+STUCK_AFTER_OWN_STEPS = 4
 _SWEEP_EVERY_S = 60
 _BLOCKS_A_READ = 64
 
@@ -61,7 +62,7 @@ class Neighbour:
             self._sighting = _Sighting(step, now, own_step)
         elif (
             now - first.seconds > _STUCK_AFTER_S
-            and own_step - first.own_step >= _STUCK_AFTER_OWN_STEPS
+            and own_step - first.own_step >= STUCK_AFTER_OWN_STEPS
         ):
             self.stuck_at_step = step
 

@@ -198,7 +198,7 @@ class DecodePeers:
         states = self._probes.look(self._present.held())
         silent_hosts = {host for (host, _), state in states.items() if state is PeerState.SILENT}
         self._silent.fence(silent_hosts, retransmission_limit_s())
-        if silent_hosts:  # each look ends one try to connect
+        if silent_hosts:  # each round resets only one of Mooncake's tries to connect
             pause_s = retransmission_limit_s() / _TRIES_TO_CONNECT
             self._next_probe = min(self._next_probe, now + pause_s)
         for address in self._present.review(
