@@ -97,6 +97,7 @@ def test_answers_host_hits_and_features(fleet, cold):
     assert eventually(lambda: fleet.frontend.metric(*applied))
     for worker, features in (
         (fleet.prefill, "pools handoff gather pairing host weights-check verify early-send"),
+        (fleet.prefill, "neighbours prefill-affinity swa-trim"),
         (fleet.decode, "pools best-fit pairing retraction decode-cache affinity verify"),
     ):
         for feature in features.split():
